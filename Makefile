@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-slow lint bench
+
+demo: .venv/has-foveal
+	$(BIN)/foveal train
+
+test: .venv/has-dev
+	$(BIN)/pytest -n 2 -m "not slow"
+
+test-slow: .venv/has-dev
+	$(BIN)/pytest -n 2 -m slow
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/has-bench
+	$(BIN)/python benchmarks/step_overhead.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-foveal: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@ .venv/has-foveal

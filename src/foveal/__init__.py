@@ -1,0 +1,54 @@
+"""Train vision models with PyTorch. The names here are the whole public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from foveal.version import __version__
+
+if TYPE_CHECKING:
+    from foveal.data.images import read_image
+    from foveal.errors import InputError, RunError
+    from foveal.models.create import create_model
+    from foveal.protocols import Hook, Task
+    from foveal.recipes.inference import load
+    from foveal.recipes.schema import Recipe
+    from foveal.recipes.trainer import Trainer
+    from foveal.recipes.training import train
+
+__all__ = [
+    "Hook",
+    "InputError",
+    "Recipe",
+    "RunError",
+    "Task",
+    "Trainer",
+    "__version__",
+    "create_model",
+    "load",
+    "read_image",
+    "train",
+]
+
+# Imported on first use: torch takes seconds to load, and `foveal --help` needs none of it.
+_HOMES = {
+    "Hook": "protocols",
+    "InputError": "errors",
+    "Recipe": "recipes.schema",
+    "RunError": "errors",
+    "Task": "protocols",
+    "Trainer": "recipes.trainer",
+    "create_model": "models.create",
+    "load": "recipes.inference",
+    "read_image": "data.images",
+    "train": "recipes.training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'foveal' has no attribute {name!r}")
+    return getattr(import_module(f"foveal.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

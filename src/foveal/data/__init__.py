@@ -1,0 +1,1 @@
+"""Layouts on disk, image reading, augmentation and the sample stream."""

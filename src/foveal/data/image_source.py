@@ -1,0 +1,132 @@
+"""Batches of uint8 images for the engine, augmented or as evaluation sees them."""
+
+import numpy as np
+import torch
+
+from foveal.data.config import AugmentConfig, Preprocessing
+from foveal.data.geometry import (
+    draw_flips,
+    evaluation_view,
+    resampling,
+    resized_crop_box,
+    shift_each,
+)
+from foveal.data.images import Pixels, UnreadableImage
+from foveal.data.samples import ImageArray, Images, Indices
+from foveal.data.source import Loaded, Request, Source
+from foveal.errors import InputError
+from foveal.keys import Keys
+from foveal.settings import settled
+
+MEMORY_BUDGET = 2**30
+LARGEST_SMALL_IMAGE = 64
+
+
+class ImageSource(Source):
+    """Yields {"image": (n, height, width, 1 or 3) uint8, "label": (n,)}.
+
+    Without `augment` it serves evaluation, and a blank stands in for an unreadable image.
+    """
+
+    def __init__(
+        self,
+        images: Images,
+        labels: Indices,
+        preprocessing: Preprocessing,
+        augment: AugmentConfig | None = None,
+    ) -> None:
+        self.images = images
+        self.labels = labels
+        self.preprocessing = preprocessing
+        self.is_training = augment is not None
+        self.augment = augment or AugmentConfig(crop="none", flip=0)
+        self._views: Pixels | None = None
+        self._unreadable: dict[int, str] = {}
+
+    @property
+    def fits_in_memory(self) -> bool:
+        """Whether the images are small and few, and their view is the same every time."""
+        size = self.preprocessing.image_size
+        is_small = size <= LARGEST_SMALL_IMAGE and len(self) * 3 * size**2 <= MEMORY_BUDGET
+        return is_small and self.augment.crop != "resized"
+
+    def keep_in_memory(self) -> None:
+        """Read the images once, into one array, if they fit. No pixel of any batch differs."""
+        if self.fits_in_memory:
+            self._views = self._read_all()
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def name(self, index: int) -> str:
+        return self.images.name(index)
+
+    def load(self, request: Request) -> Loaded:
+        indices = request.indices.copy()
+        unreadable: dict[int, str] = {}
+        if self._views is not None and not self._unreadable:
+            pixels = self._views[indices]
+        else:
+            views = []
+            for row, key in enumerate(request.keys.tolist()):
+                indices[row], view = self._first_readable(int(indices[row]), key, unreadable)
+                views.append(view)
+            pixels = np.stack(views)
+        batch = {
+            "image": torch.from_numpy(self._augment_batch(pixels, request.keys)),
+            "label": torch.from_numpy(self.labels[indices]),
+        }
+        return Loaded(batch, unreadable)
+
+    def _augment_batch(self, pixels: Pixels, keys: Keys) -> Pixels:
+        if self.augment.shift:
+            pixels = shift_each(pixels, self.augment.shift, keys)
+        if self.augment.flip:
+            flips = draw_flips(self.augment.flip, keys)
+            pixels[flips] = pixels[flips, :, ::-1]
+        return pixels
+
+    def _first_readable(
+        self, index: int, key: int, unreadable: dict[int, str]
+    ) -> tuple[int, Pixels]:
+        """The sample's view, or else that of a stand-in chosen by its key."""
+        for attempt in range(len(self) + 1):
+            candidate = (key + attempt) % len(self) if attempt else index
+            try:
+                return candidate, self._view(candidate, key)
+            except UnreadableImage as error:
+                if candidate == index:
+                    unreadable[index] = error.reason
+            if not self.is_training:
+                size = self.preprocessing.image_size
+                return index, np.zeros((size, size, 3), np.uint8)
+        raise InputError(f"No image can be read. {self.name(index)}: {unreadable[index]}.")
+
+    def _view(self, index: int, key: int) -> Pixels:
+        if index in self._unreadable:
+            raise UnreadableImage(self.name(index), self._unreadable[index])
+        if self._views is not None:
+            return self._views[index]  # type: ignore[no-any-return]
+        image = self.images.open(index)
+        if self.augment.crop != "resized":
+            return np.asarray(evaluation_view(image, self.preprocessing))
+        box = resized_crop_box(*image.size, settled(self.augment.min_area), key)
+        size = self.preprocessing.image_size
+        method = resampling(self.preprocessing.interpolation)
+        return np.asarray(image.crop(box).resize((size, size), method))
+
+    def _read_all(self) -> Pixels:
+        size = self.preprocessing.image_size
+        if (
+            isinstance(self.images, ImageArray)
+            and self.images.pixels.shape[1:3] == (size, size)
+            and self.preprocessing.crop_ratio == 1
+        ):
+            return self.images.pixels
+        views = np.zeros((len(self), size, size, 3), np.uint8)
+        for index in range(len(self)):
+            try:
+                views[index] = self._view(index, key=0)
+            except UnreadableImage as error:
+                self._unreadable[index] = error.reason
+        return views

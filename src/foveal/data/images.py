@@ -1,0 +1,66 @@
+"""The one image reader that training, evaluation and prediction share."""
+
+import os
+import warnings
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from foveal.errors import InputError, first_line
+
+Pixels: TypeAlias = NDArray[np.uint8]
+PathLike: TypeAlias = str | os.PathLike[str]
+
+NEEDS_PLUGIN = (".heic", ".heif", ".jxl")
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".gif", ".bmp"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2"),
+    *NEEDS_PLUGIN,
+)
+# Pillow would also try EPS, a program that it hands to Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF")
+
+
+class UnreadableImage(InputError):
+    def __init__(self, path: PathLike, reason: str) -> None:
+        super().__init__(path, reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} cannot be read: {self.reason}"
+
+
+def read_image(path: PathLike) -> Pixels:
+    """The image as training sees it: upright uint8 RGB of shape (height, width, 3)."""
+    return np.array(open_image(path))
+
+
+def open_image(path: PathLike) -> Image.Image:
+    Image.init()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # About damaged metadata, once an epoch for each file.
+            with Image.open(path, formats=[f for f in _FORMATS if f in Image.OPEN]) as image:
+                image.load()
+                ImageOps.exif_transpose(image, in_place=True)
+                return _as_rgb(image)
+    except UnidentifiedImageError as error:
+        if os.fspath(path).lower().endswith(NEEDS_PLUGIN):
+            raise UnreadableImage(path, "this format needs a plug-in; save it as JPEG") from error
+        raise UnreadableImage(path, "it is empty or not an image") from error
+    except Exception as error:  # Pillow's decoders raise nearly every kind.
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise UnreadableImage(path, reason) from error
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):
+        # Pillow's own conversion clips 16-bit values at 255.
+        scaled = np.asarray(image).clip(0, 65535) / 257
+        image = Image.fromarray(scaled.round().astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,0 +1,18 @@
+"""The 1,797 handwritten digits that come with scikit-learn (Alpaydin and Kaynak, UCI, 1998)."""
+
+import numpy as np
+
+from foveal.data.samples import ImageArray, Samples
+from foveal.data.splits import cut_validation
+
+DIGITS = "builtin:digits"
+
+
+def read_digits() -> dict[str, Samples]:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    pixels = (digits.images * (255 / 16)).round().astype(np.uint8)
+    samples = Samples.named(ImageArray.of(DIGITS, pixels), [str(n) for n in digits.target])
+    train, val = cut_validation(samples, share=0.2)
+    return {"train": train, "val": val}

@@ -1,0 +1,66 @@
+"""MNIST-style IDX files, gzipped or not."""
+
+import gzip
+import math
+import re
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from foveal.data.images import Pixels
+from foveal.data.layouts.folders import SPLIT_NAMES, is_hidden
+from foveal.data.samples import ImageArray, Samples
+from foveal.errors import InputError
+
+_NAME = re.compile(r"(?P<split>.+)-(?P<kind>images|labels)[-.]idx\d-ubyte(\.gz)?", re.IGNORECASE)
+_UNSIGNED_BYTES = b"\0\0\x08"
+
+
+def read_idx(folder: Path) -> dict[str, Samples]:
+    """The splits of the IDX files in a folder; nothing if it holds none."""
+    files: dict[str, dict[str, Path]] = {}
+    for path in sorted(folder.iterdir()):
+        if (match := _NAME.fullmatch(path.name)) and path.is_file() and not is_hidden(path.name):
+            files.setdefault(match["split"].lower(), {})[match["kind"].lower()] = path
+    splits = {}
+    for prefix, pair in files.items():
+        name = {**SPLIT_NAMES, "t10k": "test"}.get(prefix.rpartition("-")[2], "train")
+        if name in splits:
+            raise InputError(f"{folder} holds several sets of IDX files; give each its own folder.")
+        splits[name] = _read_pair(pair)
+    return splits
+
+
+def _read_pair(pair: dict[str, Path]) -> Samples:
+    for kind in ("images", "labels"):
+        if kind not in pair:
+            raise InputError(f"{next(iter(pair.values()))} has no {kind} file beside it.")
+    pixels, labels = _read_array(pair["images"], 3), _read_array(pair["labels"], 1)
+    if len(pixels) != len(labels):
+        raise InputError(
+            f"{pair['images']} holds {len(pixels)} images, but {pair['labels'].name} holds "
+            f"{len(labels)} labels."
+        )
+    return Samples.named(ImageArray.of(str(pair["images"]), pixels), [str(n) for n in labels])
+
+
+def _read_array(path: Path, dimensions: int) -> Pixels:
+    content = path.read_bytes()
+    try:
+        # By content: browsers unpack a download and keep its name.
+        if content.startswith(b"\x1f\x8b"):
+            content = gzip.decompress(content)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is damaged ({error}). Download it again.") from error
+    header = 4 + 4 * dimensions
+    if len(content) < header or content[:4] != _UNSIGNED_BYTES + bytes([dimensions]):
+        raise InputError(f"{path} is not an IDX file of bytes in {dimensions} dimensions.")
+    shape = struct.unpack(f">{dimensions}I", content[4:header])
+    if len(content) - header != math.prod(shape) or 0 in shape:
+        raise InputError(
+            f"{path} announces the shape {shape} but holds {len(content) - header} values. "
+            "Download it again."
+        )
+    return np.frombuffer(content, np.uint8, offset=header).reshape(shape)

@@ -1,0 +1,90 @@
+"""Turns requests into batches on the device, in order, with or without worker processes."""
+
+import signal
+import warnings
+from collections.abc import Generator, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from foveal.data.source import Loaded, Request, Source
+from foveal.errors import FovealError
+
+STOP_SIGNALS = [
+    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)
+]
+
+
+def load_batches(
+    source: Source, requests: Iterable[Request], workers: int, device: torch.device
+) -> Generator[Loaded]:
+    if workers == 0 and device.type == "cpu":
+        yield from map(source.load, requests)
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        loader = DataLoader(
+            _Fetcher(source),
+            batch_size=None,
+            sampler=requests,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            pin_memory=device.type == "cuda",
+            worker_init_fn=_leave_signals_to_parent,
+            # Without its own, the loader would draw from the generator that dropout uses.
+            generator=torch.Generator(),
+        )
+        batches = iter(loader)
+    try:
+        for loaded in batches:
+            if isinstance(loaded, FovealError):
+                raise loaded
+            yield Loaded(to_device(loaded.batch, device), loaded.unreadable)
+    finally:
+        _end_workers(batches)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    if isinstance(batch, torch.Tensor):
+        # Only pinned memory is safe to copy from without waiting.
+        return batch.to(device, non_blocking=device.type == "cuda")
+    if isinstance(batch, Mapping):
+        return {key: to_device(value, device) for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        moved = [to_device(value, device) for value in batch]
+        return type(batch)(*moved) if hasattr(batch, "_fields") else type(batch)(moved)
+    return batch
+
+
+class _Fetcher(Dataset[Loaded | FovealError]):
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+    def __getitem__(self, request: Request) -> Loaded | FovealError:
+        try:
+            return self.source.load(request)
+        except FovealError as error:
+            # Raised in a worker, it would come back with a traceback in its message.
+            return error
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _leave_signals_to_parent(_worker: int) -> None:
+    """Ctrl-C and Slurm signal every process, but the step in progress still needs its data."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _end_workers(batches: Any) -> None:
+    """The loader ends a stuck worker with SIGTERM, which ours ignore; Python would wait on it."""
+    workers = getattr(batches, "_workers", [])
+    try:
+        if workers:
+            batches._shutdown_workers()
+    finally:
+        for worker in workers:
+            worker.kill()

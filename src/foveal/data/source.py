@@ -1,0 +1,69 @@
+"""How the engine asks for samples, whatever they are and wherever they lie."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sized
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
+
+from foveal.errors import InputError
+from foveal.keys import Keys, seed_generators
+
+
+class Request(NamedTuple):
+    """One micro-batch to load, with all the randomness that it may use."""
+
+    indices: NDArray[np.int64]
+    keys: Keys
+    step_key: int = 0
+    """Shared by the micro-batches of a step, for draws that they must agree on."""
+
+
+class Loaded(NamedTuple):
+    batch: Any
+    unreadable: dict[int, str]
+    """Why each of these samples could not be read. Another stands in its place in the batch."""
+
+
+class Source(ABC):
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def load(self, request: Request) -> Loaded:
+        """A batch that depends on the request alone."""
+
+    def name(self, index: int) -> str:
+        return f"sample {index}"
+
+
+class DatasetSource(Source):
+    """A user's own map-style Dataset, made reproducible by seeding before each item."""
+
+    def __init__(self, dataset: Dataset[Any]) -> None:
+        if isinstance(dataset, IterableDataset) or not (
+            isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+        ):
+            raise InputError(
+                f"{type(dataset).__name__} cannot be indexed, so a run on it could not resume. "
+                "Pass a Dataset with __len__ and __getitem__; the trainer does the batching."
+            )
+        if len(dataset) == 0:
+            raise InputError(f"The {type(dataset).__name__} is empty.")
+        self.dataset: Dataset[Any] = dataset
+
+    def __len__(self) -> int:
+        return len(cast(Sized, self.dataset))
+
+    def load(self, request: Request) -> Loaded:
+        if type(self.dataset) is TensorDataset:
+            rows = torch.from_numpy(request.indices)
+            return Loaded([tensor[rows] for tensor in self.dataset.tensors], {})
+        items = []
+        for index, key in zip(request.indices.tolist(), request.keys.tolist(), strict=True):
+            seed_generators(key)
+            items.append(self.dataset[index])
+        return Loaded(default_collate(items), {})

@@ -1,0 +1,52 @@
+"""The training data as one endless stream of sample indices."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foveal.data.source import Request
+from foveal.keys import derive, derive_each
+
+
+class SampleStream:
+    """Epoch e is a permutation keyed by (seed, e), and the epochs lie end to end.
+
+    A step takes the next `batch_size` positions, across an epoch's end if need be, so every
+    step is full and the step alone says where the run stands.
+    """
+
+    def __init__(self, count: int, seed: int) -> None:
+        self.count = count
+        self.seed = seed
+        self._latest_epoch = (-1, np.empty(0, dtype=np.int64))
+
+    def indices(self, start: int, stop: int) -> NDArray[np.int64]:
+        """The samples at these positions of the stream."""
+        parts = []
+        while start < stop:
+            epoch, offset = divmod(start, self.count)
+            parts.append(self._order(epoch)[offset : offset + stop - start])
+            start += len(parts[-1])
+        return np.concatenate(parts)
+
+    def requests(
+        self, steps: range, batch_size: int, offsets: range, micro_batch: int
+    ) -> Iterator[Request]:
+        """For each step, the micro-batches that begin at `offsets` within its global batch."""
+        for step in steps:
+            step_key = derive(self.seed, "step", step)
+            for offset in offsets:
+                start = step * batch_size + offset
+                keys = derive_each(self.seed, "sample", np.arange(start, start + micro_batch))
+                yield Request(self.indices(start, start + micro_batch), keys, step_key)
+
+    def _order(self, epoch: int) -> NDArray[np.int64]:
+        if self._latest_epoch[0] != epoch:
+            self._latest_epoch = (epoch, self._draw_order(epoch))
+        return self._latest_epoch[1]
+
+    def _draw_order(self, epoch: int) -> NDArray[np.int64]:
+        # Sorting our own keys keeps the order the same under every version of NumPy.
+        keys = derive_each(self.seed, f"epoch {epoch}", np.arange(self.count))
+        return np.argsort(keys, kind="stable")

@@ -1,0 +1,114 @@
+"""Scores a model on every sample exactly once, whatever the number of processes."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from foveal.data.loader import load_batches
+from foveal.data.source import Loaded, Request, Source
+from foveal.engine.config import Precision
+from foveal.engine.memory import is_out_of_memory
+from foveal.engine.parallel import Whole
+from foveal.engine.precision import autocast
+from foveal.errors import InputError
+from foveal.keys import derive_each, seed_generators
+from foveal.protocols import Task
+
+
+class Scores(NamedTuple):
+    metrics: dict[str, float]
+    unreadable: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    task: Task
+    source: Source
+    batch_size: int
+    workers: int = 0
+    seed: int = 0
+    precision: Precision = "fp32"
+
+    def __call__(self, placed: Whole) -> Scores:
+        """Batches are dealt out whole and summed in order, so the process count changes no bit."""
+        group = placed.group
+        starts = range(0, len(self.source), self.batch_size)
+        own = list(starts[group.rank :: group.size])
+        # Shards are gathered in every forward pass, so no process may sit one out.
+        padding = [0] * (placed.is_sharded and len(own) * group.size < len(starts))
+        requests = [self._request(start, start + self.batch_size) for start in own + padding]
+
+        sums, unreadable = [], {}
+        batches = load_batches(self.source, requests, self.workers, group.device)
+        with _evaluating(placed.model), closing(batches):
+            for request, loaded in zip(requests, batches, strict=True):
+                sums.append(self._sum_rows(placed, request, loaded))
+                unreadable.update(loaded.unreadable)
+        placed.release()
+
+        by_start = {}
+        for their_sums, theirs in group.gather((dict(zip(own, sums, strict=False)), unreadable)):
+            by_start.update(their_sums)
+            unreadable.update(theirs)
+        totals = _add([by_start[start] for start in starts])
+        count = len(self.source) - len(unreadable)
+        if count == 0:
+            raise InputError(f"Nothing can be scored. {self.source.name(0)}: {unreadable[0]}.")
+        metrics = {"count": count, "skipped": len(unreadable), **self.task.summarize(totals, count)}
+        return Scores(metrics, {self.source.name(i): why for i, why in sorted(unreadable.items())})
+
+    def _request(self, start: int, stop: int) -> Request:
+        indices = np.arange(start, min(stop, len(self.source)))
+        return Request(indices, derive_each(self.seed, "evaluation", indices))
+
+    def _sum_rows(self, placed: Whole, request: Request, loaded: Loaded) -> dict[str, Tensor]:
+        device, count = placed.group.device, len(request.indices)
+        seed_generators(int(request.keys[0]), device)
+        try:
+            with autocast(device, self.precision):
+                rows = self.task.score(placed.model, loaded.batch)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or placed.is_sharded or count == 1:
+                raise
+        else:
+            readable = torch.from_numpy(~np.isin(request.indices, list(loaded.unreadable)))
+            return {
+                name: _rows(name, value, count)[readable].sum(0) for name, value in rows.items()
+            }
+        start = int(request.indices[0])
+        halves = [
+            self._request(start + a, start + b) for a, b in ((0, count // 2), (count // 2, count))
+        ]
+        batches = load_batches(self.source, halves, 0, device)
+        return _add([self._sum_rows(placed, *half) for half in zip(halves, batches, strict=True)])
+
+
+def _rows(name: str, value: Tensor, count: int) -> Tensor:
+    if value.ndim > 0 and len(value) != count:
+        raise InputError(
+            f"The task's score gave {len(value)} rows of '{name}' for {count} samples. "
+            "Return one row per sample."
+        )
+    value = value.cpu().double()
+    return value.expand(count) if value.ndim == 0 else value
+
+
+def _add(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.stack([part[name] for part in parts]).sum(0) for name in parts[0]}
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training

@@ -1,0 +1,96 @@
+"""Takes steps at the largest micro-batch that every process has the memory for."""
+
+import logging
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+from torch import Tensor
+
+from foveal.engine.feed import Feed
+from foveal.engine.memory import (
+    RestartSmaller,
+    halved,
+    is_out_of_memory,
+    mark_too_large,
+    take_too_large,
+)
+from foveal.engine.step import Stepper
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Fitter:
+    """A process that runs out of memory redoes its part of the step in smaller pieces.
+
+    The others need not know at once, as its gradient still covers the same samples. They follow
+    when the processes next compare notes.
+    """
+
+    def __init__(
+        self, stepper: Stepper, feed: Feed, out: Path, store: Callable[[int], None]
+    ) -> None:
+        self.stepper = stepper
+        self.feed = feed
+        self.out = out
+        self._store = store
+        self._agreed = feed.micro_batch
+
+    def prepare(self, step: int) -> None:
+        """Heed the last start's lack of memory, and connect the processes."""
+        placed, group = self.stepper.placed, self.stepper.group
+        too_large = group.on_main(lambda: take_too_large(self.out))
+        if too_large is not None and too_large <= self.feed.micro_batch:
+            self.agree(halved(too_large, self.feed.own_samples))
+        if group.size == 1 or placed.is_sharded:
+            return
+        unused = self._with_retries(lambda: self._rehearse(step))
+        notes = group.gather((self.feed.micro_batch, unused))
+        self.agree(min(micro_batch for micro_batch, _ in notes))
+        placed.connect(unused_parameters=any(unused for _, unused in notes))
+        # DDP regroups its buckets after one pass. Without this one, the first step after every
+        # start would sum in another order, and a resumed run would differ in its last bits.
+        self._with_retries(lambda: self._rehearse(step))
+
+    def step(self, step: int, rate: float) -> dict[str, Tensor]:
+        means = self._with_retries(lambda: self.stepper.accumulate(self.feed.micro_batches(step)))
+        return self.stepper.update(rate, means)
+
+    def agree(self, micro_batch: int) -> None:
+        self.feed.micro_batch = micro_batch
+        if micro_batch != self._agreed:
+            log.warning(
+                f"Out of memory at a micro-batch of {self._agreed}; going on with {micro_batch}. "
+                f"The batch stays {self.feed.batch_size}."
+            )
+            self._agreed = micro_batch
+            self._store(micro_batch)
+
+    def _rehearse(self, step: int) -> bool:
+        """One pass that leaves no trace. Returns whether it left a parameter unused."""
+        first = islice(self.feed.micro_batches(step), 1)
+        self.stepper.accumulate(micro._replace(is_last=True) for micro in first)
+        unused = any(parameter.grad is None for parameter in self.stepper.parameters)
+        self.stepper.discard()
+        return unused
+
+    def _with_retries(self, passes: Callable[[], T]) -> T:
+        while True:
+            try:
+                return passes()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Outside the handler, whose traceback holds the activations.
+            smaller = halved(self.feed.micro_batch, self.feed.own_samples)
+            if not self.stepper.placed.is_independent():
+                mark_too_large(self.out, self.feed.micro_batch)
+                raise RestartSmaller(
+                    f"Out of memory at a micro-batch of {self.feed.micro_batch}, while exchanging "
+                    f"with other processes. Started again, the run goes on with {smaller}."
+                )
+            self.stepper.discard()
+            self.feed.micro_batch = smaller

@@ -1,0 +1,121 @@
+"""Finds this process's device, and joins the job that torchrun, Slurm or foveal has started."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from foveal.errors import InputError, RunError, first_line
+from foveal.group import Group
+
+# gloo raises a plain RuntimeError, so the words are all there is to go by.
+_LOST_CONTACT = re.compile(r"(closed|reset) by (remote )?peer|Timed out waiting|gloo/transport")
+
+
+class Place(NamedTuple):
+    """Where a process stands in its job."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    rendezvous: str = "env://"
+
+
+class PeerLost(RunError):
+    """Another process died or fell silent; its own error, if any, says why."""
+
+
+def place_in_job() -> Place | None:
+    """None unless a launcher has started this process."""
+    env = os.environ
+    if dist.is_available() and dist.is_initialized():
+        rank, size = dist.get_rank(), dist.get_world_size()
+    elif "RANK" in env and "WORLD_SIZE" in env:
+        rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+    else:
+        return _place_in_slurm()
+    return Place(rank, size, int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def find_device(name: str | None, place: Place) -> torch.device:
+    if name is None:
+        has_mps = torch.backends.mps.is_available() and place.size == 1
+        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
+        raise InputError(f"There is no device '{name}'. Use cpu, cuda, cuda:N or mps.")
+    if name == "mps" and not (torch.backends.mps.is_available() and place.size == 1):
+        raise InputError("mps needs Apple silicon and a single process. Use --device cpu.")
+    if not name.startswith("cuda"):
+        return torch.device(name)
+    count = torch.cuda.device_count()
+    # Slurm may show each task its own GPU alone.
+    bound = count == 1 and "SLURM_LOCALID" in os.environ
+    index = int(name.partition(":")[2] or 0) + (0 if bound else place.local_rank)
+    if index >= count:
+        raise InputError(
+            f"There is no cuda:{index}: PyTorch sees {count} GPUs. "
+            "Use fewer --devices, or --device cpu."
+        )
+    return torch.device("cuda", index)
+
+
+@contextmanager
+def joined(place: Place, device_name: str | None, timeout: float) -> Iterator[Group]:
+    device = find_device(device_name, place)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    group = Group(device, place.rank, place.size, place.local_size)
+    if place.size == 1:
+        yield group
+        return
+    ours = not dist.is_initialized()
+    try:
+        if ours:
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+                init_method=place.rendezvous,
+                rank=place.rank,
+                world_size=place.size,
+                timeout=timedelta(seconds=timeout),
+            )
+        yield group
+    except RuntimeError as error:
+        raise as_peer_lost(error) or error from None
+    finally:
+        if ours and dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def as_peer_lost(error: BaseException) -> PeerLost | None:
+    if isinstance(error, RunError):
+        return None
+    if isinstance(error, dist.DistError) or _LOST_CONTACT.search(str(error)):
+        detail = re.sub(r"^\[.*?\] |\. This is typically.*", "", first_line(error))
+        return PeerLost(f"Lost contact with another process of the job ({detail}).")
+    return None
+
+
+def _place_in_slurm() -> Place | None:
+    env = os.environ
+    # A batch script has SLURM_NTASKS too, although it runs alone until it calls srun.
+    launched = "SLURM_STEP_NUM_TASKS" in env or "MASTER_ADDR" in env
+    size = int(env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS") or 1)
+    if not launched or size == 1 or "SLURM_PROCID" not in env:
+        return None
+    nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST", "localhost")
+    host = env.get("MASTER_ADDR") or first_host(nodes)
+    port = env.get("MASTER_PORT") or 20000 + int(env.get("SLURM_JOB_ID", 0)) % 10000
+    node_count = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES") or 1)
+    rank, local_rank = int(env["SLURM_PROCID"]), int(env.get("SLURM_LOCALID", 0))
+    return Place(rank, size, local_rank, -(-size // node_count), f"tcp://{host}:{port}")
+
+
+def first_host(nodes: str) -> str:
+    """The first name in a Slurm node list such as gpu[03-06,09],big1."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]

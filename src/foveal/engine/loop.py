@@ -1,0 +1,230 @@
+"""The training loop. The step is its only clock."""
+
+import logging
+import signal
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from foveal.data.source import Source
+from foveal.data.stream import SampleStream
+from foveal.engine.blocks import checkpoint_activations
+from foveal.engine.config import EngineConfig
+from foveal.engine.evaluation import Evaluator
+from foveal.engine.feed import Feed
+from foveal.engine.fitting import Fitter
+from foveal.engine.guard import Guard
+from foveal.engine.hooks import Hooks
+from foveal.engine.journal import Journal
+from foveal.engine.keeper import Keeper, Stateful
+from foveal.engine.kernels import choosing_kernels
+from foveal.engine.parallel import distribute
+from foveal.engine.recorder import Recorder
+from foveal.engine.selection import Selection
+from foveal.engine.signals import catching_signals
+from foveal.engine.step import Stepper
+from foveal.errors import listing
+from foveal.group import Group
+from foveal.optim.config import OptimConfig
+from foveal.optim.optimizers import build_optimizer
+from foveal.optim.schedule import Schedule
+from foveal.protocols import Hook, Progress, Task
+from foveal.settings import settled
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to train, on what, and for how long."""
+
+    model: nn.Module
+    task: Task
+    source: Source
+    stream: SampleStream
+    evaluator: Evaluator | None
+    schedule: Schedule
+    model_config: Mapping[str, Any] = field(default_factory=dict)
+    """What config.json should say of the model."""
+
+
+class Stop(NamedTuple):
+    reason: str
+    signal_number: int | None = None
+
+
+class _Notes(NamedTuple):
+    """What one process knows and all must act on together."""
+
+    stop: Stop | None
+    save: bool
+    micro_batch: int
+    unreadable: dict[int, str]
+
+
+class Loop:
+    """Building one touches no file, so a refusal leaves nothing behind."""
+
+    def __init__(
+        self,
+        job: Job,
+        config: EngineConfig,
+        optim: OptimConfig,
+        group: Group,
+        out: Path,
+        hooks: Sequence[Hook],
+        store_micro_batch: Callable[[int], None],
+    ) -> None:
+        self.job, self.config, self.group = job, config, group
+        self.progress = Progress(job.model, 0, job.schedule.steps, group.is_main)
+        self.hooks = Hooks(hooks, self.progress)
+        self.stop: Stop | None = None
+        self._signalled: Stop | None = None
+        self._started = time.monotonic()
+
+        if config.activation_checkpointing:
+            checkpoint_activations(job.model)
+        self.placed = distribute(job.model.train(), config.parallel, group)
+        optimizer = build_optimizer(job.model, optim)
+        self.stepper = Stepper(
+            self.placed, job.task, optimizer, settled(config.precision), optim.clip
+        )
+        self.feed = Feed(
+            job.source,
+            job.stream,
+            group,
+            steps=job.schedule.steps,
+            batch_size=settled(config.batch_size),
+            micro_batch=settled(config.micro_batch),
+            workers=settled(config.workers),
+        )
+        self.fitter = Fitter(self.stepper, self.feed, out, store_micro_batch)
+        self.guard = Guard(config.guard, job.source)
+        self.journal = Journal(out / "metrics.jsonl", group.is_main)
+        self.recorder = Recorder(
+            self.journal, self.guard, self.feed, partial(self.hooks.tell, "on_log")
+        )
+        self.selection = Selection(job.task)
+        self.keeper = Keeper(
+            out, group, job.model, optimizer, job.model_config, config.keep_checkpoints
+        )
+        self._parts: dict[str, Stateful] = {
+            "guard": self.guard,
+            "journal": self.journal,
+            "seconds": self.recorder,
+            "selection": self.selection,
+        }
+        if self.stepper.scale is not None:
+            self._parts["loss_scale"] = self.stepper.scale
+
+    @property
+    def is_finished(self) -> bool:
+        return self.progress.step >= self.progress.steps
+
+    def restore(self) -> None:
+        """Take up the run at its newest whole checkpoint, if it has one."""
+        self.progress.step = self.keeper.restore(self._parts)
+        self.stepper.buffers.remember()
+
+    def run(self) -> None:
+        """Train until finished, or until `stop` says why not."""
+        with ExitStack() as stack:
+            stack.enter_context(catching_signals(self._on_signal, impatient=self.group.size == 1))
+            stack.enter_context(choosing_kernels(self.config.deterministic))
+            stack.enter_context(closing(self.feed))
+            stack.enter_context(closing(self.journal))
+            stack.callback(self.keeper.writer.wait)
+            self._start()
+            self.hooks.tell("on_start")
+            stack.callback(self.hooks.tell, "on_end")
+
+            while not (self.is_finished or self.stop):
+                self._step()
+
+            self.keeper.save(self.progress.step, self._parts)
+            self.keeper.keep_as_last()
+            if self.is_finished and self.selection.best_step is None:
+                self.keeper.keep_as_best()
+
+    def _start(self) -> None:
+        self.journal.open()
+        if self.is_finished:
+            return
+        self.job.task.start_step(self.progress.step, self.progress.steps)
+        self.fitter.prepare(self.progress.step)
+        if self.config.compile:
+            self.placed.forward = torch.compile(self.placed.forward)  # type: ignore[assignment]
+
+    def _step(self) -> None:
+        started, done = time.perf_counter(), self.progress.step
+        rate = self.job.schedule(done)
+        self.job.task.start_step(done, self.progress.steps)
+        figures = self.fitter.step(done, rate)
+        step = self.progress.step = done + 1
+        self.recorder.add(step, figures, time.perf_counter() - started)
+        self.hooks.tell("on_step")
+
+        log_due = self.is_finished or step % self.config.log_every == 0
+        eval_due = self.is_finished or step % settled(self.config.eval_every) == 0
+        save_due = self.config.save_every > 0 and step % self.config.save_every == 0
+        epoch_ended = int(self._epoch(step)) > int(self._epoch(done))
+        # Alone, a process can stop at once; a group waits for a step when all of it confers.
+        urgent = self.group.size == 1 and self._own_stop() is not None
+        if not (log_due or eval_due or save_due or epoch_ended or urgent):
+            return
+
+        self.recorder.read()
+        if log_due:
+            self.recorder.write_training(step, self._epoch(step), rate)
+        if epoch_ended:
+            self.recorder.write_epoch(step, int(self._epoch(step)))
+        if eval_due and self.job.evaluator is not None:
+            self._evaluate(self.job.evaluator)
+        clock_says_save = self._confer()
+        if save_due or clock_says_save:
+            self.keeper.save(step, self._parts)
+
+    def _evaluate(self, evaluator: Evaluator) -> None:
+        started, step = time.perf_counter(), self.progress.step
+        metrics, unreadable = evaluator(self.placed)
+        if unreadable and self.selection.best_step is None:
+            log.warning(f"Validation skips what cannot be read: {listing(unreadable)}.")
+        if self.selection.offer(step, metrics):
+            self.keeper.keep_as_best()
+        self.recorder.seconds["evaluation"] += time.perf_counter() - started
+        scores = {f"val_{name}": value for name, value in metrics.items()}
+        self.recorder.write({"step": step, "epoch": self._epoch(step), **scores})
+
+    def _confer(self) -> bool:
+        """Compare notes with the other processes. Returns whether it is time to save."""
+        self.keeper.writer.check()
+        save = 0 < 60 * self.config.save_minutes <= time.monotonic() - self.keeper.saved_at
+        unreadable, self.feed.unreadable = self.feed.unreadable, {}
+        everyone = self.group.gather(
+            _Notes(self._own_stop(), save, self.feed.micro_batch, unreadable)
+        )
+        for notes in everyone:
+            self.guard.note_unreadable(notes.unreadable)
+            self.stop = self.stop or notes.stop
+        self.fitter.agree(min(notes.micro_batch for notes in everyone))
+        return everyone[0].save
+
+    def _own_stop(self) -> Stop | None:
+        if self._signalled:
+            return self._signalled
+        if 0 < 60 * self.config.time_limit <= time.monotonic() - self._started:
+            return Stop("the time limit", signal.SIGTERM)
+        return Stop("a hook") if self.progress.stop_requested else None
+
+    def _on_signal(self, number: int) -> None:
+        self._signalled = self._signalled or Stop(signal.Signals(number).name, number)
+
+    def _epoch(self, step: int) -> float:
+        return step * self.feed.batch_size / len(self.job.source)

@@ -1,0 +1,59 @@
+"""Fitting the micro-batch to the memory there is."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+from foveal.errors import RunError
+
+_MARKER = ".out-of-memory-at-"
+
+
+class RestartSmaller(RunError):
+    """Memory ran out in mid-exchange. Started again, the run takes a smaller micro-batch."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Only CUDA has an exception type for it.
+    wordings = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        type(error) is RuntimeError and any(words in str(error) for words in wordings)
+    )
+
+
+def largest_divisor(number: int, at_most: int) -> int:
+    return next(size for size in range(max(1, min(number, at_most)), 0, -1) if number % size == 0)
+
+
+def halved(micro_batch: int, own_samples: int) -> int:
+    if micro_batch == 1:
+        raise RunError(
+            "Out of memory with one sample at a time. Use a smaller model or image size, "
+            "--activation-checkpointing, or --parallel.strategy fsdp on several devices."
+        )
+    return largest_divisor(own_samples, micro_batch // 2)
+
+
+def mark_too_large(out: Path, micro_batch: int) -> None:
+    """Leave word for the next start. Any process may, so the word is only a file's name."""
+    (out / f"{_MARKER}{micro_batch}").touch()
+
+
+def take_too_large(out: Path) -> int | None:
+    """The smallest micro-batch that the last start marked as too large."""
+    markers = list(out.glob(f"{_MARKER}*"))
+    for marker in markers:
+        marker.unlink()
+    return min((int(marker.name.removeprefix(_MARKER)) for marker in markers), default=None)
+
+
+def peak_memory_mb(device: torch.device) -> float | None:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20

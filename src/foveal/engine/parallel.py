@@ -1,0 +1,141 @@
+"""One model on the processes of a group. The step sees the same few methods whatever the form."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from foveal.engine.blocks import find_blocks
+from foveal.engine.config import ParallelConfig
+from foveal.engine.precision import DTYPES
+from foveal.errors import InputError, listing
+from foveal.group import Group
+
+
+def distribute(model: nn.Module, config: ParallelConfig, group: Group) -> "Whole":
+    """Put the main process's model on every process's device."""
+    if group.size == 1:
+        return Whole(model.to(group.device), group)
+    for tensor in model.state_dict().values():
+        tensor.copy_(group.broadcast_(tensor.contiguous()))
+    if config.sync_batchnorm:
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    if config.strategy == "fsdp":
+        return Sharded(model, config, group)
+    return Replicated(model.to(group.device), config, group)
+
+
+class Whole:
+    """A model on one process."""
+
+    is_sharded = False
+
+    def __init__(self, model: nn.Module, group: Group) -> None:
+        self.model = model
+        self.group = group
+        self.forward: nn.Module = model
+        """What training calls."""
+
+    def connect(self, unused_parameters: bool) -> None:
+        """From now on, exchange gradients with the other processes."""
+
+    def micro_batch(self, is_last: bool) -> AbstractContextManager[Any]:
+        """Surrounds one forward and backward pass. Gradients are averaged after the last."""
+        return nullcontext()
+
+    def is_independent(self) -> bool:
+        """Whether this process could start its passes over without the others noticing."""
+        return True
+
+    def norm(self, tensors: Sequence[Tensor]) -> Tensor:
+        """The norm of a whole gradient, from this process's parts of it."""
+        return torch.stack(torch._foreach_norm(list(tensors))).norm()  # type: ignore[no-any-return]
+
+    def release(self) -> None:
+        """Drop whatever a forward pass without a backward pass has gathered."""
+
+
+class Replicated(Whole):
+    """A copy on each process: DDP."""
+
+    def __init__(self, model: nn.Module, config: ParallelConfig, group: Group) -> None:
+        super().__init__(model, group)
+        self._config = config
+        self._ddp: DistributedDataParallel | None = None
+        self._exchanging = False
+
+    def connect(self, unused_parameters: bool) -> None:
+        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+        self.forward = self._ddp = DistributedDataParallel(
+            self.model,
+            # BufferGuard shares them after the step, so that passes stay independent.
+            broadcast_buffers=False,
+            gradient_as_bucket_view=True,
+            find_unused_parameters=unused_parameters or self._config.unused_parameters,
+        )
+        if self._config.exchange != "fp32":
+            hook = getattr(default_hooks, f"{self._config.exchange}_compress_hook")
+            self._ddp.register_comm_hook(None, hook)
+        self._ddp.register_forward_hook(self._after_forward)
+
+    @contextmanager
+    def micro_batch(self, is_last: bool) -> Iterator[None]:
+        with nullcontext() if is_last or self._ddp is None else self._ddp.no_sync():
+            yield
+        self._exchanging = False
+
+    def is_independent(self) -> bool:
+        return not self._exchanging and not self._config.sync_batchnorm
+
+    def _after_forward(self, ddp: Any, *_: object) -> None:
+        self._exchanging = ddp.require_backward_grad_sync
+
+
+class Sharded(Whole):
+    """A slice of every parameter on each process: FSDP2.
+
+    Gradients are reduced after every pass, as holding them whole would undo the saving.
+    """
+
+    is_sharded = True
+
+    def __init__(self, model: nn.Module, config: ParallelConfig, group: Group) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        if scalars := [name for name, weight in model.named_parameters() if weight.ndim == 0]:
+            raise InputError(f"fsdp cannot shard scalar parameters: {listing(scalars)}. Use ddp.")
+        for parameter in model.parameters():
+            parameter.data = parameter.data.contiguous()
+        mesh = init_device_mesh(group.device.type, (group.size,))
+        policy = MixedPrecisionPolicy(reduce_dtype=DTYPES[config.exchange])
+        self._units = [
+            fully_shard(unit, mesh=mesh, mp_policy=policy) for unit in (*find_blocks(model), model)
+        ]
+        super().__init__(model, group)
+
+    def is_independent(self) -> bool:
+        return False
+
+    def norm(self, tensors: Sequence[Tensor]) -> Tensor:
+        return self.group.sum_(super().norm(tensors).square()).sqrt()
+
+    def release(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+
+def is_shard(tensor: Tensor) -> bool:
+    # The module is slow to import, and there are no shards unless someone has.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_part(tensor: Any) -> Tensor:
+    """The values that this process holds, sharing their memory."""
+    return tensor.detach().to_local() if is_shard(tensor) else tensor  # type: ignore[no-any-return]

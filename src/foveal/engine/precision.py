@@ -1,0 +1,44 @@
+"""Mixed precision: autocast, and the loss scale that fp16 needs."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal.engine.config import Precision
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:
+    if precision == "fp32":
+        return nullcontext()
+    return torch.autocast(device.type, DTYPES[precision])
+
+
+class LossScale:
+    """Halves after an overflow and doubles after a long run of clean steps, all on the device.
+
+    Unlike GradScaler it leaves unscaling and the verdict to the step, where one gradient norm
+    serves overflow, clipping and agreement between processes.
+    """
+
+    START, FLOOR, GROWTH_INTERVAL = 2.0**16, 1.0, 2000
+
+    def __init__(self, device: torch.device) -> None:
+        self.value = torch.tensor(self.START, device=device)
+        self.clean_steps = torch.tensor(0, device=device)
+
+    def update(self, overflowed: Tensor) -> None:
+        clean_steps = torch.where(overflowed, 0, self.clean_steps + 1)
+        factor = torch.where(overflowed, 0.5, 1.0 + (clean_steps == self.GROWTH_INTERVAL))
+        self.value = (self.value * factor).clamp(self.FLOOR, 2.0**100)
+        self.clean_steps = clean_steps % self.GROWTH_INTERVAL
+
+    def state(self) -> dict[str, float]:
+        return {"value": self.value.item(), "clean_steps": self.clean_steps.item()}
+
+    def restore(self, state: dict[str, float]) -> None:
+        self.value.fill_(state["value"])
+        self.clean_steps.fill_(state["clean_steps"])

@@ -1,0 +1,48 @@
+"""The ways a command can end other than well, each with its exit status."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class FovealError(Exception):
+    """A failure whose message says all there is to say, so no traceback is shown."""
+
+    exit_status = 1
+
+
+class InputError(FovealError, ValueError):
+    """Bad data, settings or usage. The message names the cause and the cure."""
+
+    exit_status = 2
+
+
+class RunError(FovealError, RuntimeError):
+    """A run could not go on. Its last checkpoint is whole."""
+
+
+class Stopped(SystemExit):
+    """A signal ended the run, after a checkpoint was saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(128 + signal_number)
+        self.signal_number = signal_number
+
+    def __reduce__(self) -> tuple[type["Stopped"], tuple[int]]:
+        return Stopped, (self.signal_number,)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or nothing if none is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def listing(names: Iterable[object], limit: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    texts = [str(name) for name in names]
+    more = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + more
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

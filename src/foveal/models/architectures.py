@@ -1,0 +1,162 @@
+"""What a model's name stands for: one of foveal's, one of timm's, or the user's own."""
+
+import importlib
+import inspect
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from foveal.data.config import Preprocessing
+from foveal.errors import InputError, first_line, suggestion
+from foveal.models.hub import reaching_hub
+from foveal.models.small_cnn import SmallCNN
+
+_OURS: dict[str, Callable[..., nn.Module]] = {"small_cnn": SmallCNN}
+
+# Arguments of timm.create_model that would have a stored config read other files.
+_LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "cache_dir")
+
+
+class Architecture(ABC):
+    has_pretrained = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def build(self, options: Mapping[str, Any], pretrained: bool = False) -> nn.Module:
+        if pretrained and not self.has_pretrained:
+            raise InputError(f"'{self.name}' has no pretrained weights. Use --weights none.")
+        try:
+            return self._build(dict(options), pretrained)
+        except InputError:
+            raise
+        except (TypeError, ValueError, AssertionError) as error:
+            raise InputError(
+                f"'{self.name}' cannot be built with {dict(options)}: {first_line(error)}"
+            ) from error
+
+    def preprocessing(self) -> Preprocessing | None:
+        """What its published weights expect."""
+        return None
+
+    def size_options(self, image_size: int) -> dict[str, Any]:
+        """The arguments that build it for this size, if it is tied to one."""
+        return {}
+
+    def pretrained_classes(self) -> dict[str, str]:
+        """The classes of its published weights: each one's folder name, and its plain name."""
+        return {}
+
+    @abstractmethod
+    def _build(self, options: dict[str, Any], pretrained: bool) -> nn.Module: ...
+
+
+class _Factory(Architecture):
+    def __init__(self, name: str, factory: Callable[..., Any]) -> None:
+        super().__init__(name)
+        self._factory = factory
+        self._takes = inspect.signature(factory).parameters
+
+    def size_options(self, image_size: int) -> dict[str, Any]:
+        return {"img_size": image_size} if "img_size" in self._takes else {}
+
+    def _build(self, options: dict[str, Any], pretrained: bool) -> nn.Module:
+        if not self._takes:
+            options.pop("num_classes", None)
+        model = self._factory(**options)
+        if not isinstance(model, nn.Module):
+            raise InputError(f"'{self.name}' returned a {type(model).__name__}, not an nn.Module.")
+        return model
+
+
+class _Timm(Architecture):
+    def __init__(self, name: str) -> None:
+        import timm
+
+        super().__init__(name)
+        if not timm.is_model(name) or ":" in name:
+            known = [*_OURS, *timm.list_models()]
+            raise InputError(
+                f"There is no model '{name}'.{suggestion(name, known)} Give one of foveal's, any "
+                "timm name, or package.module:factory."
+            )
+        try:
+            self._published = timm.get_pretrained_cfg(name)
+        except RuntimeError as error:
+            tags = timm.list_pretrained(f"{name.partition('.')[0]}.*")
+            raise InputError(f"timm has no weights '{name}'.{suggestion(name, tags)}") from error
+        self.has_pretrained = bool(self._published and self._published.has_weights)
+
+    def preprocessing(self) -> Preprocessing | None:
+        published = self._published
+        if published is None:
+            return None
+        # A few of timm's models are for grey images.
+        mean, std = ((values * 3)[:3] for values in (tuple(published.mean), tuple(published.std)))
+        return Preprocessing.parse(
+            {
+                "image_size": published.input_size[-1],
+                "crop_ratio": published.crop_pct,
+                "fit": "squash" if published.crop_mode == "squash" else "center",
+                "interpolation": published.interpolation,
+                "mean": mean,
+                "std": std,
+            }
+        )
+
+    def size_options(self, image_size: int) -> dict[str, Any]:
+        tied = self._published is not None and self._published.fixed_input_size
+        return {"img_size": image_size} if tied else {}
+
+    def pretrained_classes(self) -> dict[str, str]:
+        from timm.data import ImageNetInfo, infer_imagenet_subset
+
+        subset = self._published and infer_imagenet_subset(self._published.to_dict())
+        if not subset:
+            return {}
+        info = ImageNetInfo(subset)
+        return {name: info.label_name_to_description(name) for name in info.label_names()}
+
+    def _build(self, options: dict[str, Any], pretrained: bool) -> nn.Module:
+        import timm
+
+        if loading := [key for key in options if key.startswith(_LOADING_ARGUMENTS)]:
+            raise InputError(f"'{loading[0]}' is no argument of a model. Use weights instead.")
+        if not pretrained:
+            return timm.create_model(self.name, **options)
+        with reaching_hub(f"the pretrained weights of '{self.name}'"):
+            return timm.create_model(self.name, pretrained=True, **options)
+
+
+def is_users_own(name: str) -> bool:
+    return ":" in name and not name.startswith(("hf:", "hf-hub:", "local-dir:"))
+
+
+def find_architecture(name: str) -> Architecture:
+    """This imports the code that a user's own name points to, so never pass it a stored one."""
+    if name in _OURS:
+        return _Factory(name, _OURS[name])
+    if is_users_own(name):
+        return _Factory(name, _import_factory(name))
+    return _Timm(name)
+
+
+def _import_factory(name: str) -> Any:
+    module, _, attribute = name.partition(":")
+    # As under `python -m`: an installed command does not look in the working directory.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        factory = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise InputError(
+            f"The model '{name}' cannot be imported: {first_line(error)}. Name it as "
+            "package.module:factory, installed or under the working directory."
+        ) from error
+    if not callable(factory):
+        raise InputError(f"The model '{name}' is not a function or a class.")
+    return factory

@@ -1,0 +1,96 @@
+"""Fits stored tensors to a model: all of them, or a refusal that says why not."""
+
+import logging
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from foveal.errors import InputError, listing
+
+log = logging.getLogger(__name__)
+
+Head = Literal["required", "if it fits", "fresh"]
+
+_PREFIXES = ("module.", "_orig_mod.", "model.")
+
+
+def load_weights(
+    model: nn.Module, stored: dict[str, Tensor], origin: str, head: Head = "if it fits"
+) -> None:
+    """Only the head may be left fresh, and only a position table may be resized."""
+    wanted = model.state_dict()
+    stored = _without_prefixes(stored, wanted)
+    head_keys = _head_keys(model)
+    fits = all(key in stored and stored[key].shape == wanted[key].shape for key in head_keys)
+    if head == "fresh" or (head == "if it fits" and not fits):
+        log.info(f"{origin} has no head for these classes, so the head starts fresh.")
+        stored |= {key: wanted[key] for key in head_keys}
+    for key, tensor in wanted.items():
+        if key.endswith("num_batches_tracked"):
+            stored.setdefault(key, tensor)
+        elif key.endswith("pos_embed") and key in stored and stored[key].shape != tensor.shape:
+            stored[key] = _resized_table(stored[key], tensor, origin)
+
+    missing = [key for key in wanted if key not in stored]
+    misshapen = [
+        f"{key} is {tuple(stored[key].shape)}, not {tuple(tensor.shape)}"
+        for key, tensor in wanted.items()
+        if key in stored and stored[key].shape != tensor.shape
+    ]
+    # Extra blocks mean a deeper variant, whose first layers would otherwise load without a word.
+    parts = {key.partition(".")[0] for key in wanted.keys() - head_keys}
+    known = wanted.keys() | dict(model.named_buffers()).keys()
+    extra = [key for key in stored if key not in known]
+    deeper = [key for key in extra if key.partition(".")[0] in parts and key.endswith("weight")]
+    if missing or misshapen or deeper:
+        findings = {"Missing": missing, "Of another shape": misshapen, "Left over": deeper}
+        details = " ".join(
+            f"{kind}: {listing(keys, 3)}." for kind, keys in findings.items() if keys
+        )
+        raise InputError(
+            f"{origin} does not fit this model. {details} Name the model that it was trained as."
+        )
+    if extra:
+        log.info(f"The model has no use for these tensors of {origin}: {listing(extra, 3)}.")
+    model.load_state_dict({key: stored[key] for key in wanted})
+
+
+def stored_class_count(model: nn.Module, stored: dict[str, Tensor]) -> int | None:
+    """How many classes the stored head has, if `model` is of the same architecture."""
+    stored = _without_prefixes(stored, model.state_dict())
+    return next((len(stored[key]) for key in reversed(_head_keys(model)) if key in stored), None)
+
+
+def _without_prefixes(stored: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, Tensor]:
+    def strip(key: str) -> str:
+        while key not in wanted and key.startswith(_PREFIXES):
+            key = key.partition(".")[2]
+        return key
+
+    return {strip(key): tensor for key, tensor in stored.items()}
+
+
+def _head_keys(model: nn.Module) -> list[str]:
+    """The classifier, which timm's models name; else the last linear layer."""
+    linear = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    head = getattr(model, "get_classifier", lambda: linear[-1:])()
+    layers = head if isinstance(head, list | tuple) else [head]
+    members = {parameter for layer in layers for parameter in layer.parameters()}
+    return [name for name, parameter in model.named_parameters() if parameter in members]
+
+
+def _resized_table(table: Tensor, wanted: Tensor, origin: str) -> Tensor:
+    """The table for another grid of patches; unchanged if it is not such a table."""
+    if table.ndim != 3 or wanted.ndim != 3 or table.shape[2] != wanted.shape[2]:
+        return table
+    old, new = math.isqrt(table.shape[1]), math.isqrt(wanted.shape[1])
+    tokens = table.shape[1] - old**2
+    if tokens != wanted.shape[1] - new**2:
+        return table
+    log.info(f"The position table of {origin} is resized from {old} to {new} patches a side.")
+    grid = table[:, tokens:].float().unflatten(1, (old, old)).permute(0, 3, 1, 2)
+    grid = functional.interpolate(grid, (new, new), mode="bicubic", antialias=True)
+    return torch.cat([table[:, :tokens].float(), grid.flatten(2).mT], dim=1)

@@ -1,0 +1,109 @@
+"""Values for the open fields that every run has, chosen from its size and its hardware."""
+
+import logging
+import os
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from foveal.engine.config import Precision
+from foveal.engine.memory import largest_divisor
+from foveal.errors import InputError
+from foveal.group import Group
+from foveal.optim.config import OptimConfig
+from foveal.optim.schedule import Schedule, steps_in
+from foveal.recipes.fields import fill
+from foveal.recipes.schema import RunSettings
+from foveal.settings import settled
+
+log = logging.getLogger(__name__)
+
+Kind = TypeVar("Kind", bound=RunSettings)
+
+# The peak rate that suits an optimizer, as a multiple of AdamW's, by a part of its name.
+_RATE_MULTIPLES = {"sgd": 50, "momentum": 50, "nesterov": 50, "lar": 500, "lion": 0.2}
+
+
+class Workload(NamedTuple):
+    """What the choices need to know of a run, and the values that suit its task."""
+
+    samples: int
+    batch_size: int = 32
+    epochs: int = 10
+    adamw_rate: float = 1e-3
+    is_heavy: bool = False
+    """Whether large matrix products take most of a step."""
+    needs_workers: bool = False
+    cpu_micro_batch: int | None = None
+    """A CPU that runs out of memory kills the process, so it cannot simply try."""
+
+
+def choose_run(settings: Kind, workload: Workload, group: Group, processes: int) -> Kind:
+    batch_size = settings.batch_size or processes * max(1, workload.batch_size // processes)
+    if batch_size % processes:
+        raise InputError(
+            f"A batch_size of {batch_size} cannot be shared evenly between {processes} processes. "
+            f"Use {processes * -(-batch_size // processes)}, or another number of devices."
+        )
+    own_samples = batch_size // processes
+    if settings.micro_batch and own_samples % settings.micro_batch:
+        raise InputError(
+            f"A micro_batch of {settings.micro_batch} does not divide the {own_samples} samples "
+            "that each process has in a step. "
+            f"Use {largest_divisor(own_samples, settings.micro_batch)}."
+        )
+    _check_parallel(settings, group.device, processes)
+    limit = workload.cpu_micro_batch if group.device.type != "cuda" else None
+    optimizer = settings.optimizer or "adamw"
+    multiple = next((m for part, m in _RATE_MULTIPLES.items() if part in optimizer), 1)
+    settings = fill(
+        settings,
+        {
+            "batch_size": batch_size,
+            "micro_batch": largest_divisor(own_samples, limit or own_samples),
+            "epochs": workload.epochs,
+            "eval_every": steps_in(1, workload.samples / batch_size),
+            "optimizer": optimizer,
+            "lr": float(f"{workload.adamw_rate * multiple:.3g}"),
+            "device": group.device.type,
+            "precision": group.on_main(lambda: fast_precision(group.device, workload.is_heavy)),
+            "workers": choose_workers(group) if workload.needs_workers else 0,
+        },
+    )
+    return fill(settings, {"schedule.warmup_steps": _count_steps(settings, workload.samples) // 10})
+
+
+def schedule_of(settings: RunSettings, samples: int) -> Schedule:
+    steps_per_epoch = samples / settled(settings.batch_size)
+    return Schedule.of(settings.part(OptimConfig), _count_steps(settings, samples), steps_per_epoch)
+
+
+def _count_steps(settings: RunSettings, samples: int) -> int:
+    steps_per_epoch = samples / settled(settings.batch_size)
+    return settings.steps or max(1, steps_in(settled(settings.epochs), steps_per_epoch))
+
+
+def fast_precision(device: torch.device, is_heavy: bool) -> Precision:
+    """A CPU without bf16 instructions emulates them, some twenty times slower than fp32."""
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
+    if device.type == "cpu" and is_heavy and torch.cpu._is_avx512_bf16_supported():
+        return "bf16"
+    return "fp32"
+
+
+def choose_workers(group: Group) -> int:
+    """On a CPU, loading competes with the model for the cores."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    own = (cores or 1) // group.local_size
+    return min(4, own // 4) if group.device.type == "cpu" else max(0, min(12, own - 1))
+
+
+def _check_parallel(settings: RunSettings, device: torch.device, processes: int) -> None:
+    parallel = settings.parallel
+    if processes == 1:
+        # Not refused: one recipe should serve a laptop and a cluster.
+        for name in parallel.model_dump(exclude_defaults=True):
+            log.info(f"parallel.{name} takes effect only with several processes.")
+    elif parallel.sync_batchnorm and device.type != "cuda":
+        raise InputError("parallel.sync_batchnorm needs CUDA. Turn it off, or use one process.")

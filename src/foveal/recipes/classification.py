@@ -1,0 +1,175 @@
+"""Assembles a classification run, and chooses what suits its images."""
+
+import logging
+import math
+from collections.abc import Callable
+
+from torch import nn
+
+from foveal.data.config import Preprocessing
+from foveal.data.image_source import LARGEST_SMALL_IMAGE, ImageSource
+from foveal.data.layouts.digits import DIGITS
+from foveal.data.normalize import Normalizer
+from foveal.data.stream import SampleStream
+from foveal.engine.evaluation import Evaluator
+from foveal.engine.loop import Job
+from foveal.errors import InputError
+from foveal.group import Group
+from foveal.keys import derive, seed_generators
+from foveal.models.card import ModelCard
+from foveal.models.weight_files import read_tensors
+from foveal.models.weights import load_weights
+from foveal.recipes.choices import Workload, choose_run, schedule_of
+from foveal.recipes.conduct import Assembly, Start
+from foveal.recipes.fields import Fields, fill, to_fields
+from foveal.recipes.labelled_data import LabelledData, typical_side
+from foveal.recipes.model_choice import ModelChoice, count_outputs, use_channels_last
+from foveal.recipes.schema import Recipe
+from foveal.reporting.terminal import describe_model
+from foveal.settings import settled
+from foveal.tasks.classification.task import Classifier
+
+log = logging.getLogger(__name__)
+
+_PIXELS_IN_A_PASS = 32 * 224**2
+
+
+def assemble_classification(
+    read: Callable[[str, str | None], LabelledData], group: Group, start: Start[Recipe]
+) -> Assembly:
+    recipe = fill(start.settings, {"data": DIGITS})
+    found = read(settled(recipe.data), recipe.val_data)
+    start.check_data(found.fingerprint)
+    recipe = fill(recipe, {"val_share": found.choose_val_share(recipe.val_share)})
+    train, val = found.split(recipe.val_share)
+
+    side = typical_side(train.images)
+    is_small = side <= LARGEST_SMALL_IMAGE and recipe.weights != "pretrained"
+    # A checkpoint holds all weights, so those that the run began from need not still exist.
+    weights = "none" if start.has_checkpoint else recipe.weights
+    choice = ModelChoice.of(recipe.model, weights, "small_cnn" if is_small else "resnet18.a1_in1k")
+    recipe = _choose_images(_choose_model(recipe, choice), choice, side)
+    card = _card(recipe, choice, train.classes)
+    model = _build_model(recipe, choice, card)
+
+    preprocessing = card.preprocessing
+    source = ImageSource(train.images, train.labels, preprocessing, recipe.augment)
+    val_source = ImageSource(val.images, val.labels, preprocessing)
+    if not recipe.dry_run:
+        source.keep_in_memory()
+        val_source.keep_in_memory()
+    recipe = choose_run(recipe, _workload(recipe, model, source), group, start.processes)
+
+    normalize = Normalizer(preprocessing, settled(recipe.channels_last))
+    task = Classifier(normalize, settled(recipe.label_smoothing))
+    workers = 0 if val_source.fits_in_memory else settled(recipe.workers)
+    evaluator = Evaluator(task, val_source, samples_in_a_pass(preprocessing.image_size), workers)
+    stream = SampleStream(len(train), recipe.seed)
+    schedule = schedule_of(recipe, len(train))
+    job = Job(model, task, source, stream, evaluator, schedule, card.model_dump())
+    held_out = " held out from it" if found.val is None else ""
+    facts = {
+        "data": f"{len(train.classes)} classes, {len(train)} train, {len(val)} val{held_out}",
+        "model": describe_model(card.architecture, model),
+    }
+    return Assembly(recipe, job, found.fingerprint, facts)
+
+
+def samples_in_a_pass(image_size: int) -> int:
+    """Evaluation's batch. It depends on the model alone, so every command gives the same bits."""
+    return max(1, min(256, _PIXELS_IN_A_PASS // image_size**2))
+
+
+def _choose_model(recipe: Recipe, choice: ModelChoice) -> Recipe:
+    stored_args = {k: v for k, v in choice.stored_args().items() if k != "img_size"}
+    return fill(
+        recipe,
+        {
+            "model": choice.architecture.name,
+            "model_args": stored_args,
+            "weights": choice.weights,
+            "channels_last": choice.suits_channels_last,
+            "label_smoothing": 0.1,
+        },
+    )
+
+
+def _choose_images(recipe: Recipe, choice: ModelChoice, side: int) -> Recipe:
+    published = choice.preprocessing()
+    fields: Fields = to_fields(published or Preprocessing())
+    is_small = side <= LARGEST_SMALL_IMAGE
+    if choice.card is None:
+        if published is None:
+            largest = LARGEST_SMALL_IMAGE if choice.architecture.name == "small_cnn" else 224
+            fields["image_size"] = min(side, largest)
+        elif is_small and not choice.architecture.size_options(side):
+            # ImageNet models halve their input five times.
+            fields["image_size"] = LARGEST_SMALL_IMAGE
+        if is_small:
+            fields["crop_ratio"] = 1.0
+    if "img_size" in recipe.model_args:
+        fields["image_size"] = recipe.model_args["img_size"]
+    # Small images are often characters, which a flip would change.
+    fields["augment.flip"] = 0.0 if is_small else 0.5
+    shifts = recipe.augment.shift is not None or (is_small and recipe.augment.min_area is None)
+    fields["augment.crop"] = "shift" if shifts else "resized"
+    recipe = fill(recipe, fields)
+    if recipe.augment.crop == "shift":
+        return fill(recipe, {"augment.shift": max(1, settled(recipe.image_size) // 14)})
+    if recipe.augment.crop == "resized":
+        return fill(recipe, {"augment.min_area": 0.08 if recipe.weights == "none" else 0.35})
+    return recipe
+
+
+def _card(recipe: Recipe, choice: ModelChoice, classes: tuple[str, ...]) -> ModelCard:
+    preprocessing = recipe.part(Preprocessing)
+    return ModelCard(
+        task="classification",
+        architecture=choice.architecture.name,
+        model_args=choice.architecture.size_options(preprocessing.image_size) | recipe.model_args,
+        classes=classes,
+        preprocessing=preprocessing,
+    )
+
+
+def _build_model(recipe: Recipe, choice: ModelChoice, card: ModelCard) -> nn.Module:
+    seed_generators(derive(recipe.seed, "weights"))
+    # A dry run downloads nothing, but still hears of weights that don't exist.
+    can_skip = recipe.dry_run and choice.architecture.has_pretrained
+    options = {**card.model_args, "num_classes": len(card.classes)}
+    model = choice.architecture.build(options, choice.weights == "pretrained" and not can_skip)
+    if choice.file is not None:
+        same_classes = choice.card is None or choice.card.classes == card.classes
+        tensors = read_tensors(choice.file.path)
+        load_weights(model, tensors, choice.weights, "if it fits" if same_classes else "fresh")
+    outputs = count_outputs(model, card.architecture, card.preprocessing.image_size)
+    if outputs != len(card.classes):
+        raise InputError(
+            f"'{card.architecture}' gives {outputs} logits for {len(card.classes)} classes. "
+            "Let it take num_classes."
+        )
+    if recipe.channels_last:
+        use_channels_last(model)
+    return model
+
+
+def _workload(recipe: Recipe, model: nn.Module, source: ImageSource) -> Workload:
+    samples, size = len(source), settled(recipe.image_size)
+    is_small = size <= LARGEST_SMALL_IMAGE
+    batch_size = min(samples, (64 if is_small else 32) * (1 if samples < 20_000 else 2))
+    if recipe.weights == "none":
+        epochs = max(10, min(30, 500_000 // samples)) if is_small else 100
+        rate = 3e-3 if is_small else 1e-3
+    else:
+        epochs = max(5, min(30, math.ceil(75 * (recipe.batch_size or batch_size) / samples)))
+        # Without BatchNorm to absorb them, large steps wreck pretrained features.
+        rate = 1e-3 if any(isinstance(m, nn.BatchNorm2d) for m in model.modules()) else 1e-4
+    return Workload(
+        samples,
+        batch_size,
+        epochs,
+        rate,
+        is_heavy=not is_small,
+        needs_workers=not source.fits_in_memory,
+        cpu_micro_batch=max(1, _PIXELS_IN_A_PASS // size**2),
+    )

@@ -1,0 +1,218 @@
+"""Takes a run from its settings to its summary. `train` and `Trainer` both come through here."""
+
+import errno
+import logging
+import os
+import platform
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from foveal.engine.checkpoints import list_checkpoints
+from foveal.engine.config import EngineConfig
+from foveal.engine.joining import as_peer_lost
+from foveal.engine.loop import Job, Loop
+from foveal.engine.memory import is_out_of_memory, largest_divisor
+from foveal.errors import FovealError, InputError, RunError, Stopped, first_line
+from foveal.files import read_json, write_json
+from foveal.group import Group
+from foveal.optim.config import OptimConfig
+from foveal.optim.optimizers import build_optimizer
+from foveal.protocols import Hook
+from foveal.recipes.fields import Fields, to_fields, to_settings
+from foveal.recipes.run_folder import SUMMARY, RunFolder, continued, without_folder_fields
+from foveal.recipes.schema import RunSettings
+from foveal.reporting.terminal import ProgressDisplay, show_ending, show_plan
+from foveal.version import __version__
+
+log = logging.getLogger(__name__)
+
+Kind = TypeVar("Kind", bound=RunSettings)
+
+
+@dataclass(frozen=True)
+class Run:
+    """How a run ended. `foveal.load(run)` opens its best model."""
+
+    path: Path
+    status: str
+    """"finished"; "stopped" if a hook asked for that; "planned" after a dry run."""
+    steps: int
+    metrics: dict[str, float]
+    """The validation scores of the best weights."""
+    settings: dict[str, Any] = field(repr=False)
+    """Every field, by its dotted name."""
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+class Assembly(NamedTuple):
+    settings: RunSettings
+    """With no field left open."""
+    job: Job
+    fingerprint: dict[str, Any]
+    facts: dict[str, str]
+    """Lines that tell the user what was found."""
+
+
+class Start(NamedTuple, Generic[Kind]):
+    settings: Kind
+    processes: int
+    has_checkpoint: bool
+    check_data: Callable[[dict[str, Any]], None]
+    """Refuses a fingerprint other than the run's."""
+
+
+def conduct(
+    kind: type[Kind],
+    given: Fields,
+    out: Path,
+    group: Group,
+    processes: int,
+    hooks: Sequence[Hook],
+    assemble: Callable[[Start[Kind]], Assembly],
+) -> Run:
+    """`processes` differs from the group's size only in a dry run, which starts none."""
+    with closing(RunFolder(out)) as folder:
+        stored = group.on_main(folder.claim)
+        if stored is None and given.get("extend"):
+            raise InputError(f"There is no run to extend in {out}. Name it with --out.")
+        fields = given if stored is None else _continue(kind, out, stored, given, processes)
+        asked = to_settings(kind, fields)
+        has_checkpoint = bool(list_checkpoints(out))
+        if stored is not None and not has_checkpoint:
+            _refuse_to_retrain(out)
+
+        def check_data(fingerprint: dict[str, Any]) -> None:
+            if stored is not None:
+                folder.require_same_data(fingerprint)
+
+        settings, job, fingerprint, facts = assemble(
+            Start(asked, processes, has_checkpoint, check_data)
+        )
+        resolved = to_fields(settings)
+        chosen = {
+            name: resolved[name] for name in sorted(resolved.keys() - to_fields(asked).keys())
+        }
+        optim = settings.part(OptimConfig)
+        hardware = f"{processes} x {group.device.type} in {settings.precision}"
+        facts["run"] = f"{out}: {job.schedule.steps} steps of {settings.batch_size} on {hardware}"
+        if settings.dry_run:
+            build_optimizer(job.model, optim)
+            show_plan(facts, chosen)
+            return Run(out, "planned", 0, {}, without_folder_fields(resolved))
+
+        def store_micro_batch(micro_batch: int) -> None:
+            resolved["micro_batch"] = micro_batch
+            if group.is_main:
+                folder.store(resolved)
+
+        reporters = [ProgressDisplay()] if group.is_main else []
+        engine = settings.part(EngineConfig)
+        try:
+            loop = Loop(job, engine, optim, group, out, [*reporters, *hooks], store_micro_batch)
+            loop.restore()
+            _announce(loop, settings.extend, facts, chosen)
+            group.on_main(lambda: folder.begin(resolved, fingerprint))
+            summary = _run(loop, out)
+        except (OSError, RuntimeError, MemoryError) as error:
+            raise _explained(error, out) or error  # noqa: B904
+        if group.size > 1:
+            group.gather(None)  # Nobody goes on to read the folder before it is complete.
+
+    show_ending(out, summary, is_loadable=bool(job.model_config))
+    if loop.stop and loop.stop.signal_number and not loop.is_finished:
+        raise Stopped(loop.stop.signal_number)
+    settled_fields = without_folder_fields(resolved)
+    return Run(out, summary["status"], summary["steps"], summary["metrics"], settled_fields)
+
+
+def _continue(kind: type[Kind], out: Path, stored: Fields, given: Fields, processes: int) -> Fields:
+    # Through the schema, so that a field added since the run began has its default.
+    fields = continued(out, to_fields(to_settings(kind, stored)), given)
+    if "micro_batch" not in given:
+        fields["micro_batch"] = largest_divisor(
+            fields["batch_size"] // processes, fields["micro_batch"]
+        )
+    if fields["micro_batch"] != stored["micro_batch"]:
+        log.warning(
+            f"The micro-batch changes from {stored['micro_batch']} to {fields['micro_batch']}, "
+            "and with it BatchNorm's statistics and the draws of dropout and mixing."
+        )
+    return fields
+
+
+def _refuse_to_retrain(out: Path) -> None:
+    if (out / SUMMARY).exists() and read_json(out / SUMMARY).get("status") == "finished":
+        raise InputError(
+            f"{out} has finished and its checkpoints are gone, so it cannot go on. "
+            f"Start a new run from --weights {out}, with another --out."
+        )
+
+
+def _announce(loop: Loop, extend: bool, facts: dict[str, str], chosen: Fields) -> None:
+    step, steps = loop.progress.step, loop.progress.steps
+    if step > steps:
+        raise InputError(f"The run is at step {step}, so {steps} steps would not extend it.")
+    show_plan(facts, chosen)
+    if loop.is_finished:
+        log.info("This run has already finished. To train on, give --extend and a new length.")
+    elif step:
+        log.info(f"{'Extending the run' if extend else 'Resuming'} after step {step}.")
+
+
+def _run(loop: Loop, out: Path) -> dict[str, Any]:
+    """Run the loop and write summary.json, however it ends."""
+    try:
+        loop.run()
+    except Exception as error:
+        if loop.group.is_main:
+            with suppress(OSError):
+                reason = str(_explained(error, out) or error)
+                write_json(out / SUMMARY, _summary(loop, "failed", reason))
+        raise
+    status = "finished" if loop.is_finished else "stopped"
+    summary = _summary(
+        loop, status, loop.stop.reason if loop.stop and not loop.is_finished else None
+    )
+    if loop.group.is_main:
+        write_json(out / SUMMARY, summary)
+    return summary
+
+
+def _summary(loop: Loop, status: str, reason: str | None) -> dict[str, Any]:
+    libraries = {name: version(name) for name in ("torch", "timm", "numpy", "pillow")}
+    return {
+        "status": status,
+        **({"reason": reason} if reason else {}),
+        "steps": loop.progress.step,
+        "metrics": loop.selection.metrics,
+        "best_step": loop.selection.best_step,
+        "skipped_steps": loop.guard.skipped_steps,
+        "unreadable": {loop.job.source.name(i): why for i, why in loop.guard.unreadable.items()},
+        "timings": {f"{name}_seconds": value for name, value in loop.recorder.seconds.items()},
+        "versions": {"foveal": __version__, "python": platform.python_version(), **libraries},
+    }
+
+
+def _explained(error: BaseException, out: Path) -> FovealError | None:
+    """Failures of the machine, in words. A fault in the code keeps its traceback."""
+    if isinstance(error, FovealError):
+        return None
+    message = first_line(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return RunError(f"Could not write to {out}: {error.strerror}. Make room, then resume.")
+    if message.startswith("DataLoader worker"):
+        return RunError(
+            f"A loader worker died: {message.strip()} Resume, perhaps with fewer --workers."
+        )
+    if is_out_of_memory(error):
+        return RunError(
+            f"Out of memory in a way that no smaller micro-batch can mend ({message}). "
+            "Use a smaller model, or --parallel.strategy fsdp on several devices."
+        )
+    return as_peer_lost(error)

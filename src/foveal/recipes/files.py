@@ -1,0 +1,60 @@
+"""Recipes as TOML: the presets, the user's own, and the one stored in a run."""
+
+import codecs
+import tomllib
+from pathlib import Path
+
+import tomli_w
+
+from foveal.errors import InputError, suggestion
+from foveal.files import require_format
+from foveal.recipes.fields import Fields, flatten, nest
+
+FORMAT = 1
+_PRESETS = Path(__file__).with_name("presets")
+
+
+def presets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_PRESETS.glob("*.toml"))}
+
+
+def find_recipe(name: str) -> Path:
+    """A preset's name, or the path of a file."""
+    path = presets().get(name, Path(name).expanduser())
+    if path.is_dir():
+        raise InputError(
+            f"'{name}' is a folder, not a recipe. To train on its images use --data {name}; "
+            f"to continue a run, foveal resume {name}."
+        )
+    if not path.is_file():
+        raise InputError(
+            f"'{name}' is neither a preset nor a file.{suggestion(name, presets())} "
+            "`foveal recipes` lists the presets."
+        )
+    return path
+
+
+def read_recipe(path: Path) -> Fields:
+    try:
+        nested = tomllib.loads(_decode(path.read_bytes()))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    except ValueError as error:
+        hint = " Put Windows paths in 'single quotes'." if "\\" in str(error) else ""
+        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from error
+    require_format(path, nested.pop("format", FORMAT), FORMAT)
+    return flatten(nested)
+
+
+def to_toml(fields: Fields) -> str:
+    return tomli_w.dumps({"format": FORMAT, **nest(dict(sorted(fields.items())))})
+
+
+def _decode(content: bytes) -> str:
+    """As Notepad and PowerShell save text, too."""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252")

@@ -1,0 +1,83 @@
+"""The training and validation samples of a classification run."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import median
+from typing import Any
+
+from foveal.data.images import UnreadableImage
+from foveal.data.layouts import read_splits
+from foveal.data.samples import Images, Samples
+from foveal.data.splits import cut_validation, match_classes, split_to_score
+from foveal.errors import InputError, listing
+
+log = logging.getLogger(__name__)
+
+_IMAGES_MEASURED = 15
+
+
+@dataclass(frozen=True)
+class LabelledData:
+    """The samples as found, before any are held out."""
+
+    train: Samples
+    val: Samples | None
+
+    @cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        splits = {"train": self.train, "val": self.val}
+        return {name: samples.fingerprint() for name, samples in splits.items() if samples}
+
+    def choose_val_share(self, given: float | None) -> float | None:
+        if self.val is None:
+            return given or (0.2 if len(self.train) < 10_000 else 0.1)
+        if given is not None:
+            raise InputError("val_share has no effect, because the data has a validation split.")
+        return None
+
+    def split(self, val_share: float | None) -> tuple[Samples, Samples]:
+        if self.val is not None:
+            return self.train, match_classes(self.val, self.train.classes)
+        assert val_share is not None
+        return cut_validation(self.train, val_share)
+
+
+def read_labelled(data: str, val_data: str | None) -> LabelledData:
+    splits = read_splits(data)
+    if "train" not in splits:
+        raise InputError(
+            f"{data} has no training split, only {listing(splits)}. Add a train folder."
+        )
+    train = splits["train"]
+    if len(train.classes) < 2:
+        raise InputError(
+            f"{data} has a single class, '{train.classes[0]}'. Give --data the folder that holds "
+            "one subfolder for each of two or more classes."
+        )
+    if val_data is None:
+        return LabelledData(train, splits.get("val"))
+    others = read_splits(val_data)
+    val = split_to_score(others)
+    if val.images.digest() == train.images.digest():
+        raise InputError(
+            f"{val_data} holds the training images, which say nothing about new ones. "
+            "Leave out --val-data to have a share held out."
+        )
+    return LabelledData(train, val)
+
+
+def typical_side(images: Images) -> int:
+    """The median shorter side of a few images."""
+    sides, failure = [], None
+    stride = max(1, len(images) // _IMAGES_MEASURED)
+    for index in sorted(range(len(images)), key=lambda index: index % stride):
+        try:
+            sides.append(min(images.open(index).size))
+        except UnreadableImage as error:
+            failure = failure or error
+        if len(sides) == _IMAGES_MEASURED:
+            break
+    if not sides:
+        raise InputError(f"None of the {len(images)} training images can be read. {failure}.")
+    return round(median(sides))

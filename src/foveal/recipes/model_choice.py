@@ -1,0 +1,97 @@
+"""What `model` and `weights` stand for together, wherever a command takes them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from foveal.data.config import Preprocessing
+from foveal.errors import InputError, first_line
+from foveal.model_folder import find_model_folder
+from foveal.models.architectures import Architecture, find_architecture, is_users_own
+from foveal.models.card import ModelCard
+from foveal.models.weight_files import WeightFile, find_weights
+from foveal.recipes.fields import Fields
+
+NAMED_WEIGHTS = ("pretrained", "none")
+
+
+def is_model_folder(model: str) -> bool:
+    path = Path(model).expanduser()
+    return path.is_dir() and find_model_folder(path) is not None
+
+
+def locate_model(model: str | None, weights: str | None) -> Fields:
+    """The two fields, with a folder given as the model moved to the weights, and paths absolute."""
+    if model is not None and is_model_folder(model):
+        if weights is not None:
+            raise InputError(f"{model} has its own weights. With --weights, name an architecture.")
+        model, weights = None, model
+    if weights is not None and weights not in NAMED_WEIGHTS and not weights.startswith("hf:"):
+        weights = str(Path(weights).expanduser().resolve())
+    return {name: value for name, value in (("model", model), ("weights", weights)) if value}
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    architecture: Architecture
+    weights: str
+    file: WeightFile | None
+
+    @classmethod
+    def of(cls, model: str | None, weights: str | None, fallback: str | None = None) -> Self:
+        file = None if weights is None or weights in NAMED_WEIGHTS else find_weights(weights)
+        if model is None and file is not None:
+            model = _stored_architecture(file)
+        architecture = find_architecture(model or fallback or "")
+        return cls(architecture, weights or NAMED_WEIGHTS[not architecture.has_pretrained], file)
+
+    @property
+    def card(self) -> ModelCard | None:
+        return self.file.card if self.file else None
+
+    def preprocessing(self) -> Preprocessing | None:
+        return self.card.preprocessing if self.card else self.architecture.preprocessing()
+
+    def stored_args(self) -> dict[str, Any]:
+        return dict(self.card.model_args) if self.card else {}
+
+    @property
+    def suits_channels_last(self) -> bool:
+        """A user's own model may call `view` on its feature maps."""
+        return not is_users_own(self.architecture.name)
+
+
+def _stored_architecture(file: WeightFile) -> str:
+    if file.card is None:
+        raise InputError(f"{file.path} does not say which model it is for. Name it with --model.")
+    if is_users_own(file.card.architecture):
+        raise InputError(
+            f"{file.path.parent} is a model of your own, and opening a folder never runs code. "
+            f"If you trust that code, name it again: --model {file.card.architecture}"
+        )
+    return file.card.architecture
+
+
+def use_channels_last(model: nn.Module) -> None:
+    """Module.to would refuse a model that has a weight of five dimensions."""
+    for parameter in model.parameters():
+        if parameter.ndim == 4:
+            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+
+
+@torch.no_grad()
+def count_outputs(model: nn.Module, name: str, image_size: int) -> int:
+    """Try one image, so that a size the model cannot take is refused before a run is made."""
+    try:
+        logits = model.eval()(torch.zeros(1, 3, image_size, image_size))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise InputError(
+            f"'{name}' cannot take images of {image_size} pixels: {first_line(error)}\n"
+            "Choose another --image-size."
+        ) from error
+    if not isinstance(logits, Tensor) or logits.ndim != 2:
+        raise InputError(f"'{name}' must return logits of shape (batch, classes).")
+    return logits.shape[1]

@@ -1,0 +1,93 @@
+"""Builds a trained model from a folder, or from a name and weights."""
+
+import logging
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import nn
+
+from foveal.data.config import Preprocessing
+from foveal.errors import InputError
+from foveal.models.weight_files import read_tensors
+from foveal.models.weights import load_weights, stored_class_count
+from foveal.recipes.fields import to_fields
+from foveal.recipes.model_choice import (
+    ModelChoice,
+    count_outputs,
+    is_model_folder,
+    use_channels_last,
+)
+from foveal.recipes.options import InferenceOptions
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Opened:
+    module: nn.Module
+    preprocessing: Preprocessing
+    channels_last: bool
+    classes: tuple[str, ...]
+    knows_classes: bool = True
+    titles: dict[str, str] = field(default_factory=dict)
+    """Plain names for classes that are codes, as ImageNet's are."""
+
+    def title(self, label: int) -> str:
+        return self.titles.get(self.classes[label], self.classes[label])
+
+    def classes_for(self, found: tuple[str, ...]) -> tuple[str, ...]:
+        """The names to match the data's classes against."""
+        if self.knows_classes or set(found) <= set(self.classes) or len(found) != len(self.classes):
+            return self.classes
+        log.warning("The weights name no classes, so the data's are taken in alphabetical order.")
+        return found
+
+
+def open_model(source: str, options: InferenceOptions) -> Opened:
+    choice = _choose(source, options)
+    architecture, card = choice.architecture, choice.card
+    stored = to_fields(choice.preprocessing() or Preprocessing())
+    changes = {name: value for name, value in to_fields(options).items() if name in stored}
+    preprocessing = Preprocessing.parse(stored | changes)
+    size = preprocessing.image_size
+    args = choice.stored_args() | architecture.size_options(size) | options.model_args
+
+    if choice.file is None:
+        module = architecture.build(args, pretrained=True)
+    else:
+        tensors = read_tensors(choice.file.path)
+        count = len(card.classes) if card else stored_class_count(architecture.build(args), tensors)
+        if count is None:
+            raise InputError(f"{choice.weights} has no classifier for '{architecture.name}'.")
+        module = architecture.build(args | {"num_classes": count})
+        load_weights(module, tensors, choice.weights, head="required")
+    if choice.suits_channels_last:
+        use_channels_last(module)
+
+    outputs = count_outputs(module, architecture.name, size)
+    titles = {} if card else architecture.pretrained_classes()
+    classes = card.classes if card else tuple(titles)
+    if len(classes) == outputs:
+        return Opened(module, preprocessing, choice.suits_channels_last, classes, titles=titles)
+    if choice.file is None:
+        raise InputError(f"The pretrained '{source}' has no known classes. Train it on some first.")
+    numbers = tuple(str(label) for label in range(outputs))
+    return Opened(module, preprocessing, choice.suits_channels_last, numbers, knows_classes=False)
+
+
+def _choose(source: str, options: InferenceOptions) -> ModelChoice:
+    path = Path(source).expanduser()
+    if is_model_folder(source) or path.is_file():
+        if options.weights is not None:
+            raise InputError(f"{source} has its own weights. With --weights, name an architecture.")
+        return ModelChoice.of(options.model, str(path))
+    if options.weights in (None, "none") and (path.exists() or os.sep in source or "/" in source):
+        state = "holds no trained model" if path.exists() else "does not exist"
+        raise InputError(f"{source} {state}. Give a model folder or a run folder.")
+    if options.model is not None:
+        raise InputError(f"The model is named twice: '{source}' and '{options.model}'.")
+    choice = ModelChoice.of(source, options.weights)
+    if choice.weights == "none":
+        raise InputError(f"'{source}' is an untrained architecture. Give it --weights.")
+    return choice

@@ -1,0 +1,106 @@
+"""Every setting of a run. Each part's own config contributes its fields."""
+
+from typing import Any, Self, TypeVar
+
+from pydantic import JsonValue, PositiveFloat, PositiveInt, model_validator
+
+from foveal.data.config import AugmentConfig, Fit, Interpolation, Means, Spreads
+from foveal.engine.config import EngineConfig
+from foveal.optim.config import OptimConfig
+from foveal.settings import PositiveShare, Settings
+from foveal.tasks.classification.config import ClassificationConfig
+
+Part = TypeVar("Part", bound=Settings)
+
+
+class FolderConfig(Settings):
+    """The run folder."""
+
+    out: str | None = None
+    """Where the run is kept; runs/<name> if open."""
+
+    extend: bool = False
+    """Let a run go on to a greater number of epochs or steps than it began with."""
+
+    dry_run: bool = False
+    """Print the choices and stop."""
+
+
+class InputConfig(Settings):
+    """The data and the model."""
+
+    data: str | None = None
+    """Class folders, with or without split folders, or IDX files; the built-in digits if open."""
+
+    val_data: str | None = None
+    """Validation data, if it lies elsewhere."""
+
+    val_share: PositiveShare | None = None
+    """The share of the training data to hold out if there is no validation data."""
+
+    model: str | None = None
+    """One of foveal's models, any timm name, package.module:factory, or a model folder."""
+
+    model_args: dict[str, JsonValue] = {}  # noqa: RUF012
+    """Arguments of the architecture, such as drop_path_rate=0.1."""
+
+    weights: str | None = None
+    """pretrained, none, a file, a folder or hf:ORG/NAME."""
+
+    devices: PositiveInt | None = None
+    """The number of processes to start on this machine."""
+
+    @model_validator(mode="after")
+    def _check_inputs(self) -> Self:
+        self.refuse_both("val_data", "val_share")
+        if "num_classes" in self.model_args:
+            raise ValueError("num_classes comes from the data, not from model_args")
+        if None in self.model_args.values():
+            raise ValueError("model_args cannot hold None, which a recipe has no way to store")
+        return self
+
+
+class ImageConfig(Settings):
+    """How the model sees images."""
+
+    image_size: PositiveInt | None = None
+    """The side of the model's input, in pixels."""
+
+    crop_ratio: PositiveFloat | None = None
+    """Evaluation resizes to image_size / crop_ratio and keeps the centre."""
+
+    fit: Fit | None = None
+    """Whether that resizing keeps the aspect ratio (center) or not (squash)."""
+
+    interpolation: Interpolation | None = None
+    """The filter for resizing."""
+
+    mean: Means | None = None
+    """Subtracted from red, green and blue, on a scale of 0 to 1."""
+
+    std: Spreads | None = None
+    """Divides them after that."""
+
+    channels_last: bool | None = None
+    """The memory format that convolutions are fastest in."""
+
+    augment: AugmentConfig = AugmentConfig()
+
+
+class RunSettings(FolderConfig, EngineConfig, OptimConfig):
+    """The settings of any run, whatever it trains."""
+
+    def part(self, kind: type[Part]) -> Part:
+        """The small config that one part of the run receives."""
+        return kind.model_validate({name: getattr(self, name) for name in kind.model_fields})
+
+
+class Recipe(InputConfig, RunSettings, ImageConfig, ClassificationConfig):
+    """The fields of `foveal train`. Those left open are chosen from the data and the hardware.
+
+    Nested fields take a dictionary: `Recipe(data="photos", augment={"flip": 0})`.
+    """
+
+    def __init__(self, /, **fields: Any) -> None:
+        with type(self).plain_errors():
+            super().__init__(**fields)

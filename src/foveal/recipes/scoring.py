@@ -1,0 +1,50 @@
+"""`foveal eval`, on one process or many."""
+
+from functools import partial
+from pathlib import Path
+
+from foveal.data.layouts import read_splits
+from foveal.data.samples import Samples
+from foveal.data.splits import split_to_score
+from foveal.engine.config import ParallelConfig
+from foveal.engine.joining import Place, joined, place_in_job
+from foveal.engine.launch import launch
+from foveal.errors import InputError
+from foveal.recipes.files import read_recipe
+from foveal.recipes.labelled_data import read_labelled
+from foveal.recipes.labelling import open_labeller
+from foveal.recipes.options import EvalOptions
+from foveal.recipes.run_folder import RECIPE, RunFolder
+from foveal.reporting.console import showing_notices
+
+
+def score(source: str, options: EvalOptions) -> dict[str, float] | None:
+    """None on all but the main process of a job, so that the scores are printed once."""
+    work = partial(_score_here, source, options)
+    place = place_in_job()
+    if place is None and options.devices > 1:
+        return launch(work, options.devices)
+    return work(place or Place())
+
+
+def _score_here(source: str, options: EvalOptions, place: Place) -> dict[str, float] | None:
+    with (
+        showing_notices(place.rank == 0),
+        joined(place, options.device, ParallelConfig().timeout) as group,
+    ):
+        metrics = open_labeller(source, options, group).score(_samples(source, options))
+    return metrics if group.is_main else None
+
+
+def _samples(source: str, options: EvalOptions) -> Samples:
+    if options.data is not None:
+        return split_to_score(read_splits(options.data), options.split)
+    path = Path(source).expanduser()
+    run = next((run for run in (path, path.parent) if RunFolder(run).holds_run), None)
+    stored = read_recipe(run / RECIPE) if run and path.is_dir() else {}
+    if "data" not in stored:
+        raise InputError(f"{source} is not a run with data of its own. Give --data.")
+    if options.split is not None:
+        return split_to_score(read_splits(stored["data"]), options.split)
+    found = read_labelled(stored["data"], stored.get("val_data"))
+    return found.split(stored.get("val_share") or found.choose_val_share(None))[1]

@@ -1,0 +1,120 @@
+"""`foveal.train` and `foveal resume`: from a recipe to a run, on one process or many."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from foveal.data.layouts import locate
+from foveal.data.layouts.digits import DIGITS
+from foveal.engine.config import ParallelConfig
+from foveal.engine.joining import Place, joined, place_in_job
+from foveal.engine.launch import launch
+from foveal.errors import InputError
+from foveal.files import read_json
+from foveal.protocols import Hook
+from foveal.recipes.classification import assemble_classification
+from foveal.recipes.conduct import Run, conduct
+from foveal.recipes.fields import Fields, flatten, overlay, to_settings
+from foveal.recipes.files import find_recipe, read_recipe
+from foveal.recipes.labelled_data import LabelledData, read_labelled
+from foveal.recipes.model_choice import locate_model
+from foveal.recipes.run_folder import FINGERPRINT, RECIPE, RunFolder, default_folder
+from foveal.recipes.schema import Recipe
+from foveal.reporting.console import showing_notices
+
+
+def train(
+    recipe: Recipe | str | os.PathLike[str] | None = None,
+    /,
+    *,
+    hooks: Sequence[Hook] = (),
+    **fields: Any,
+) -> Run:
+    """Train a model, or continue the run that the same call began.
+
+    Args:
+        recipe: A Recipe, the name of a preset, or the path of a TOML file.
+        hooks: Observers of the run.
+        **fields: The fields of a Recipe, which beat those of `recipe`.
+
+    Raises:
+        InputError: The data or a setting is bad.
+        RunError: The run failed. Its last checkpoint is whole.
+        SystemExit: A signal or the time limit stopped the run, after saving.
+    """
+    if isinstance(recipe, Recipe):
+        base = flatten(recipe.model_dump(exclude_unset=True))
+    else:
+        base = {} if recipe is None else read_recipe(find_recipe(os.fspath(recipe)))
+    given = overlay(base, flatten(fields))
+    stored = _stored_fields(given.get("out"))
+    asked = to_settings(Recipe, given) if not stored else _parse_alone(given)
+    given |= {name: locate(given[name]) for name in ("data", "val_data") if name in given}
+    given.pop("model", None)
+    given |= locate_model(asked.model, asked.weights)
+
+    if place := place_in_job():
+        if asked.devices not in (None, place.size, place.local_size) and "devices" not in base:
+            raise InputError(
+                f"devices is {asked.devices}, but this job has {place.size} processes."
+            )
+        return _train_here(given, hooks, place.size, place)
+    processes = asked.devices or stored.get("devices", 1)
+    work = partial(_train_here, given, hooks, processes)
+    if processes == 1 or asked.dry_run:
+        return work(Place())
+    with showing_notices(True):
+        return launch(work, processes)
+
+
+def resume(run: str, fields: Fields) -> Run:
+    stored = _stored_fields(run)
+    if not stored:
+        raise InputError(
+            f"{run} is not a run folder: it has no {RECIPE}. Begin one with foveal train."
+        )
+    if "data" not in stored:
+        raise InputError(f"{run} was begun by a foveal.Trainer. Run its script again to resume it.")
+    return train(**fields, out=run)
+
+
+def _stored_fields(out: object) -> Fields:
+    if not isinstance(out, str) or not RunFolder(path := Path(out).expanduser()).holds_run:
+        return {}
+    return read_recipe(path / RECIPE)
+
+
+def _parse_alone(given: Fields) -> Recipe:
+    """The fields needed before the run is opened. The others may lean on stored ones."""
+    early = ("out", "dry_run", "data", "val_data", "model", "weights", "devices", "device")
+    known = set(Recipe.field_names())
+    return to_settings(Recipe, {k: v for k, v in given.items() if k in early or k not in known})
+
+
+def _train_here(given: Fields, hooks: Sequence[Hook], processes: int, place: Place) -> Run:
+    read = cache(read_labelled)
+    early = overlay(_stored_fields(given.get("out")), given)
+    timeout = early.get("parallel.timeout", ParallelConfig().timeout)
+    with showing_notices(place.rank == 0), joined(place, early.get("device"), timeout) as group:
+        out = group.on_main(lambda: _choose_folder(given, read))
+        # Stored with the run, so that it says where it last ran.
+        given = given | {"devices": processes, "device": early.get("device", group.device.type)}
+        assemble = partial(assemble_classification, read, group)
+        return conduct(Recipe, given, out, group, processes, hooks, assemble)
+
+
+def _choose_folder(given: Fields, read: Callable[[str, str | None], LabelledData]) -> Path:
+    if "out" in given:
+        return Path(given["out"]).expanduser()
+    data, val_data = given.get("data", DIGITS), given.get("val_data")
+
+    def has_our_data(run: Path) -> bool:
+        stored = read_recipe(run / RECIPE)
+        if (stored.get("data"), stored.get("val_data")) == (data, val_data):
+            return True
+        return read_json(run / FINGERPRINT) == read(data, val_data).fingerprint
+
+    words = [Path(name).name.rpartition(":")[2] for name in (data, given.get("model")) if name]
+    return default_folder(words, given, has_our_data)

@@ -1,0 +1,99 @@
+"""A run as the terminal shows it: the plan, the progress and the ending."""
+
+import logging
+import shlex
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import rich.progress
+from torch import nn
+
+from foveal.protocols import Hook, Progress
+from foveal.reporting.console import console
+from foveal.reporting.text import duration, figures, number, printable
+
+log = logging.getLogger(__name__)
+
+_SHOWN_OTHERWISE = (
+    *("step", "epoch", "count", "skipped", "grad_norm", "loss_scale", "peak_memory_mb"),
+    *("data_seconds", "model_seconds", "images_per_second", "seconds_left"),
+)
+
+
+def describe_model(name: str, model: nn.Module) -> str:
+    return f"{name}, {sum(parameter.numel() for parameter in model.parameters()):,} parameters"
+
+
+def show_plan(facts: Mapping[str, str], chosen: Mapping[str, Any]) -> None:
+    choices = " ".join(f"{name}={number(value)}" for name, value in chosen.items())
+    for topic, text in {**facts, "chosen": choices}.items():
+        lines = textwrap.wrap(
+            text, max(40, console.width - 8), break_long_words=False, break_on_hyphens=False
+        )
+        for index, line in enumerate(lines):
+            log.info(f"{'' if index else topic:8}{line}")
+
+
+def show_ending(out: Path, summary: Mapping[str, Any], is_loadable: bool) -> None:
+    run, steps = shlex.quote(str(out)), summary["steps"]
+    if summary["status"] == "stopped":
+        how = f"foveal resume {run}" if is_loadable else f"run the script again with out={run}"
+        log.warning(f"Stopped by {summary['reason']} and saved at step {steps}. To go on: {how}")
+        return
+    took = duration(sum(summary["timings"].values()))
+    log.info(f"Finished {steps} steps in {took}.", extra={"style": "bold green"})
+    if summary["metrics"]:
+        scores = figures(_shown(summary["metrics"]))
+        count, step = summary["metrics"]["count"], summary["best_step"]
+        log.info(f"best    {scores}  on {count} validation samples, at step {step}")
+    log.info(f"model   {out / 'best'}")
+    if is_loadable:
+        log.info(f"next    foveal predict {run} IMAGES")
+
+
+class ProgressDisplay(Hook):
+    """A bar on a terminal, and plain lines anywhere else."""
+
+    def __init__(self) -> None:
+        self._bar: rich.progress.Progress | None = None
+
+    def on_start(self, progress: Progress) -> None:
+        if console.is_terminal and log.isEnabledFor(logging.INFO):
+            self._bar = rich.progress.Progress(
+                rich.progress.BarColumn(24),
+                rich.progress.MofNCompleteColumn(),
+                rich.progress.TextColumn("{task.description}", markup=False),
+                console=console,
+                transient=True,
+                redirect_stdout=False,
+                refresh_per_second=4,
+            )
+            self._task = self._bar.add_task("", total=progress.steps, completed=progress.step)
+            self._bar.start()
+
+    def on_step(self, progress: Progress) -> None:
+        if self._bar is not None:
+            self._bar.update(self._task, completed=progress.step)
+
+    def on_log(self, progress: Progress, line: Mapping[str, Any]) -> None:
+        if "lr" not in line and "val_count" not in line:
+            return
+        place = f"step {line['step']}/{progress.steps}  epoch {line['epoch']:.1f}"
+        if "lr" not in line:
+            log.info(f"{place}  {figures(_shown(line))}", extra={"style": "bold"})
+            return
+        pace = f"{line['images_per_second']:.1f}/s  {duration(line['seconds_left'])} left"
+        if self._bar is None:
+            log.info(f"{place}  {figures(_shown(line))}  {pace}")
+        else:
+            self._bar.update(self._task, description=printable(f"{figures(_shown(line))}  {pace}"))
+
+    def on_end(self, progress: Progress) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+
+def _shown(line: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in line.items() if k.removeprefix("val_") not in _SHOWN_OTHERWISE}

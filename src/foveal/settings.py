@@ -1,0 +1,80 @@
+"""The base of every config: frozen, strict about names, and quick to import."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from foveal.errors import InputError, suggestion
+
+Share = Annotated[float, Field(ge=0, le=1)]
+PositiveShare = Annotated[float, Field(gt=0, le=1)]
+ShareBelowOne = Annotated[float, Field(ge=0, lt=1)]
+
+T = TypeVar("T")
+
+
+class Settings(BaseModel):
+    """A field that is None is open: it will be chosen from the data and the hardware."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+        defer_build=True,
+    )
+
+    @classmethod
+    def parse(cls, fields: Mapping[str, Any]) -> Self:
+        with cls.plain_errors():
+            return cls(**fields)
+
+    @classmethod
+    @contextmanager
+    def plain_errors(cls) -> Iterator[None]:
+        """Word pydantic's findings for the person who typed the fields."""
+        try:
+            yield
+        except ValidationError as error:
+            problems = dict.fromkeys(cls._explain(problem) for problem in error.errors())
+            raise InputError("\n".join(problems)) from None
+
+    @classmethod
+    def field_names(cls) -> Iterator[str]:
+        """Every field, dotted when nested."""
+        for name, field in cls.model_fields.items():
+            if isinstance(field.default, Settings):
+                yield from (f"{name}.{inner}" for inner in field.default.field_names())
+            else:
+                yield name
+
+    def refuse_unused(self, condition: str, *names: str) -> None:
+        """Refuse fields that were changed although, under `condition`, nothing reads them."""
+        for name in names:
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"{name} has no effect {condition}")
+
+    def refuse_both(self, first: str, second: str) -> None:
+        if getattr(self, first) is not None and getattr(self, second) is not None:
+            raise ValueError(f"{first} and {second} exclude each other; give one of them")
+
+    @classmethod
+    def _explain(cls, problem: Mapping[str, Any]) -> str:
+        name = ".".join(str(part) for part in problem["loc"])
+        if problem["type"] == "extra_forbidden":
+            return f"There is no field '{name}'.{suggestion(name, cls.field_names())}"
+        if problem["type"] == "value_error":
+            return f"{name}{': ' if name else ''}{problem['ctx']['error']}."
+        if problem["type"] == "missing":
+            return f"{name} is missing."
+        return f"{name} cannot be {problem['input']!r}. {problem['msg']}."
+
+
+def settled(value: T | None) -> T:
+    """The value of a field that is no longer open."""
+    if value is None:
+        raise AssertionError("a field was read before it was chosen")
+    return value

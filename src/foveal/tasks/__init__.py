@@ -1,0 +1,1 @@
+"""What a batch means: losses, scores and predictions."""
