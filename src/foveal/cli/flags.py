@@ -33,7 +33,7 @@ def parse(
     top = [name for part in parts for name in inspect.get_annotations(part)]
     flags = [_flag(n, config.model_fields[n]) for n in top if n not in (*sections, *without)]
     groups = [(name, _section(kind)) for name, kind in sections.items()]
-    members = [("own", Annotated[own, tyro.conf.arg(name="")]), *groups, *flags]
+    members: list[Any] = [("own", Annotated[own, tyro.conf.arg(name="")]), *groups, *flags]
     parsed: Any = tyro.cli(
         make_dataclass("Arguments", members),
         args=arguments,

@@ -18,7 +18,7 @@ class Selection:
         """Whether these are the best scores so far. The lower loss breaks a tie."""
         if self.monitor not in metrics:
             raise InputError(
-                f"The monitor '{self.monitor}' is none of the task's metrics: {listing(metrics, 9)}."
+                f"The monitor '{self.monitor}' is not among the metrics: {listing(metrics, 9)}."
             )
         if not math.isfinite(metrics[self.monitor]):
             return False

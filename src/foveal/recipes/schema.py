@@ -7,7 +7,7 @@ from pydantic import JsonValue, PositiveFloat, PositiveInt, model_validator
 from foveal.data.config import AugmentConfig, Fit, Interpolation, Means, Spreads
 from foveal.engine.config import EngineConfig
 from foveal.optim.config import OptimConfig
-from foveal.settings import PositiveShare, Settings
+from foveal.settings import Location, PositiveShare, Settings
 from foveal.tasks.classification.config import ClassificationConfig
 
 Part = TypeVar("Part", bound=Settings)
@@ -16,7 +16,7 @@ Part = TypeVar("Part", bound=Settings)
 class FolderConfig(Settings):
     """The run folder."""
 
-    out: str | None = None
+    out: Location | None = None
     """Where the run is kept; runs/<name> if open."""
 
     extend: bool = False
@@ -29,22 +29,22 @@ class FolderConfig(Settings):
 class InputConfig(Settings):
     """The data and the model."""
 
-    data: str | None = None
+    data: Location | None = None
     """Class folders, with or without split folders, or IDX files; the built-in digits if open."""
 
-    val_data: str | None = None
+    val_data: Location | None = None
     """Validation data, if it lies elsewhere."""
 
     val_share: PositiveShare | None = None
     """The share of the training data to hold out if there is no validation data."""
 
-    model: str | None = None
+    model: Location | None = None
     """One of foveal's models, any timm name, package.module:factory, or a model folder."""
 
     model_args: dict[str, JsonValue] = {}  # noqa: RUF012
     """Arguments of the architecture, such as drop_path_rate=0.1."""
 
-    weights: str | None = None
+    weights: Location | None = None
     """pretrained, none, a file, a folder or hf:ORG/NAME."""
 
     devices: PositiveInt | None = None

@@ -1,0 +1,42 @@
+import pytest
+import torch
+
+from foveal.cli import main
+from tests.support import Outcome, write_class_folders
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # The suite runs on several processes, and tiny models gain nothing from threads.
+    torch.set_num_threads(1)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Three colours, 36 images to train on and 12 to validate. Tests must not change it."""
+    root = tmp_path_factory.mktemp("data") / "photos"
+    write_class_folders(root / "train", {"red": 12, "green": 12, "blue": 12})
+    write_class_folders(root / "val", {"red": 4, "green": 4, "blue": 4}, seed=1)
+    return root
+
+
+@pytest.fixture
+def cli(capsys):
+    """The command, run in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as exit:
+            status = exit.code
+        return Outcome(status, *capsys.readouterr())
+
+    return run

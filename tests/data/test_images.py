@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+import foveal
+
+PIXELS = np.random.default_rng(0).integers(256, size=(6, 4, 3), dtype=np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("orientation", "stored"),
+    [
+        (2, PIXELS[:, ::-1]),
+        (3, PIXELS[::-1, ::-1]),
+        (4, PIXELS[::-1]),
+        (5, PIXELS.transpose(1, 0, 2)),
+        (6, np.rot90(PIXELS)),
+        (7, np.rot90(PIXELS)[:, ::-1]),
+        (8, np.rot90(PIXELS, -1)),
+    ],
+)
+def test_photos_come_out_upright(orientation, stored):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(stored).save("turned.png", exif=exif)
+    assert np.array_equal(foveal.read_image("turned.png"), PIXELS)
+
+
+def test_sixteen_bits_are_rescaled():
+    Image.fromarray(np.array([[0, 257 * 100, 65535]], np.uint16)).save("deep.png")
+    assert foveal.read_image("deep.png")[0, :, 0].tolist() == [0, 100, 255]
+
+
+def test_hidden_colours_become_white():
+    Image.new("RGBA", (1, 1), (9, 99, 9, 0)).save("clear.png")
+    assert foveal.read_image("clear.png").tolist() == [[[255, 255, 255]]]
+
+
+def test_the_content_decides_the_format():
+    Image.fromarray(PIXELS).save("really-png.jpg", format="PNG")
+    assert np.array_equal(foveal.read_image("really-png.jpg"), PIXELS)
+
+
+@pytest.mark.parametrize("length", [0, 10, 90])
+def test_a_cut_file_is_named(tmp_path, length):
+    path = tmp_path / "cut.png"
+    Image.fromarray(PIXELS).save(path)
+    path.write_bytes(path.read_bytes()[:length])
+    with pytest.raises(foveal.InputError, match=r"cut\.png cannot be read"):
+        foveal.read_image(path)

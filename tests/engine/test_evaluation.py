@@ -1,0 +1,45 @@
+import pytest
+import torch
+from torch import nn
+
+import foveal
+from tests.support import Regression, assert_same_weights, fit, lines_of, mlp, points, weights_of
+
+
+def test_a_last_short_batch_weighs_no_more_than_its_samples():
+    val = points(11, seed=1)
+    run = fit(mlp(), val=val)
+    best = mlp()
+    best.load_state_dict(weights_of(run, "best"))
+    assert run.metrics["count"] == 11
+    expected = nn.functional.mse_loss(best(val.tensors[0]), val.tensors[1])
+    assert run.metrics["loss"] == pytest.approx(expected.item())
+
+
+def test_best_holds_the_weights_that_scored_best_and_last_the_final_ones():
+    class Scripted(Regression, foveal.Hook):
+        monitor, maximize = "merit", True
+        merits = iter([1.0, 3.0, float("nan"), 2.0])
+
+        def summarize(self, totals, count):
+            return {"merit": next(self.merits)}
+
+        def on_step(self, progress):
+            if progress.step == 6:
+                self.at_six = {k: v.clone() for k, v in progress.model.state_dict().items()}
+
+    model, task = mlp(), Scripted()
+    run = fit(model, task, val=points(4), eval_every=3, hooks=[task])
+    assert [line["val_merit"] for line in lines_of(run, "val_merit")] == [1, 3, None, 2]
+    assert run.metrics["merit"] == 3
+    assert_same_weights(weights_of(run, "best"), task.at_six)
+    assert_same_weights(weights_of(run, "last"), dict(model.state_dict()))
+
+
+def test_scores_need_one_row_per_sample():
+    class Wrong(Regression):
+        def score(self, model, batch):
+            return {"loss": torch.zeros(3)}
+
+    with pytest.raises(foveal.InputError, match="3 rows of 'loss' for 8 samples"):
+        fit(mlp(), Wrong(), val=points(8))

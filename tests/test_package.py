@@ -1,0 +1,27 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+import foveal
+from tests.support import REPOSITORY
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(foveal, name) for name in foveal.__all__)
+
+
+@pytest.mark.parametrize("command", ["", "train", "resume", "eval", "predict", "recipes"])
+def test_help_does_not_wait_for_torch(command):
+    arguments = [sys.executable, "-X", "importtime", "-m", "foveal", *command.split(), "--help"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert "usage" in done.stdout
+    assert not re.search(r"\| +(torch|numpy)$", done.stderr, re.MULTILINE)
+
+
+def test_the_example_is_short_and_learns():
+    example = REPOSITORY / "examples" / "own_model.py"
+    assert len(example.read_text().splitlines()) < 40
+    done = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
+    assert float(re.search(r"Off by ([\d.]+)", done.stdout)[1]) < 1  # Guessing is off by 3.2.
