@@ -1,8 +1,10 @@
 """The time of a training step in a bare PyTorch loop, in Lightning and in foveal.
 
-All three train the same model with fused AdamW on the same batches, cut from tensors in memory.
+All three train the same model with fused AdamW in one parameter group, on batches cut from
+tensors in memory.
 Lightning runs without logger, checkpoints or progress bar; foveal keeps its log and its guards.
-Only the steps after a warm-up are timed, and the figures are medians of interleaved rounds.
+Only the steps after a warm-up are timed, and the figures are medians of many short
+interleaved rounds, each compared with the bare loop of its own round.
 """
 
 import argparse
@@ -57,7 +59,7 @@ class Clock:
 
 def batches(data: TensorDataset, size: int, steps: int):
     for rows in torch.randint(len(data), (steps, size)):
-        yield [tensor[rows] for tensor in data.tensors]
+        yield [tensor.index_select(0, rows) for tensor in data.tensors]
 
 
 def loss_of(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
@@ -65,7 +67,7 @@ def loss_of(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
 
 
 def bare(model: nn.Module, data: TensorDataset, size: int, clock: Clock) -> None:
-    optimizer = torch.optim.AdamW(model.to(DEVICE).parameters(), fused=True)
+    optimizer = torch.optim.AdamW(model.to(DEVICE).parameters(), weight_decay=0, fused=True)
     for step, batch in enumerate(batches(data, size, clock.last), 1):
         loss_of(model, [tensor.to(DEVICE) for tensor in batch]).backward()
         optimizer.step()
@@ -82,7 +84,7 @@ def with_lightning(model: nn.Module, data: TensorDataset, size: int, clock: Cloc
             clock.after(index + 1)
 
         def configure_optimizers(self):
-            return torch.optim.AdamW(self.parameters(), fused=True)
+            return torch.optim.AdamW(self.parameters(), weight_decay=0, fused=True)
 
     module = Module()
     module.model = model
@@ -108,7 +110,7 @@ def with_foveal(model: nn.Module, data: TensorDataset, size: int, clock: Clock) 
     task = Timed()
     with tempfile.TemporaryDirectory() as out:
         settings = {"steps": clock.last, "batch_size": size, "precision": "fp32", "out": out}
-        foveal.Trainer(model, task, data, hooks=[task], **settings).fit()
+        foveal.Trainer(model, task, data, hooks=[task], weight_decay=0, **settings).fit()
 
 
 def compare(build, side: int, size: int, steps: int, rounds: int) -> None:
@@ -121,11 +123,12 @@ def compare(build, side: int, size: int, steps: int, rounds: int) -> None:
             clock = Clock(steps)
             loop(build(), data, size, clock)
             times[loop].append(clock.milliseconds())
-    base = statistics.median(times[bare])
     print(f"{build.__name__}, batch {size} at {side} pixels on {DEVICE}, {rounds} rounds")
     for loop in loops:
         median = statistics.median(times[loop])
-        added, rate = median - base, base / median
+        pairs = list(zip(times[loop], times[bare], strict=True))
+        added = statistics.median(own - base for own, base in pairs)
+        rate = statistics.median(base / own for own, base in pairs)
         print(f"  {loop.__name__:15}{median:9.3f} ms {added:+9.3f} ms {rate:7.1%} of the bare rate")
 
 
@@ -137,6 +140,6 @@ if __name__ == "__main__":
     for name in ("lightning.pytorch", "lightning.fabric", "foveal"):
         logging.getLogger(name).setLevel(logging.ERROR)
     if only != "resnet18":
-        compare(tiny, side=32, size=32, steps=300, rounds=15)
+        compare(tiny, side=32, size=32, steps=60, rounds=120)
     if only != "tiny":
-        compare(resnet18, side=224, size=8, steps=10, rounds=9)
+        compare(resnet18, side=224, size=8, steps=4, rounds=45)

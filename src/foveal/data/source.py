@@ -61,7 +61,7 @@ class DatasetSource(Source):
     def load(self, request: Request) -> Loaded:
         if type(self.dataset) is TensorDataset:
             rows = torch.from_numpy(request.indices)
-            return Loaded([tensor[rows] for tensor in self.dataset.tensors], {})
+            return Loaded([tensor.index_select(0, rows) for tensor in self.dataset.tensors], {})
         items = []
         for index, key in zip(request.indices.tolist(), request.keys.tolist(), strict=True):
             seed_generators(key)

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from foveal.data.source import Request
 from foveal.keys import derive, derive_each
 
+_POSITIONS_AT_ONCE = 4096
+
 
 class SampleStream:
     """Epoch e is a permutation keyed by (seed, e), and the epochs lie end to end.
@@ -34,12 +36,19 @@ class SampleStream:
         self, steps: range, batch_size: int, offsets: range, micro_batch: int
     ) -> Iterator[Request]:
         """For each step, the micro-batches that begin at `offsets` within its global batch."""
-        for step in steps:
-            step_key = derive(self.seed, "step", step)
-            for offset in offsets:
-                start = step * batch_size + offset
-                keys = derive_each(self.seed, "sample", np.arange(start, start + micro_batch))
-                yield Request(self.indices(start, start + micro_batch), keys, step_key)
+        # NumPy's cost is in the calls, so many steps are prepared at once.
+        stride = max(1, _POSITIONS_AT_ONCE // batch_size)
+        for first in steps[::stride]:
+            chunk = range(first, min(first + stride, steps.stop))
+            start, stop = chunk.start * batch_size, chunk.stop * batch_size
+            indices = self.indices(start, stop)
+            keys = derive_each(self.seed, "sample", np.arange(start, stop))
+            for step in chunk:
+                step_key = derive(self.seed, "step", step)
+                for offset in offsets:
+                    row = step * batch_size + offset - start
+                    rows = slice(row, row + micro_batch)
+                    yield Request(indices[rows], keys[rows], step_key)
 
     def _order(self, epoch: int) -> NDArray[np.int64]:
         if self._latest_epoch[0] != epoch:

@@ -53,7 +53,7 @@ class Whole:
 
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:
         """The norm of a whole gradient, from this process's parts of it."""
-        return torch.stack(torch._foreach_norm(list(tensors))).norm()  # type: ignore[no-any-return]
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(tensors))))  # type: ignore[no-any-return]
 
     def release(self) -> None:
         """Drop whatever a forward pass without a backward pass has gathered."""

@@ -1,5 +1,6 @@
 """One optimizer step: `accumulate`, then `update`."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -47,11 +48,11 @@ class Stepper:
                 with autocast(self.group.device, self.precision):
                     output = self.task.loss(self.placed.forward, batch)
                 figures = output if isinstance(output, Mapping) else {"loss": output}
-                loss = figures["loss"].float() * share
+                parts = {name: _scaled(value.float(), share) for name, value in figures.items()}
+                loss = parts["loss"]
                 (loss if self.scale is None else loss * self.scale.value).backward()
-            for name, value in figures.items():
-                part = value.detach().float() * share
-                means[name] = means[name] + part if name in means else part
+            for name, part in parts.items():
+                means[name] = means[name] + part.detach() if name in means else part.detach()
         return means
 
     def update(self, rate: float, means: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -59,7 +60,7 @@ class Stepper:
         figures = self._average(means)
         gradients = [local_part(p.grad) for p in self.parameters if p.grad is not None]
         figures["grad_norm"] = self._unscale_and_clip(gradients)
-        finite = (figures["loss"] + figures["grad_norm"]).isfinite()
+        finite = torch.hypot(figures["loss"], figures["grad_norm"]) < math.inf
 
         set_rate(self.optimizer, rate)
         step_if(self.optimizer, finite)
@@ -93,3 +94,7 @@ class Stepper:
     def _clear_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
+
+
+def _scaled(value: Tensor, factor: float) -> Tensor:
+    return value if factor == 1 else value * factor

@@ -1,5 +1,6 @@
 """Builds an optimizer, and steps it unless the step is to be skipped."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,13 +8,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from foveal.errors import InputError, first_line, suggestion
+from foveal.optim.adam import FusedAdam
 from foveal.optim.config import OptimConfig
 from foveal.optim.groups import parameter_groups
 from foveal.settings import settled
 
 FUSED: dict[str, Any] = {
-    "adamw": torch.optim.AdamW,
-    "adam": torch.optim.Adam,
+    "adamw": partial(FusedAdam, decoupled_weight_decay=True),
+    "adam": FusedAdam,
     "sgd": torch.optim.SGD,
 }
 
