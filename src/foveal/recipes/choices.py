@@ -8,9 +8,10 @@ import torch
 
 from foveal.engine.config import Precision
 from foveal.engine.memory import largest_divisor
-from foveal.errors import InputError
+from foveal.errors import InputError, listing
 from foveal.group import Group
 from foveal.optim.config import OptimConfig
+from foveal.optim.optimizers import FUSED
 from foveal.optim.schedule import Schedule, steps_in
 from foveal.recipes.fields import fill
 from foveal.recipes.schema import RunSettings
@@ -105,5 +106,10 @@ def _check_parallel(settings: RunSettings, device: torch.device, processes: int)
         # Not refused: one recipe should serve a laptop and a cluster.
         for name in parallel.model_dump(exclude_defaults=True):
             log.info(f"parallel.{name} takes effect only with several processes.")
+    elif parallel.strategy == "fsdp" and (settings.optimizer or "adamw") not in FUSED:
+        raise InputError(
+            f"fsdp gives each process a slice of each weight, which suits {listing(FUSED)} but "
+            f"not {settings.optimizer}. Use ddp."
+        )
     elif parallel.sync_batchnorm and device.type != "cuda":
         raise InputError("parallel.sync_batchnorm needs CUDA. Turn it off, or use one process.")
