@@ -12,7 +12,9 @@ def test_every_public_name_resolves():
     assert all(getattr(foveal, name) for name in foveal.__all__)
 
 
-@pytest.mark.parametrize("command", ["", "train", "resume", "eval", "predict", "recipes"])
+@pytest.mark.parametrize(
+    "command", ["", "train", "resume", "eval", "predict", "throughput", "recipes"]
+)
 def test_help_does_not_wait_for_torch(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "foveal", *command.split(), "--help"]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)

@@ -6,6 +6,8 @@ a rank or a worker id, so a run does not depend on who computes what, or on bein
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeAlias
 
 import numpy as np
@@ -42,6 +44,19 @@ def seed_generators(key: int, device: torch.device | None = None) -> None:
         torch.cuda.default_generators[device.index].manual_seed(key)
     elif device is not None and device.type == "mps":
         torch.mps.manual_seed(key)
+
+
+@contextmanager
+def sparing_generators(device: torch.device) -> Iterator[None]:
+    """Give the global generators back as they were, or a caller's later draws would repeat."""
+    python, numpy = random.getstate(), np.random.get_state()
+    devices = [] if device.type == "cpu" else [device]
+    try:
+        with torch.random.fork_rng(devices, device_type=device.type):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def _splitmix(start: Keys | np.uint64, counters: Keys) -> Keys:

@@ -57,11 +57,42 @@ def test_eval_takes_the_split_given_else_every_sample(cli, photos):
 
     assert count() == summary_of("run")["metrics"]["count"] == 6
     assert count("--data", photos / "train") == count("--data", photos, "--split", "train") == 36
+    assert (count("--split", "val"), count("--split", "train")) == (6, 30)
     assert cli("eval", "run", "--data", photos, "--split", "test").status == 2
+
+
+def test_a_runs_held_out_share_is_not_cut_again_from_other_data(cli, tmp_path):
+    data = write_class_folders(tmp_path / "growing", {"a": 5, "b": 5})
+    foveal.train(**TINY, data=data, steps=1, out="run")
+    write_class_folders(data, {"a": 9})
+    done = cli("eval", "run")
+    assert (done.status, "has changed" in done.err) == (2, True)
+
+
+def test_a_test_split_never_validates(cli, tmp_path):
+    write_class_folders(tmp_path / "data", dict.fromkeys(["train/a", "train/b", "test/a"], 5))
+    assert "held out" in cli("train", "--data", "data", "--dry-run").err
+    assert cli("train", "--data", "data", "--val-data", "data").status == 2
+
+
+def test_a_model_that_gives_nan_is_not_called_best(cli, photos):
+    done = cli("train", "--data", photos, *TINY_FLAGS, "--steps", 1, "--lr", 1e30, "--out", "run")
+    assert (done.status, Path("run/best").exists()) == (1, False)
+    assert {p.error for p in foveal.load("run").predict(photos / "val")} == {"the model gives NaN"}
+
+
+def test_a_run_that_fails_at_once_does_not_block_the_corrected_command(cli, photos):
+    flags = ["train", "--data", photos, "--steps", 1, "--image-size", 4, "--out", "run"]
+    done = cli(*flags, "--batch-size", 1)
+    assert (done.status, "BatchNorm" in done.err) == (2, True)
+    assert cli(*flags, "--batch-size", 4).status == 0
 
 
 def test_a_model_name_with_weights_scores_like_its_folder(cli, photos):
     foveal.train(**TINY, data=photos, steps=4, out="run")
+    beside_its_config = cli("eval", "run/best/model.safetensors", "--data", photos, "--json")
+    assert json.loads(beside_its_config.out) == summary_of("run")["metrics"]
+    Path("run/best/config.json").unlink()
     flags = ["--model-args", "width=4", "depth=2", "--image-size", 12, "--crop-ratio", 1]
     done = cli(
         "eval",
@@ -152,6 +183,21 @@ def test_every_preset_is_listed_and_printed_as_a_recipe(cli):
         (["--batch-size", 8, "--micro-batch", 3], "Use 2"),
         (["--device", "cuda:99"], "no cuda:99"),
         (["--augment.crop", "none", "--augment.shift", 2], "no effect"),
+        (["--model-args", "width=-1"], "cannot be built"),
+        (["--crop-ratio", 100], "crop_ratio"),
+        (["--loss", "bce", "--label-smoothing", 0.1], "every class"),
+        (["--cosub", "--model-args", "drop_rate=0"], "two passes"),
+        (["--class-weights", "rde=2"], "Did you mean 'red'"),
+        (["--mix.mixup", 1, "--micro-batch", 1], "partners"),
+        (["--augment.policy", "rand-mm"], "no policy"),
+        (["--augment.policy", "trivial"], "no policy"),
+        (["--distill.alpha", 0.3], "without a teacher"),
+        (["--distill.teacher", "runs/none"], "The teacher"),
+        (["--freeze", "stage.0"], "Did you mean 'stages.0'"),
+        (["--attention-only"], "no module named attn"),
+        (["--optimizer", "sgd", "--amsgrad"], "no effect"),
+        (["--optimizer", "adahessian", "--compile"], "second derivatives"),
+        (["--schedule.floor", 1], "above the peak"),
         (["--val-share", 0.5], "no effect"),
         (["digitz"], "Did you mean 'digits'"),
     ],

@@ -48,3 +48,8 @@ def test_a_cut_file_is_named(tmp_path, length):
     path.write_bytes(path.read_bytes()[:length])
     with pytest.raises(foveal.InputError, match=r"cut\.png cannot be read"):
         foveal.read_image(path)
+
+
+def test_floats_from_zero_to_one_are_not_black():
+    Image.fromarray(np.array([[0, 0.2, 1]], np.float32)).save("float.tif")
+    assert foveal.read_image("float.tif")[0, :, 0].tolist() == [0, 51, 255]

@@ -94,3 +94,13 @@ def test_the_cut_is_stratified_ignores_order_and_keeps_copies_together(tmp_path)
     assert not contents[0] & contents[1]
     reversed_val = cut_validation(samples.take(np.arange(len(samples))[::-1]), 0.2)[1]
     assert names(reversed_val) == names(val)
+
+
+def test_a_class_may_be_called_training(tmp_path):
+    write_class_folders(tmp_path, {"eating": 1, "training": 2})
+    assert counts(tmp_path) == {"train": {"eating": 1, "training": 2}}
+
+
+def test_a_test_folder_without_labels_does_not_stop_training(tmp_path):
+    write_class_folders(tmp_path, {"train/a": 1, "train/b": 1, "test/unknown": 0})
+    assert counts(tmp_path).keys() == {"train"}

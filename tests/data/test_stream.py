@@ -29,3 +29,17 @@ def test_epochs_and_seeds_have_their_own_orders():
         SampleStream(20, seed).indices(20 * e, 20 * e + 20) for seed in (0, 1) for e in (0, 1)
     ]
     assert len({tuple(order) for order in orders}) == 4
+
+
+def test_repeats_come_side_by_side_and_the_epoch_keeps_its_length():
+    order = SampleStream(20, 0, repeats=3).indices(0, 20)
+    assert np.array_equal(order, SampleStream(20, 0).indices(0, 7).repeat(3)[:20])
+
+
+def test_balance_draws_the_classes_equally_and_their_samples_evenly():
+    labels = np.repeat([0, 1, 2], [2, 10, 78])
+    stream = SampleStream(90, 0, balance=labels)
+    first = stream.indices(0, 90)
+    assert np.bincount(labels[first]).tolist() == [30, 30, 30]
+    assert np.bincount(first)[:12].tolist() == [15] * 2 + [3] * 10
+    assert set(stream.indices(0, 90 * 30).tolist()) == set(range(90))

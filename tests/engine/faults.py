@@ -56,6 +56,9 @@ class Net(nn.Module):
         elif kind == "kill-once" and not Path("killed").exists():
             Path("killed").touch()
             os.kill(os.getpid(), signal.SIGKILL)
+        elif kind == "show":
+            weight = self.blocks[1][0].weight
+            print(f"holds {len(weight.to_local())} of {len(weight)} filters")
         elif kind == "worker":
             multiprocessing.active_children()[0].kill()
         elif kind == "disk":

@@ -84,7 +84,10 @@ def test_checkpoints_come_by_steps_and_by_the_clock_and_the_newest_stay():
 def test_a_finished_run_is_left_alone_unless_extended():
     first = train("run")
     weights = weights_of(first)
+    recipe = Path("run/recipe.toml").read_text()
     assert train("run") == first
+    train("run", micro_batch=4)
+    assert Path("run/recipe.toml").read_text() == recipe
     assert_same_weights(weights_of("run"), weights)
     with pytest.raises(foveal.InputError, match="--extend"):
         train("run", steps=20)

@@ -3,7 +3,16 @@ import torch
 from torch import nn
 
 import foveal
-from tests.support import Regression, assert_same_weights, fit, lines_of, mlp, points, weights_of
+from tests.support import (
+    Regression,
+    StopAt,
+    assert_same_weights,
+    fit,
+    lines_of,
+    mlp,
+    points,
+    weights_of,
+)
 
 
 def test_a_last_short_batch_weighs_no_more_than_its_samples():
@@ -43,3 +52,21 @@ def test_scores_need_one_row_per_sample():
 
     with pytest.raises(foveal.InputError, match="3 rows of 'loss' for 8 samples"):
         fit(mlp(), Wrong(), val=points(8))
+
+
+def test_early_stopping_finishes_survives_a_resume_and_can_be_extended():
+    class Plateau(Regression):
+        def start_step(self, step, steps):
+            self.step = step + 1
+
+        def summarize(self, totals, count):
+            return {"loss": max(1.0, 5.0 - self.step)}
+
+    def train(**settings):
+        return fit(mlp(), Plateau(), val=points(4), eval_every=2, patience=3, out="run", **settings)
+
+    train(steps=40, hooks=[StopAt(7)])
+    assert [(run.status, run.steps) for run in (train(steps=40), train(steps=40))] == [
+        ("finished", 10)
+    ] * 2
+    assert train(steps=50, extend=True).steps == 16

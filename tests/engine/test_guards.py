@@ -44,16 +44,24 @@ def stored(out, step, part):
     return load_file(f"{out}/checkpoints/step-{step:08d}/{part}.safetensors")
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "sgd", "lamb"])
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd", "lamb", "adahessian"])
 @pytest.mark.parametrize("how", ["input", "loss", "gradient"])
 def test_a_bad_step_leaves_no_trace_and_names_its_samples(optimizer, how):
     task, data = Spoilt({1, 4}, how), points(50)
     model = mlp(nn.BatchNorm1d(16))
     fit(
-        model, task, data, optimizer=optimizer, steps=5, save_every=1, keep_checkpoints=5, out="run"
+        model,
+        task,
+        data,
+        optimizer=optimizer,
+        steps=5,
+        save_every=1,
+        keep_checkpoints=5,
+        ema={"decay": 0.5},
+        out="run",
     )
     assert_same_weights(stored("run", 1, "model"), dict(mlp(nn.BatchNorm1d(16)).state_dict()))
-    for part in ("model", "optimizer"):
+    for part in ("model", "optimizer", "average"):
         assert_same_weights(stored("run", 4, part), stored("run", 3, part))
     assert not torch.equal(
         stored("run", 5, "model")["0.weight"], stored("run", 4, "model")["0.weight"]

@@ -35,7 +35,8 @@ pytestmark = pytest.mark.slow
 NET = "tests.engine.faults:Net"
 FSDP = ["--parallel.strategy", "fsdp"]
 # With these, the process count changes only the order of sums.
-PLAIN = ["--optimizer", "sgd", "--lr", 0.1, "--clip", 0.2, "--model-args", "norm=false"]
+PLAIN = ["--optimizer", "sgd", "--lr", 0.1, "--clip", 0.2, "--ema.decay", 0.5]
+PLAIN += ["--model-args", "norm=false"]
 
 
 @pytest.fixture
@@ -68,7 +69,7 @@ def assert_fails_plainly(done, cause):
     "flags", [[], ["--devices", 3], ["--devices", 2, *FSDP]], ids=["one", "ddp", "fsdp"]
 )
 def test_kills_at_random_moments_change_no_bit(train, flags):
-    flags = [*flags, "--steps", 60, "--save-every", 2]
+    flags = [*flags, "--steps", 60, "--save-every", 2, "--ema.decay", 0.9]
     chance = random.Random(0)
     for during_save in (True, False):
         target = saved_step("killed") + chance.randint(3, 12)
@@ -96,7 +97,7 @@ def test_process_counts_and_strategies_agree_even_across_resumes(train, cli):
 
     for other in ("two", "three", "mixed"):
         assert_same_weights(weights_of(other), weights_of("one"), 1e-5)
-        for key in ("loss", "grad_norm", "val_loss", "val_count"):
+        for key in ("loss", "grad_norm", "val_loss", "val_ema_loss", "val_count"):
             ours, theirs = ([line[key] for line in lines_of(out, key)] for out in (other, "one"))
             assert ours == pytest.approx(theirs, abs=1e-5)
 
@@ -265,5 +266,21 @@ def test_ddp_copes_with_parameters_that_come_and_go():
     )
     launch = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
     with started(*TORCHRUN, *launch, "script.py") as job:
-        assert ended(job).status == 0
+        done = ended(job)
+    assert done.status == 0, done.err
     assert summary_of("run")["steps"] == 12
+
+
+def test_adahessian_on_two_processes_resumes_exactly_and_agrees_with_one(train, cli):
+    flags = [*PLAIN, "--optimizer", "adahessian", "--lr", 0.01, "--eps", 0.01]
+    assert run(*train("broken", *flags, "--devices", 2), FAULT="signal 1 20 SIGTERM").status == 143
+    succeed("resume", "broken")
+    succeed(*train("two", *flags, "--devices", 2))
+    assert_same_run("broken", "two")
+    cli(*train("one", *flags))
+    assert_same_weights(weights_of("two"), weights_of("one"), 1e-5)
+
+
+def test_the_strategy_decides_what_each_process_holds(train):
+    done = succeed(*train("run", "--devices", 2, "--parallel.strategy", "fsdp"), FAULT="show 0 1")
+    assert "holds 4 of 7 filters" in done.out

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import foveal
-from tests.support import TINY, StopAt, assert_same_run, fit, mlp, points, weights_of
+from tests.support import TINY, StopAt, assert_same_run, fit, lines_of, mlp, points, weights_of
 
 IN_MEMORY = {"crop": "shift", "shift": 2, "flip": 0.5}
 STREAMED = {"crop": "resized", "flip": 0.5}
@@ -58,3 +58,37 @@ def test_another_model_is_refused():
     with pytest.raises(foveal.InputError, match="another model"):
         fit(mlp(nn.LayerNorm(16)), out="run")
     assert fit(mlp(), out="run").status == "finished"
+
+
+def test_the_callers_generators_are_left_as_they_were(photos):
+    def draws(work):
+        torch.manual_seed(1), random.seed(1), np.random.seed(1)
+        work()
+        return torch.rand(1).item(), random.random(), np.random.rand()
+
+    assert draws(lambda: foveal.train(**TINY, data=photos, steps=2)) == draws(lambda: None)
+
+
+def test_everything_at_once_resumes_exactly(photos):
+    foveal.train(**TINY | {"image_size": 16}, data=photos, steps=3, out="teacher")
+    recipe = TINY | {
+        "data": photos,
+        "steps": 12,
+        "micro_batch": 4,
+        "clip": 0.5,
+        "precision": "fp16",
+        "mix": {"mixup": 0.8, "cutmix": 1, "until": 0.75},
+        "distill": {"teacher": "teacher", "temperature": 2},
+        "ema": {"decay": 0.9},
+        "balance": "sampling",
+        "augment": {
+            "policy": "rand-m9-mstd0.5-inc1",
+            "erase": 0.5,
+            "repeats": 2,
+            "scales": [8, 12],
+        },
+    }
+    foveal.train(**recipe, out="broken", hooks=[StopAt(7)], workers=2)
+    unbroken = foveal.train(**recipe, out="unbroken", workers=0)
+    assert_same_run(foveal.train(out="broken"), unbroken)
+    assert lines_of(unbroken, "lr")[-1]["from_teacher"] > 0

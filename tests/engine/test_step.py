@@ -92,7 +92,15 @@ class ReadCounter(TorchDispatchMode, foveal.Hook):
 def test_fused_optimizers_read_nothing_back_inside_a_step(optimizer, reads):
     counter = ReadCounter()
     model = mlp(nn.BatchNorm1d(16), nn.Dropout())
-    fit(model, train=points(500), optimizer=optimizer, precision="fp16", clip=1, hooks=[counter])
+    fit(
+        model,
+        train=points(500),
+        optimizer=optimizer,
+        precision="fp16",
+        clip=1,
+        ema={"decay": 0.9},
+        hooks=[counter],
+    )
     assert bool(counter.reads) == reads
 
 

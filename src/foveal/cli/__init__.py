@@ -15,6 +15,7 @@ COMMANDS = {
     "resume": "Continue a run from its folder.",
     "eval": "Score a model on labelled images.",
     "predict": "Label images.",
+    "throughput": "Time a model on random images.",
     "recipes": "List the presets, or print one as TOML.",
 }
 

@@ -1,13 +1,22 @@
 """How images are fitted to a model, and how they are varied in training."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from foveal.settings import PositiveShare, Settings, Share
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+CropRatio = Annotated[float, Field(ge=0.25, le=1.5)]
 Fit = Literal["center", "squash"]
+EraseFill = Literal["noise", "colour", "mean"]
 Means = tuple[float, float, float]
 Spreads = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 
@@ -16,7 +25,7 @@ class Preprocessing(Settings):
     """Stored with a model, so that it always sees images the way it was validated on them."""
 
     image_size: PositiveInt = 224
-    crop_ratio: PositiveFloat = 0.875
+    crop_ratio: CropRatio = 0.875
     fit: Fit = "center"
     interpolation: Interpolation = "bicubic"
     mean: Means = (0.485, 0.456, 0.406)
@@ -26,8 +35,9 @@ class Preprocessing(Settings):
 class AugmentConfig(Settings):
     """Augmentation of each training image."""
 
-    crop: Literal["resized", "shift", "none"] | None = None
-    """A random resized crop; the evaluation view moved by a few pixels; or that view as it is."""
+    crop: Literal["resized", "simple", "shift", "none"] | None = None
+    """A random resized crop; a random crop at full scale, after 4 pixels of reflection;
+    the evaluation view moved by a few pixels; or that view as it is."""
 
     min_area: PositiveShare | None = None
     """The least share of the image that a resized crop covers."""
@@ -35,13 +45,46 @@ class AugmentConfig(Settings):
     shift: NonNegativeInt | None = None
     """The most pixels by which a shift moves the image."""
 
+    interpolation: Interpolation | None = None
+    """The filter of a resized or simple crop, if not that of evaluation."""
+
+    scales: tuple[PositiveInt, ...] = ()
+    """Image sizes to train at; each step draws one."""
+
     flip: Share | None = None
     """The chance of a horizontal flip."""
 
+    policy: str = "none"
+    """three for ThreeAugment, or one of timm's strings, such as rand-m9-mstd0.5-inc1."""
+
+    color_jitter: NonNegativeFloat = 0.0
+    """The strength of random brightness, contrast and saturation."""
+
+    erase: Share = 0.0
+    """The chance of erasing part of an image."""
+
+    erase_count: PositiveInt = 1
+    """The boxes that share the erased area."""
+
+    erase_fill: EraseFill = "noise"
+    """Noise in each pixel, one random colour, or the mean colour."""
+
+    repeats: PositiveInt = 1
+    """Show each image this many times in a row, so that an epoch holds fewer different ones."""
+
+    @property
+    def crops_at_random(self) -> bool:
+        return self.crop in ("resized", "simple")
+
     @model_validator(mode="after")
     def _check_crop(self) -> Self:
+        crop = f"with crop '{self.crop}'"
         if self.crop not in (None, "resized"):
-            self.refuse_unused(f"with crop '{self.crop}'", "min_area")
+            self.refuse_unused(crop, "min_area")
         if self.crop not in (None, "shift"):
-            self.refuse_unused(f"with crop '{self.crop}'", "shift")
+            self.refuse_unused(crop, "shift")
+        if self.crop is not None and not self.crops_at_random:
+            self.refuse_unused(crop, "interpolation")
+        if not self.erase:
+            self.refuse_unused("without erase", "erase_count", "erase_fill")
         return self

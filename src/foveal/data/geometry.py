@@ -13,6 +13,7 @@ from foveal.keys import Keys, uniforms
 
 _ASPECT_RANGE = (3 / 4, 4 / 3)
 _CROP_ATTEMPTS = 10
+_MIRRORED = 4
 
 
 def resampling(name: str) -> Image.Resampling:
@@ -22,7 +23,7 @@ def resampling(name: str) -> Image.Resampling:
 def evaluation_view(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     """Resize to image_size / crop_ratio and keep the centre, to the pixel as timm does."""
     size = preprocessing.image_size
-    side = math.floor(size / preprocessing.crop_ratio)
+    side = max(1, math.floor(size / preprocessing.crop_ratio))
     if preprocessing.fit == "squash":
         width = height = side
     else:
@@ -30,6 +31,16 @@ def evaluation_view(image: Image.Image, preprocessing: Preprocessing) -> Image.I
     image = image.resize((width, height), resampling(preprocessing.interpolation))
     left, top = round((width - size) / 2), round((height - size) / 2)
     return image.crop((left, top, left + size, top + size))
+
+
+def simple_crop(image: Image.Image, size: int, interpolation: str, key: int) -> Pixels:
+    """DeiT III's crop: the shorter side becomes `size`, and the borders are mirrored."""
+    width, height = (int(size * length / min(image.size)) for length in image.size)
+    pixels = np.asarray(image.resize((width, height), resampling(interpolation)))
+    padded = np.pad(pixels, (*[(_MIRRORED, _MIRRORED)] * 2, (0, 0)), mode="reflect")
+    places = np.array(padded.shape[:2]) - size + 1
+    top, left = (uniforms(np.array([key], np.uint64), "crop", 2)[0] * places).astype(int)
+    return padded[top : top + size, left : left + size]
 
 
 def resized_crop_box(

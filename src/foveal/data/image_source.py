@@ -1,21 +1,27 @@
 """Batches of uint8 images for the engine, augmented or as evaluation sees them."""
 
+from typing import Any
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from foveal.data.colour import build_distortions
 from foveal.data.config import AugmentConfig, Preprocessing
+from foveal.data.erasing import draw_erasures
 from foveal.data.geometry import (
     draw_flips,
     evaluation_view,
     resampling,
     resized_crop_box,
     shift_each,
+    simple_crop,
 )
-from foveal.data.images import Pixels, UnreadableImage
+from foveal.data.images import Pixels, UnreadableImage, as_image
 from foveal.data.samples import ImageArray, Images, Indices
 from foveal.data.source import Loaded, Request, Source
 from foveal.errors import InputError
-from foveal.keys import Keys
+from foveal.keys import Keys, seed_generators
 from foveal.settings import settled
 
 MEMORY_BUDGET = 2**30
@@ -23,7 +29,7 @@ LARGEST_SMALL_IMAGE = 64
 
 
 class ImageSource(Source):
-    """Yields {"image": (n, height, width, 1 or 3) uint8, "label": (n,)}.
+    """Yields {"image": (n, height, width, 1 or 3) uint8, "label": (n,)}, and boxes to "erase".
 
     Without `augment` it serves evaluation, and a blank stands in for an unreadable image.
     """
@@ -40,6 +46,7 @@ class ImageSource(Source):
         self.preprocessing = preprocessing
         self.is_training = augment is not None
         self.augment = augment or AugmentConfig(crop="none", flip=0)
+        self._distortions = build_distortions(self.augment, preprocessing)
         self._views: Pixels | None = None
         self._unreadable: dict[int, str] = {}
 
@@ -48,7 +55,12 @@ class ImageSource(Source):
         """Whether the images are small and few, and their view is the same every time."""
         size = self.preprocessing.image_size
         is_small = size <= LARGEST_SMALL_IMAGE and len(self) * 3 * size**2 <= MEMORY_BUDGET
-        return is_small and self.augment.crop != "resized"
+        return is_small and not self.augment.crops_at_random and not self.augment.scales
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether a batch takes work for each of its images, which loader workers could do."""
+        return not self.fits_in_memory or bool(self._distortions)
 
     def keep_in_memory(self) -> None:
         """Read the images once, into one array, if they fit. No pixel of any batch differs."""
@@ -62,6 +74,10 @@ class ImageSource(Source):
         return self.images.name(index)
 
     def load(self, request: Request) -> Loaded:
+        augment, preprocessing = self.augment, self.preprocessing
+        if augment.scales:
+            size = augment.scales[request.step_key % len(augment.scales)]
+            preprocessing = preprocessing.model_copy(update={"image_size": size})
         indices = request.indices.copy()
         unreadable: dict[int, str] = {}
         if self._views is not None and not self._unreadable:
@@ -69,51 +85,65 @@ class ImageSource(Source):
         else:
             views = []
             for row, key in enumerate(request.keys.tolist()):
-                indices[row], view = self._first_readable(int(indices[row]), key, unreadable)
+                indices[row], view = self._first_readable(
+                    int(indices[row]), key, preprocessing, unreadable
+                )
                 views.append(view)
             pixels = np.stack(views)
-        batch = {
-            "image": torch.from_numpy(self._augment_batch(pixels, request.keys)),
-            "label": torch.from_numpy(self.labels[indices]),
-        }
-        return Loaded(batch, unreadable)
+        batch = {"image": self._augment_batch(pixels, request.keys), "label": self.labels[indices]}
+        if augment.erase:
+            size = preprocessing.image_size
+            batch["erase"] = draw_erasures(request.keys, size, augment.erase, augment.erase_count)
+        return Loaded({name: torch.from_numpy(array) for name, array in batch.items()}, unreadable)
 
-    def _augment_batch(self, pixels: Pixels, keys: Keys) -> Pixels:
+    def _augment_batch(self, pixels: Pixels, keys: Keys) -> NDArray[Any]:
         if self.augment.shift:
             pixels = shift_each(pixels, self.augment.shift, keys)
         if self.augment.flip:
             flips = draw_flips(self.augment.flip, keys)
             pixels[flips] = pixels[flips, :, ::-1]
+        if self._distortions:
+            pixels = np.stack(
+                [self._distort(*each) for each in zip(pixels, keys.tolist(), strict=True)]
+            )
         return pixels
 
+    def _distort(self, pixels: Pixels, key: int) -> Pixels:
+        seed_generators(key)
+        image = as_image(pixels)
+        for distort in self._distortions:
+            image = distort(image)
+        return np.asarray(image)
+
     def _first_readable(
-        self, index: int, key: int, unreadable: dict[int, str]
+        self, index: int, key: int, preprocessing: Preprocessing, unreadable: dict[int, str]
     ) -> tuple[int, Pixels]:
         """The sample's view, or else that of a stand-in chosen by its key."""
         for attempt in range(len(self) + 1):
             candidate = (key + attempt) % len(self) if attempt else index
             try:
-                return candidate, self._view(candidate, key)
+                return candidate, self._view(candidate, key, preprocessing)
             except UnreadableImage as error:
                 if candidate == index:
                     unreadable[index] = error.reason
             if not self.is_training:
-                size = self.preprocessing.image_size
+                size = preprocessing.image_size
                 return index, np.zeros((size, size, 3), np.uint8)
         raise InputError(f"No image can be read. {self.name(index)}: {unreadable[index]}.")
 
-    def _view(self, index: int, key: int) -> Pixels:
+    def _view(self, index: int, key: int, preprocessing: Preprocessing) -> Pixels:
         if index in self._unreadable:
             raise UnreadableImage(self.name(index), self._unreadable[index])
         if self._views is not None:
             return self._views[index]  # type: ignore[no-any-return]
-        image = self.images.open(index)
-        if self.augment.crop != "resized":
-            return np.asarray(evaluation_view(image, self.preprocessing))
-        box = resized_crop_box(*image.size, settled(self.augment.min_area), key)
-        size = self.preprocessing.image_size
-        method = resampling(self.preprocessing.interpolation)
-        return np.asarray(image.crop(box).resize((size, size), method))
+        image, size = self.images.open(index), preprocessing.image_size
+        interpolation = self.augment.interpolation or preprocessing.interpolation
+        if self.augment.crop == "simple":
+            return simple_crop(image, size, interpolation, key)
+        if self.augment.crop == "resized":
+            box = resized_crop_box(*image.size, settled(self.augment.min_area), key)
+            return np.asarray(image.crop(box).resize((size, size), resampling(interpolation)))
+        return np.asarray(evaluation_view(image, preprocessing))
 
     def _read_all(self) -> Pixels:
         size = self.preprocessing.image_size
@@ -126,7 +156,7 @@ class ImageSource(Source):
         views = np.zeros((len(self), size, size, 3), np.uint8)
         for index in range(len(self)):
             try:
-                views[index] = self._view(index, key=0)
+                views[index] = self._view(index, 0, self.preprocessing)
             except UnreadableImage as error:
                 self._unreadable[index] = error.reason
         return views

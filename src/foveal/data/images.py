@@ -55,11 +55,20 @@ def open_image(path: PathLike) -> Image.Image:
         raise UnreadableImage(path, reason) from error
 
 
+def as_image(pixels: Pixels) -> Image.Image:
+    """In RGB, from an array with one channel or three."""
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).convert("RGB")
+
+
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):
         # Pillow's own conversion clips 16-bit values at 255.
         scaled = np.asarray(image).clip(0, 65535) / 257
         image = Image.fromarray(scaled.round().astype(np.uint8))
+    elif image.mode == "F":
+        values = np.nan_to_num(np.asarray(image))
+        scaled = values * 255 if values.max() <= 1 else values
+        image = Image.fromarray(scaled.clip(0, 255).round().astype(np.uint8))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))

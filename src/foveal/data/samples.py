@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from foveal.data.images import Pixels, open_image
+from foveal.data.images import Pixels, as_image, open_image
 
 Indices = NDArray[np.int64]
 
@@ -127,8 +127,7 @@ class ImageArray(Images):
         return len(self.pixels)
 
     def open(self, index: int) -> Image.Image:
-        pixels = self.pixels[index]
-        return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).convert("RGB")
+        return as_image(self.pixels[index])
 
     def name(self, index: int) -> str:
         return f"{self.origin}#{self.rows[index]}"

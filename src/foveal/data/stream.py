@@ -18,9 +18,14 @@ class SampleStream:
     step is full and the step alone says where the run stands.
     """
 
-    def __init__(self, count: int, seed: int) -> None:
+    def __init__(
+        self, count: int, seed: int, repeats: int = 1, balance: NDArray[np.int64] | None = None
+    ) -> None:
+        """Each sample comes `repeats` times in a row, and each label in `balance` equally often."""
         self.count = count
         self.seed = seed
+        self._repeats = repeats
+        self._labels = balance
         self._latest_epoch = (-1, np.empty(0, dtype=np.int64))
 
     def indices(self, start: int, stop: int) -> NDArray[np.int64]:
@@ -56,6 +61,21 @@ class SampleStream:
         return self._latest_epoch[1]
 
     def _draw_order(self, epoch: int) -> NDArray[np.int64]:
+        order = self._permutation(f"epoch {epoch}", self.count)
+        if self._labels is not None:
+            order = self._balanced(order, self._labels, epoch)
+        return order.repeat(self._repeats)[: self.count]
+
+    def _balanced(
+        self, order: NDArray[np.int64], labels: NDArray[np.int64], epoch: int
+    ) -> NDArray[np.int64]:
+        """The classes take turns, and repeat a sample only once they have shown all of theirs."""
+        by_class = order[np.argsort(labels[order], kind="stable")]
+        _, starts, sizes = np.unique(labels[by_class], return_index=True, return_counts=True)
+        rounds, turns = np.divmod(self._permutation(f"turns {epoch}", self.count), len(sizes))
+        classes = self._permutation(f"classes {epoch}", len(sizes))[turns]
+        return by_class.take((starts[classes] + rounds % sizes[classes]).astype(np.int64))
+
+    def _permutation(self, purpose: str, count: int) -> NDArray[np.int64]:
         # Sorting our own keys keeps the order the same under every version of NumPy.
-        keys = derive_each(self.seed, f"epoch {epoch}", np.arange(self.count))
-        return np.argsort(keys, kind="stable")
+        return np.argsort(derive_each(self.seed, purpose, np.arange(count)), kind="stable")

@@ -23,6 +23,9 @@ class BufferGuard:
         self._banks = [_Bank(members) for members in slots.values()]
         self._group = group
 
+    def live(self) -> list[Tensor]:
+        return [buffer for bank in self._banks for buffer in bank.live()]
+
     @torch.no_grad()
     def keep_if(self, finite: Tensor) -> None:
         """Accept the main process's new values if the step was finite, else go back."""

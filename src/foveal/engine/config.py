@@ -96,6 +96,12 @@ class EngineConfig(Settings):
     deterministic: bool = False
     """Use only kernels that give the same bits every time. On the CPU the usual ones do."""
 
+    train_mode: bool = True
+    """Off, the model trains in eval mode: no dropout, and BatchNorm's statistics stay fixed."""
+
+    patience: NonNegativeInt = 0
+    """Finish after this many evaluations in a row without a better score; 0 never to."""
+
     log_every: PositiveInt = 10
     """Steps between log lines."""
 

@@ -16,7 +16,7 @@ from foveal.engine.memory import is_out_of_memory
 from foveal.engine.parallel import Whole
 from foveal.engine.precision import autocast
 from foveal.errors import InputError
-from foveal.keys import derive_each, seed_generators
+from foveal.keys import derive_each, seed_generators, sparing_generators
 from foveal.protocols import Task
 
 
@@ -45,7 +45,7 @@ class Evaluator:
 
         sums, unreadable = [], {}
         batches = load_batches(self.source, requests, self.workers, group.device)
-        with _evaluating(placed.model), closing(batches):
+        with _evaluating(placed.model), closing(batches), sparing_generators(group.device):
             for request, loaded in zip(requests, batches, strict=True):
                 sums.append(self._sum_rows(placed, request, loaded))
                 unreadable.update(loaded.unreadable)

@@ -49,13 +49,14 @@ class Feed:
             )
             self._batches = load_batches(self.source, requests, self._workers, self.group.device)
         self._next = (-1, -1)
+        step_key = derive(self.stream.seed, "curvature", step)
         for offset in offsets:
             asked = time.perf_counter()
             batch, unreadable = next(self._batches)
             self.seconds_waited += time.perf_counter() - asked
             self.unreadable.update(unreadable)
             key = derive(self.stream.seed, "micro-batch", step, offset // self.micro_batch)
-            yield MicroBatch(batch, key, 1 / len(offsets), is_last=offset == offsets[-1])
+            yield MicroBatch(batch, key, step_key, 1 / len(offsets), is_last=offset == offsets[-1])
         self._next = (step + 1, self.micro_batch)
 
     def names(self, step: int) -> list[str]:

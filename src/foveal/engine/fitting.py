@@ -57,7 +57,7 @@ class Fitter:
 
     def step(self, step: int, rate: float) -> dict[str, Tensor]:
         means = self._with_retries(lambda: self.stepper.accumulate(self.feed.micro_batches(step)))
-        return self.stepper.update(rate, means)
+        return self.stepper.update(step, rate, means)
 
     def agree(self, micro_batch: int) -> None:
         self.feed.micro_batch = micro_batch
@@ -73,7 +73,7 @@ class Fitter:
         """One pass that leaves no trace. Returns whether it left a parameter unused."""
         first = islice(self.feed.micro_batches(step), 1)
         self.stepper.accumulate(micro._replace(is_last=True) for micro in first)
-        unused = any(parameter.grad is None for parameter in self.stepper.parameters)
+        unused = any(parameter.grad is None for parameter in self.stepper.gradients.parameters)
         self.stepper.discard()
         return unused
 

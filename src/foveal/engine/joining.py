@@ -1,7 +1,10 @@
 """Finds this process's device, and joins the job that torchrun, Slurm or foveal has started."""
 
+import gc
 import os
 import re
+import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -77,19 +80,47 @@ def joined(place: Place, device_name: str | None, timeout: float) -> Iterator[Gr
     ours = not dist.is_initialized()
     try:
         if ours:
+            patience = timedelta(seconds=timeout)
             dist.init_process_group(
                 "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-                init_method=place.rendezvous,
+                store=_meet(place, patience),
                 rank=place.rank,
                 world_size=place.size,
-                timeout=timedelta(seconds=timeout),
+                timeout=patience,
             )
         yield group
     except RuntimeError as error:
         raise as_peer_lost(error) or error from None
     finally:
         if ours and dist.is_initialized():
+            # DDP must let go of the group first, or its threads can abort the exiting process.
+            gc.collect()
             dist.destroy_process_group()
+
+
+def _meet(place: Place, patience: timedelta) -> dist.Store:
+    """A part of the job's store that no earlier attempt has written to.
+
+    torchrun keeps its store across restarts, dead processes' addresses included, and its nodes
+    do not agree on the attempt's number. So the main process hands out a new name, addressed to
+    a token that only a living process waits on.
+    """
+    store, _, _ = next(dist.rendezvous(place.rendezvous, place.rank, place.size, timeout=patience))
+    store.set_timeout(patience)
+    token = secrets.token_hex(8)
+    if place.rank > 0:
+        store.set(f"foveal/token/{place.rank}", token)
+        attempt = store.get(f"foveal/attempt/{token}").decode()
+        store.set(f"{attempt}/met/{place.rank}", "yes")
+        return dist.PrefixStore(attempt, store)
+    deadline = time.monotonic() + patience.total_seconds()
+    for rank in range(1, place.size):
+        while not store.check([f"{token}/met/{rank}"]):
+            if time.monotonic() > deadline:
+                raise PeerLost(f"Process {rank} did not join the job.")
+            store.set(f"foveal/attempt/{store.get(f'foveal/token/{rank}').decode()}", token)
+            time.sleep(0.002)
+    return dist.PrefixStore(token, store)
 
 
 def as_peer_lost(error: BaseException) -> PeerLost | None:

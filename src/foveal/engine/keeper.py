@@ -5,13 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from torch import nn
-from torch.optim import Optimizer
-
 from foveal.engine.checkpoints import Checkpoint, CheckpointWriter, newest_whole, read_checkpoint
 from foveal.engine.snapshot import Tensors, copy_into, host_copies, pack_optimizer, unpack_optimizer
+from foveal.engine.step import Stepper
 from foveal.errors import RunError, listing
-from foveal.group import Group
 from foveal.model_folder import write_model_folder
 
 
@@ -29,16 +26,15 @@ class Keeper:
     def __init__(
         self,
         out: Path,
-        group: Group,
-        model: nn.Module,
-        optimizer: Optimizer,
+        stepper: Stepper,
         model_config: Mapping[str, Any],
         keep: int,
     ) -> None:
         self.out = out
-        self.group = group
-        self.model = model
-        self.optimizer = optimizer
+        self.group = stepper.group
+        self.model = stepper.placed.model
+        self.optimizer = stepper.optimizer
+        self.average = stepper.average
         self.model_config = model_config
         self.writer = CheckpointWriter(out, keep)
         self.saved_step = 0
@@ -46,7 +42,7 @@ class Keeper:
         self._best: Tensors = {}
         # Attention masks are built with infinities.
         self._may_be_infinite = {
-            name for name, buffer in model.named_buffers() if not buffer.isfinite().all()
+            name for name, buffer in self.model.named_buffers() if not buffer.isfinite().all()
         }
 
     def restore(self, parts: Mapping[str, Stateful]) -> int:
@@ -54,6 +50,9 @@ class Keeper:
         path = self.group.on_main(lambda: newest_whole(self.out))
         if path is not None:
             state, tensors = read_checkpoint(path)
+            if self.average is not None:
+                copy_into(self.model.state_dict(), tensors["average"])
+                self.average.reset()
             copy_into(self.model.state_dict(), tensors["model"])
             unpack_optimizer(self.optimizer, self.model, state["optimizer"], tensors["optimizer"])
             for name, part in parts.items():
@@ -76,6 +75,9 @@ class Keeper:
             "optimizer": host_copies(optimizer_tensors, self.group.is_main),
             "best": self._best,
         }
+        if self.average is not None:
+            with self.average.applied():
+                tensors["average"] = self._weights()
         state = {name: part.state() for name, part in parts.items()}
         if self.group.is_main:
             self.writer.start(

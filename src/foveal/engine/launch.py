@@ -2,14 +2,14 @@
 
 import logging
 import os
-import pickle
 import signal
 import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, TypeVar
@@ -45,10 +45,11 @@ def launch(work: Callable[[Place], T], count: int) -> T:
 
 def _run_processes(work: Callable[[Place], Any], count: int, scratch: Path) -> list[Any]:
     threads = max(1, torch.get_num_threads() // count)
-    context = torch.multiprocessing.start_processes(
-        _process, (work, count, threads, scratch), nprocs=count, join=False
-    )
-    processes = context.processes
+    # Pipes, because the cause of a failure may be that no file can be written.
+    inboxes, outboxes = zip(*(Pipe(duplex=False) for _ in range(count)), strict=True)
+    processes = torch.multiprocessing.start_processes(
+        _process, (work, outboxes, threads, scratch), nprocs=count, join=False
+    ).processes
 
     def forward(number: int) -> None:
         for process in processes:
@@ -57,34 +58,34 @@ def _run_processes(work: Callable[[Place], Any], count: int, scratch: Path) -> l
 
     try:
         with catching_signals(forward, impatient=True):
-            _wait_for(processes)
-        stragglers = [process for process in processes if process.is_alive()]
+            told = _wait_for(processes, inboxes)
+        return [
+            told[rank] if rank in told else _death(rank, processes[rank]) for rank in range(count)
+        ]
     finally:
         for process in processes:
             process.kill()
             process.join()
-    return [
-        PeerLost("A process did not end.")
-        if process in stragglers
-        else _outcome(process, rank, scratch)
-        for rank, process in enumerate(processes)
-    ]
 
 
-def _wait_for(processes: list[Any]) -> None:
+def _wait_for(processes: list[Any], inboxes: Sequence[Any]) -> dict[int, Any]:
     """Until all have ended, or one has failed and the rest have had time to notice."""
+    told: dict[int, Any] = {}
     deadline = float("inf")
-    while (
-        alive := [p.sentinel for p in processes if p.is_alive()]
-    ) and time.monotonic() < deadline:
-        wait(alive, timeout=0.2)
-        if any(process.exitcode for process in processes):
+    while True:
+        alive = [process.sentinel for process in processes if process.is_alive()]
+        told |= {rank: inbox.recv() for rank, inbox in enumerate(inboxes) if inbox.poll()}
+        if not alive or time.monotonic() > deadline:
+            return told
+        has_failed = any(isinstance(outcome, FovealError) for outcome in told.values())
+        if has_failed or any(process.exitcode for process in processes):
             deadline = min(deadline, time.monotonic() + _SECONDS_TO_FOLLOW_A_FAILURE)
+        wait([*alive, *inboxes], timeout=0.2)
 
 
-def _outcome(process: Any, rank: int, scratch: Path) -> Any:
-    with suppress(FileNotFoundError, EOFError, pickle.UnpicklingError):
-        return pickle.loads((scratch / f"outcome-{rank}").read_bytes())
+def _death(rank: int, process: Any) -> BaseException:
+    if process.exitcode is None:
+        return PeerLost(f"Lost contact with process {rank}, which has stopped responding.")
     if -process.exitcode in STOP_SIGNALS:
         return Stopped(-process.exitcode)
     if process.exitcode < 0:
@@ -94,8 +95,9 @@ def _outcome(process: Any, rank: int, scratch: Path) -> Any:
 
 
 def _process(
-    rank: int, work: Callable[[Place], Any], count: int, threads: int, scratch: Path
+    rank: int, work: Callable[[Place], Any], outboxes: Sequence[Any], threads: int, scratch: Path
 ) -> None:
+    count = len(outboxes)
     torch.set_num_threads(threads)
     if sys.platform != "win32":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -107,6 +109,5 @@ def _process(
         outcome = Stopped(signal.SIGINT)
     except Exception:
         outcome = RunError(f"Process {rank} failed.\n{traceback.format_exc()}")
-    with suppress(OSError):
-        (scratch / f"outcome-{rank}").write_bytes(pickle.dumps(outcome))
-    sys.exit(isinstance(outcome, FovealError))
+    with suppress(BrokenPipeError):
+        outboxes[rank].send(outcome)

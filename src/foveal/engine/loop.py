@@ -4,7 +4,7 @@ import logging
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -30,10 +30,11 @@ from foveal.engine.recorder import Recorder
 from foveal.engine.selection import Selection
 from foveal.engine.signals import catching_signals
 from foveal.engine.step import Stepper
-from foveal.errors import listing
+from foveal.errors import RunError, listing
 from foveal.group import Group
 from foveal.optim.config import OptimConfig
-from foveal.optim.optimizers import build_optimizer
+from foveal.optim.groups import freeze
+from foveal.optim.optimizers import SECOND_ORDER
 from foveal.optim.schedule import Schedule
 from foveal.protocols import Hook, Progress, Task
 from foveal.settings import settled
@@ -91,11 +92,9 @@ class Loop:
 
         if config.activation_checkpointing:
             checkpoint_activations(job.model)
-        self.placed = distribute(job.model.train(), config.parallel, group)
-        optimizer = build_optimizer(job.model, optim)
-        self.stepper = Stepper(
-            self.placed, job.task, optimizer, settled(config.precision), optim.clip
-        )
+        freeze(job.model.train(config.train_mode), optim)
+        self.placed = distribute(job.model, config.parallel, group, optim.optimizer == SECOND_ORDER)
+        self.stepper = Stepper(self.placed, job.task, optim, settled(config.precision))
         self.feed = Feed(
             job.source,
             job.stream,
@@ -111,10 +110,8 @@ class Loop:
         self.recorder = Recorder(
             self.journal, self.guard, self.feed, partial(self.hooks.tell, "on_log")
         )
-        self.selection = Selection(job.task)
-        self.keeper = Keeper(
-            out, group, job.model, optimizer, job.model_config, config.keep_checkpoints
-        )
+        self.selection = Selection(job.task, config.patience)
+        self.keeper = Keeper(out, self.stepper, job.model_config, config.keep_checkpoints)
         self._parts: dict[str, Stateful] = {
             "guard": self.guard,
             "journal": self.journal,
@@ -126,12 +123,14 @@ class Loop:
 
     @property
     def is_finished(self) -> bool:
-        return self.progress.step >= self.progress.steps
+        return self.progress.step >= self.progress.steps or self.selection.is_out_of_patience
 
-    def restore(self) -> None:
+    def restore(self, extend: bool) -> None:
         """Take up the run at its newest whole checkpoint, if it has one."""
         self.progress.step = self.keeper.restore(self._parts)
         self.stepper.buffers.remember()
+        if extend and self.selection.is_out_of_patience:
+            self.selection.without_gain = 0
 
     def run(self) -> None:
         """Train until finished, or until `stop` says why not."""
@@ -151,7 +150,9 @@ class Loop:
             self.keeper.save(self.progress.step, self._parts)
             self.keeper.keep_as_last()
             if self.is_finished and self.selection.best_step is None:
-                self.keeper.keep_as_best()
+                if self.job.evaluator is not None:
+                    raise RunError("No evaluation gave finite scores. Try a lower --lr.")
+                self._keep_as_best("raw" if self.stepper.average is None else "ema")
 
     def _start(self) -> None:
         self.journal.open()
@@ -193,14 +194,31 @@ class Loop:
 
     def _evaluate(self, evaluator: Evaluator) -> None:
         started, step = time.perf_counter(), self.progress.step
-        metrics, unreadable = evaluator(self.placed)
+        scores, line = {}, {"step": step, "epoch": self._epoch(step)}
+        for name, applied in self._weights().items():
+            with applied():
+                scores[name], unreadable = evaluator(self.placed)
+            prefix = "val_" if name == "raw" else f"val_{name}_"
+            line |= {prefix + metric: value for metric, value in scores[name].items()}
         if unreadable and self.selection.best_step is None:
             log.warning(f"Validation skips what cannot be read: {listing(unreadable)}.")
-        if self.selection.offer(step, metrics):
-            self.keeper.keep_as_best()
+        if winner := self.selection.offer(step, scores):
+            self._keep_as_best(winner)
         self.recorder.seconds["evaluation"] += time.perf_counter() - started
-        scores = {f"val_{name}": value for name, value in metrics.items()}
-        self.recorder.write({"step": step, "epoch": self._epoch(step), **scores})
+        self.recorder.write(line)
+
+    def _weights(self) -> dict[str, Callable[[], AbstractContextManager[None]]]:
+        """The weights that compete for best/, and how to put each into the model."""
+        average = self.stepper.average
+        return (
+            {"raw": nullcontext}
+            if average is None
+            else {"raw": nullcontext, "ema": average.applied}
+        )
+
+    def _keep_as_best(self, weights: str) -> None:
+        with self._weights()[weights]():
+            self.keeper.keep_as_best()
 
     def _confer(self) -> bool:
         """Compare notes with the other processes. Returns whether it is time to save."""

@@ -1,5 +1,6 @@
 """One model on the processes of a group. The step sees the same few methods whatever the form."""
 
+import inspect
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -16,12 +17,17 @@ from foveal.errors import InputError, listing
 from foveal.group import Group
 
 
-def distribute(model: nn.Module, config: ParallelConfig, group: Group) -> "Whole":
-    """Put the main process's model on every process's device."""
+def distribute(model: nn.Module, config: ParallelConfig, group: Group, by_hand: bool) -> "Whole":
+    """Put the main process's model on every process's device.
+
+    DDP cannot keep a gradient's graph, so second-order training averages `by_hand`.
+    """
     if group.size == 1:
         return Whole(model.to(group.device), group)
     for tensor in model.state_dict().values():
         tensor.copy_(group.broadcast_(tensor.contiguous()))
+    if by_hand:
+        return Whole(model.to(group.device), group)
     if config.sync_batchnorm:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     if config.strategy == "fsdp":
@@ -30,7 +36,7 @@ def distribute(model: nn.Module, config: ParallelConfig, group: Group) -> "Whole
 
 
 class Whole:
-    """A model on one process."""
+    """A model that exchanges nothing itself."""
 
     is_sharded = False
 
@@ -71,10 +77,14 @@ class Replicated(Whole):
     def connect(self, unused_parameters: bool) -> None:
         from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
+        # BufferGuard shares buffers after the step, so that the passes stay independent.
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        no_buffers: dict[str, Any] = {
+            "forward_sync_buffers" if renamed else "broadcast_buffers": False
+        }
         self.forward = self._ddp = DistributedDataParallel(
             self.model,
-            # BufferGuard shares them after the step, so that passes stay independent.
-            broadcast_buffers=False,
+            **no_buffers,
             gradient_as_bucket_view=True,
             find_unused_parameters=unused_parameters or self._config.unused_parameters,
         )

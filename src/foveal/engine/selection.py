@@ -1,4 +1,4 @@
-"""Which weights have scored best on validation."""
+"""Which weights have scored best on validation, and for how long nothing has beaten them."""
 
 import math
 from typing import Any
@@ -8,30 +8,42 @@ from foveal.protocols import Task
 
 
 class Selection:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, patience: int) -> None:
         self.monitor = task.monitor
         self.sign = 1 if task.maximize else -1
+        self.patience = patience
         self.best_step: int | None = None
+        self.best_weights: str | None = None
         self.metrics: dict[str, float] = {}
+        self.without_gain = 0
+        """Evaluations since the monitor last improved."""
 
-    def offer(self, step: int, metrics: dict[str, float]) -> bool:
-        """Whether these are the best scores so far. The lower loss breaks a tie."""
-        if self.monitor not in metrics:
-            raise InputError(
-                f"The monitor '{self.monitor}' is not among the metrics: {listing(metrics, 9)}."
-            )
-        if not math.isfinite(metrics[self.monitor]):
-            return False
-        if self.metrics and not self._merit(metrics) > self._merit(self.metrics):
-            return False
-        self.best_step, self.metrics = step, metrics
-        return True
+    @property
+    def is_out_of_patience(self) -> bool:
+        return 0 < self.patience <= self.without_gain
+
+    def offer(self, step: int, scores: dict[str, dict[str, float]]) -> str | None:
+        """Which of these weights, if any, are the best so far. The lower loss breaks a tie."""
+        winner = max(scores, key=lambda weights: self._merit(scores[weights]))
+        new, old = self._merit(scores[winner]), self._merit(self.metrics)
+        self.without_gain = 0 if new[0] > old[0] else self.without_gain + 1
+        if new <= old:
+            return None
+        self.best_step, self.best_weights, self.metrics = step, winner, scores[winner]
+        return winner
 
     def _merit(self, metrics: dict[str, float]) -> tuple[float, float]:
-        return self.sign * metrics[self.monitor], -metrics.get("loss", 0.0)
+        if metrics and self.monitor not in metrics:
+            raise InputError(f"The monitor '{self.monitor}' is none of: {listing(metrics, 9)}.")
+        merit = self.sign * metrics.get(self.monitor, math.nan), -metrics.get("loss", 0.0)
+        return merit if all(map(math.isfinite, merit)) else (-math.inf, -math.inf)
 
     def state(self) -> dict[str, Any]:
-        return {"best_step": self.best_step, "metrics": self.metrics}
+        return {name: getattr(self, name) for name in _STATE}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.best_step, self.metrics = state["best_step"], state["metrics"]
+        for name in _STATE:
+            setattr(self, name, state[name])
+
+
+_STATE = ("best_step", "best_weights", "metrics", "without_gain")

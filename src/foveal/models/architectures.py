@@ -34,7 +34,7 @@ class Architecture(ABC):
             return self._build(dict(options), pretrained)
         except InputError:
             raise
-        except (TypeError, ValueError, AssertionError) as error:
+        except (TypeError, ValueError, AssertionError, RuntimeError, ArithmeticError) as error:
             raise InputError(
                 f"'{self.name}' cannot be built with {dict(options)}: {first_line(error)}"
             ) from error

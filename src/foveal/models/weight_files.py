@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from foveal.errors import InputError, first_line, listing, suggestion
-from foveal.model_folder import find_model_folder
+from foveal.model_folder import WEIGHTS, find_model_folder
 from foveal.models.card import ModelCard
 from foveal.models.hub import WEIGHT_FILES, download_folder
 
@@ -30,7 +30,8 @@ def find_weights(weights: str) -> WeightFile:
     is_remote = weights.startswith("hf:")
     path = download_folder(weights.removeprefix("hf:")) if is_remote else Path(weights).expanduser()
     if path.is_file():
-        return WeightFile(path, None)
+        in_model_folder = path.name == WEIGHTS and find_model_folder(path.parent) == path.parent
+        return WeightFile(path, ModelCard.read(path.parent) if in_model_folder else None)
     if not path.is_dir():
         raise InputError(
             f"The weights '{weights}' do not exist.{suggestion(weights, ['pretrained', 'none'])} "

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from foveal.errors import InputError, listing
+from foveal.heads import head_keys
 
 log = logging.getLogger(__name__)
 
@@ -23,11 +24,11 @@ def load_weights(
     """Only the head may be left fresh, and only a position table may be resized."""
     wanted = model.state_dict()
     stored = _without_prefixes(stored, wanted)
-    head_keys = _head_keys(model)
-    fits = all(key in stored and stored[key].shape == wanted[key].shape for key in head_keys)
+    own_head = head_keys(model)
+    fits = all(key in stored and stored[key].shape == wanted[key].shape for key in own_head)
     if head == "fresh" or (head == "if it fits" and not fits):
         log.info(f"{origin} has no head for these classes, so the head starts fresh.")
-        stored |= {key: wanted[key] for key in head_keys}
+        stored |= {key: wanted[key] for key in own_head}
     for key, tensor in wanted.items():
         if key.endswith("num_batches_tracked"):
             stored.setdefault(key, tensor)
@@ -41,7 +42,7 @@ def load_weights(
         if key in stored and stored[key].shape != tensor.shape
     ]
     # Extra blocks mean a deeper variant, whose first layers would otherwise load without a word.
-    parts = {key.partition(".")[0] for key in wanted.keys() - head_keys}
+    parts = {key.partition(".")[0] for key in wanted.keys() - own_head}
     known = wanted.keys() | dict(model.named_buffers()).keys()
     extra = [key for key in stored if key not in known]
     deeper = [key for key in extra if key.partition(".")[0] in parts and key.endswith("weight")]
@@ -61,7 +62,7 @@ def load_weights(
 def stored_class_count(model: nn.Module, stored: dict[str, Tensor]) -> int | None:
     """How many classes the stored head has, if `model` is of the same architecture."""
     stored = _without_prefixes(stored, model.state_dict())
-    return next((len(stored[key]) for key in reversed(_head_keys(model)) if key in stored), None)
+    return next((len(stored[key]) for key in reversed(head_keys(model)) if key in stored), None)
 
 
 def _without_prefixes(stored: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -71,15 +72,6 @@ def _without_prefixes(stored: dict[str, Tensor], wanted: dict[str, Tensor]) -> d
         return key
 
     return {strip(key): tensor for key, tensor in stored.items()}
-
-
-def _head_keys(model: nn.Module) -> list[str]:
-    """The classifier, which timm's models name; else the last linear layer."""
-    linear = [module for module in model.modules() if isinstance(module, nn.Linear)]
-    head = getattr(model, "get_classifier", lambda: linear[-1:])()
-    layers = head if isinstance(head, list | tuple) else [head]
-    members = {parameter for layer in layers for parameter in layer.parameters()}
-    return [name for name, parameter in model.named_parameters() if parameter in members]
 
 
 def _resized_table(table: Tensor, wanted: Tensor, origin: str) -> Tensor:

@@ -1,31 +1,81 @@
-"""Sorts parameters into groups by weight decay and by share of the rate."""
+"""Sorts parameters into groups by weight decay and by share of the rate, or freezes them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
-from foveal.errors import InputError
+from foveal.errors import InputError, listing, suggestion
+from foveal.heads import head_keys
 from foveal.optim.config import OptimConfig
+
+# In Vim the mixer does the work of attention.
+_ATTENTION = [f"{above}{name}" for above in ("", "*.") for name in ("attn", "attention", "mixer")]
+
+
+def freeze(model: nn.Module, config: OptimConfig) -> None:
+    names = [name for name, _ in model.named_parameters()]
+    trained = _select(names, config.train_only, "train_only")
+    if config.attention_only:
+        attention = {name for name in names if any(_matches(name, p) for p in _ATTENTION)}
+        if not attention:
+            raise InputError(
+                "attention_only found no module named attn, attention or mixer. "
+                "Name the parameters to train with train_only."
+            )
+        trained |= attention | {n for n in names if n.endswith("pos_embed")} | {*head_keys(model)}
+    frozen = _select(names, config.freeze, "freeze")
+    for name, parameter in model.named_parameters():
+        if name in frozen or (trained and name not in trained):
+            parameter.requires_grad_(False)
 
 
 def parameter_groups(model: nn.Module, config: OptimConfig) -> list[dict[str, Any]]:
     """Each group's "lr_scale" multiplies the schedule's rate."""
-    exempt: Collection[str] = getattr(model, "no_weight_decay", tuple)()
-    scales = _layer_scales(model, config.layer_decay)
-    members: dict[tuple[float, float], list[nn.Parameter]] = {}
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            decays = parameter.ndim > 1 and not any(fnmatchcase(name, rule) for rule in exempt)
-            key = (config.weight_decay if decays else 0.0, scales.get(name, 1.0))
-            members.setdefault(key, []).append(parameter)
-    if not members:
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    if not trained:
         raise InputError("The model has no parameter to train.")
+    spared = _select(trained, config.no_decay, "no_decay")
+    if not config.decay_all:
+        own_list: Collection[str] = getattr(model, "no_weight_decay", tuple)()
+        spared |= {name for name in trained if any(fnmatchcase(name, rule) for rule in own_list)}
+        spared |= {name for name, weight in trained.items() if weight.ndim <= 1}
+    scales = dict.fromkeys(trained, 1.0) | _layer_scales(model, config.layer_decay)
+    for pattern, factor in sorted(config.lr_multipliers.items()):
+        for name in _select(trained, [pattern], "lr_multipliers"):
+            scales[name] *= factor
+
+    members: dict[tuple[float, float], list[nn.Parameter]] = {}
+    for name, weight in trained.items():
+        decay = 0.0 if name in spared else config.weight_decay
+        members.setdefault((decay, scales[name]), []).append(weight)
     return [
-        {"params": parameters, "weight_decay": decay, "lr_scale": scale}
-        for (decay, scale), parameters in members.items()
+        {"params": weights, "weight_decay": decay, "lr_scale": scale}
+        for (decay, scale), weights in members.items()
     ]
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def _select(names: Collection[str], patterns: Iterable[str], field: str) -> set[str]:
+    selected: set[str] = set()
+    for pattern in patterns:
+        found = {name for name in names if _matches(name, pattern)}
+        if not found:
+            modules = {
+                name.rsplit(".", cut)[0] for name in names for cut in range(name.count(".") + 1)
+            }
+            hint = (
+                suggestion(pattern, sorted(modules)) or f" They are named like {listing(names, 3)}."
+            )
+            raise InputError(
+                f"The pattern '{pattern}' in {field} matches no trainable parameter.{hint}"
+            )
+        selected |= found
+    return selected
 
 
 def _layer_scales(model: Any, decay: float) -> dict[str, float]:

@@ -1,5 +1,7 @@
 """Builds an optimizer, and steps it unless the step is to be skipped."""
 
+import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch.optim import Optimizer
 from foveal.errors import InputError, first_line, suggestion
 from foveal.optim.adam import FusedAdam
 from foveal.optim.config import OptimConfig
+from foveal.optim.curvature import AdaHessian
 from foveal.optim.groups import parameter_groups
 from foveal.settings import settled
 
@@ -18,18 +21,18 @@ FUSED: dict[str, Any] = {
     "adam": FusedAdam,
     "sgd": torch.optim.SGD,
 }
+SECOND_ORDER = "adahessian"
 
 
-def build_optimizer(model: nn.Module, config: OptimConfig) -> Optimizer:
+def build_optimizer(model: nn.Module, config: OptimConfig, is_sharded: bool = False) -> Optimizer:
     name, groups = settled(config.optimizer), parameter_groups(model, config)
-    if name not in FUSED:
-        return _from_timm(name, groups, config)
-    options = {"momentum": 0.9} if name == "sgd" else {}
-    optimizer: Optimizer = FUSED[name](groups, lr=config.lr, fused=True, **options)
-    if options.get("momentum"):
-        # Left to itself, fused SGD keeps uninitialised memory if its first step is skipped.
-        for parameter in trained_parameters(optimizer):
-            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    factory = _factory(name, is_sharded)
+    options = _options(name, factory, config)
+    try:
+        optimizer: Optimizer = factory(groups, lr=config.lr, **options)
+    except ValueError as error:
+        raise InputError(f"The optimizer '{name}' refuses its settings: {error}.") from error
+    _mend(name, optimizer)
     return optimizer
 
 
@@ -51,13 +54,61 @@ def step_if(optimizer: Optimizer, finite: Tensor) -> None:
         optimizer.step()
 
 
-def _from_timm(name: str, groups: list[dict[str, Any]], config: OptimConfig) -> Optimizer:
-    from timm.optim import create_optimizer_v2, list_optimizers
+def _factory(name: str, is_sharded: bool) -> Any:
+    if name in FUSED:
+        # torch has no fused SGD for sharded tensors.
+        return partial(FUSED[name], fused=not (is_sharded and name == "sgd"))
+    if name == SECOND_ORDER:
+        return AdaHessian
+    from timm.optim import get_optimizer_class, list_optimizers
 
     known = [str(known) for known in list_optimizers()]
     if name not in known:
         raise InputError(f"There is no optimizer '{name}'.{suggestion(name, known)}")
+    if name.startswith("kron"):
+        raise InputError(f"'{name}' keeps random state of its own, so its runs could not resume.")
     try:
-        return create_optimizer_v2(groups, name, lr=config.lr)
+        return get_optimizer_class(name)
     except (ImportError, AssertionError) as error:
         raise InputError(f"The optimizer '{name}' is not installed: {first_line(error)}") from error
+
+
+def _options(name: str, factory: Any, config: OptimConfig) -> dict[str, Any]:
+    takes = inspect.signature(factory).parameters
+    tunable = {"betas", "eps", "momentum", "nesterov", "amsgrad"}
+    options = config.model_dump(include=tunable, exclude_defaults=True)
+    if unknown := sorted(options.keys() - takes.keys()):
+        raise InputError(f"{unknown[0]} has no effect with the optimizer '{name}'.")
+    if "betas" in options and len(options["betas"]) != len(takes["betas"].default):
+        raise InputError(f"The optimizer '{name}' takes {len(takes['betas'].default)} betas.")
+    if "momentum" in takes and takes["momentum"].default == 0:
+        options.setdefault("momentum", 0.9)
+    return options
+
+
+def _mend(name: str, optimizer: Optimizer) -> None:
+    weights = trained_parameters(optimizer)
+    if name == "sgd" and optimizer.defaults["momentum"]:
+        # Left to itself, fused SGD keeps uninitialised memory if its first step is skipped.
+        for weight in weights:
+            optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+    elif name.endswith(("lars", "larc")):
+        # timm adapts the rate of whatever has weight decay, so of nothing in a run without it.
+        for group in list(optimizer.param_groups):
+            vectors = [weight for weight in group["params"] if weight.ndim <= 1]
+            matrices = [weight for weight in group["params"] if weight.ndim > 1]
+            group.update(params=matrices or vectors, always_adapt=bool(matrices))
+            if matrices and vectors:
+                optimizer.add_param_group({**group, "params": vectors, "always_adapt": False})
+    elif name.endswith("muon") and weights[0].device.type == "cpu":
+        optimizer.step = _in_fp32(optimizer.step)  # type: ignore[method-assign]
+
+
+def _in_fp32(step: Callable[..., Any]) -> Callable[..., Any]:
+    """timm's Muon has no setting for it, and its bf16 is twenty times slower on many CPUs."""
+    from unittest.mock import patch
+
+    from timm.optim import muon
+
+    exact = partial(muon.zeropower_via_newtonschulz, dtype=torch.float32)
+    return patch.object(muon, "zeropower_via_newtonschulz", exact)(step)

@@ -1,10 +1,15 @@
 """The learning rate as a function of the step."""
 
+import logging
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
-from foveal.optim.config import OptimConfig
+from foveal.errors import InputError
+from foveal.optim.config import ScheduleConfig
 from foveal.settings import settled
+
+log = logging.getLogger(__name__)
 
 
 def steps_in(epochs: float, steps_per_epoch: float) -> int:
@@ -14,20 +19,44 @@ def steps_in(epochs: float, steps_per_epoch: float) -> int:
 
 @dataclass(frozen=True)
 class Schedule:
+    config: ScheduleConfig
     peak: float
-    warmup: int
     steps: int
+    steps_per_epoch: float
 
-    @classmethod
-    def of(cls, config: OptimConfig, steps: int, steps_per_epoch: float) -> "Schedule":
-        warmup = config.schedule.warmup_steps
-        if warmup is None:
-            warmup = steps_in(settled(config.schedule.warmup_epochs), steps_per_epoch)
-        return cls(settled(config.lr), warmup, steps)
+    def __post_init__(self) -> None:
+        for name in ("floor", "warmup_lr"):
+            if (rate := getattr(self.config, name)) > self.peak:
+                raise InputError(f"schedule.{name} is {rate}, above the peak rate of {self.peak}.")
+
+        if self.warmup > self.steps:
+            log.warning(f"The run ends during its warm-up of {self.warmup} steps.")
+
+    @cached_property
+    def warmup(self) -> int:
+        if self.config.warmup_steps is not None:
+            return self.config.warmup_steps
+        return steps_in(settled(self.config.warmup_epochs), self.steps_per_epoch)
 
     def __call__(self, step: int) -> float:
         """The rate of the update that follows `step` earlier ones."""
+        config = self.config
         if step < self.warmup:
-            return self.peak * step / self.warmup
-        done = (step - self.warmup) / (self.steps - self.warmup)
-        return self.peak * (1 + math.cos(math.pi * done)) / 2
+            return config.warmup_lr + (self.peak - config.warmup_lr) * step / self.warmup
+        origin = 0 if config.from_start else self.warmup
+        left = 1 - (step - origin) / (self.steps - origin)
+        match config.shape:
+            case "step":
+                drops = (step - origin) // max(
+                    1, steps_in(config.step_epochs, self.steps_per_epoch)
+                )
+                return max(config.floor, self.peak * config.step_factor**drops)
+            case "cosine":
+                height = (1 - math.cos(math.pi * left)) / 2
+            case "polynomial":
+                height = left**config.power
+            case "linear":
+                height = left
+            case "constant":
+                height = 1.0
+        return config.floor + (self.peak - config.floor) * height

@@ -10,8 +10,7 @@ from foveal.engine.config import Precision
 from foveal.engine.memory import largest_divisor
 from foveal.errors import InputError, listing
 from foveal.group import Group
-from foveal.optim.config import OptimConfig
-from foveal.optim.optimizers import FUSED
+from foveal.optim.optimizers import FUSED, SECOND_ORDER
 from foveal.optim.schedule import Schedule, steps_in
 from foveal.recipes.fields import fill
 from foveal.recipes.schema import RunSettings
@@ -22,7 +21,14 @@ log = logging.getLogger(__name__)
 Kind = TypeVar("Kind", bound=RunSettings)
 
 # The peak rate that suits an optimizer, as a multiple of AdamW's, by a part of its name.
-_RATE_MULTIPLES = {"sgd": 50, "momentum": 50, "nesterov": 50, "lar": 500, "lion": 0.2}
+_RATE_MULTIPLES = {
+    "sgd": 50,
+    "momentum": 50,
+    "nesterov": 50,
+    "lar": 500,
+    "lion": 0.2,
+    "hessian": 50,
+}
 
 
 class Workload(NamedTuple):
@@ -53,6 +59,8 @@ def choose_run(settings: Kind, workload: Workload, group: Group, processes: int)
             "that each process has in a step. "
             f"Use {largest_divisor(own_samples, settings.micro_batch)}."
         )
+    if settings.compile and settings.optimizer == SECOND_ORDER:
+        raise InputError(f"{SECOND_ORDER} needs second derivatives, which compile does not give.")
     _check_parallel(settings, group.device, processes)
     limit = workload.cpu_micro_batch if group.device.type != "cuda" else None
     optimizer = settings.optimizer or "adamw"
@@ -75,8 +83,9 @@ def choose_run(settings: Kind, workload: Workload, group: Group, processes: int)
 
 
 def schedule_of(settings: RunSettings, samples: int) -> Schedule:
-    steps_per_epoch = samples / settled(settings.batch_size)
-    return Schedule.of(settings.part(OptimConfig), _count_steps(settings, samples), steps_per_epoch)
+    batch_size = settled(settings.batch_size)
+    peak = settled(settings.lr) * (batch_size / settings.lr_batch if settings.lr_batch else 1)
+    return Schedule(settings.schedule, peak, _count_steps(settings, samples), samples / batch_size)
 
 
 def _count_steps(settings: RunSettings, samples: int) -> int:
@@ -106,6 +115,10 @@ def _check_parallel(settings: RunSettings, device: torch.device, processes: int)
         # Not refused: one recipe should serve a laptop and a cluster.
         for name in parallel.model_dump(exclude_defaults=True):
             log.info(f"parallel.{name} takes effect only with several processes.")
+    elif parallel.exchange != "fp32" and settings.optimizer == SECOND_ORDER:
+        raise InputError(f"{SECOND_ORDER} exchanges its estimates in fp32; drop parallel.exchange.")
+    elif parallel.sync_batchnorm and settings.optimizer == SECOND_ORDER:
+        raise InputError(f"Synchronised BatchNorm has no second derivative for {SECOND_ORDER}.")
     elif parallel.strategy == "fsdp" and (settings.optimizer or "adamw") not in FUSED:
         raise InputError(
             f"fsdp gives each process a slice of each weight, which suits {listing(FUSED)} but "

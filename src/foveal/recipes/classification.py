@@ -9,7 +9,6 @@ from torch import nn
 from foveal.data.config import Preprocessing
 from foveal.data.image_source import LARGEST_SMALL_IMAGE, ImageSource
 from foveal.data.layouts.digits import DIGITS
-from foveal.data.normalize import Normalizer
 from foveal.data.stream import SampleStream
 from foveal.engine.evaluation import Evaluator
 from foveal.engine.loop import Job
@@ -24,10 +23,10 @@ from foveal.recipes.conduct import Assembly, Start
 from foveal.recipes.fields import Fields, fill, to_fields
 from foveal.recipes.labelled_data import LabelledData, typical_side
 from foveal.recipes.model_choice import ModelChoice, count_outputs, use_channels_last
+from foveal.recipes.objective import build_task, open_teacher, teacher_fingerprint
 from foveal.recipes.schema import Recipe
 from foveal.reporting.terminal import describe_model
 from foveal.settings import settled
-from foveal.tasks.classification.task import Classifier
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +38,14 @@ def assemble_classification(
 ) -> Assembly:
     recipe = fill(start.settings, {"data": DIGITS})
     found = read(settled(recipe.data), recipe.val_data)
-    start.check_data(found.fingerprint)
+    teacher = open_teacher(recipe.distill)
+    fingerprint = found.fingerprint | ({"teacher": teacher_fingerprint(teacher)} if teacher else {})
+    start.check_data(fingerprint)
     recipe = fill(recipe, {"val_share": found.choose_val_share(recipe.val_share)})
     train, val = found.split(recipe.val_share)
 
     side = typical_side(train.images)
+    typical_side(val.images)
     is_small = side <= LARGEST_SMALL_IMAGE and recipe.weights != "pretrained"
     # A checkpoint holds all weights, so those that the run began from need not still exist.
     weights = "none" if start.has_checkpoint else recipe.weights
@@ -60,11 +62,11 @@ def assemble_classification(
         val_source.keep_in_memory()
     recipe = choose_run(recipe, _workload(recipe, model, source), group, start.processes)
 
-    normalize = Normalizer(preprocessing, settled(recipe.channels_last))
-    task = Classifier(normalize, settled(recipe.label_smoothing))
+    task = build_task(recipe, model, train, teacher, group.device)
     workers = 0 if val_source.fits_in_memory else settled(recipe.workers)
     evaluator = Evaluator(task, val_source, samples_in_a_pass(preprocessing.image_size), workers)
-    stream = SampleStream(len(train), recipe.seed)
+    balance = train.labels if recipe.balance == "sampling" else None
+    stream = SampleStream(len(train), recipe.seed, recipe.augment.repeats, balance)
     schedule = schedule_of(recipe, len(train))
     job = Job(model, task, source, stream, evaluator, schedule, card.model_dump())
     held_out = " held out from it" if found.val is None else ""
@@ -72,7 +74,7 @@ def assemble_classification(
         "data": f"{len(train.classes)} classes, {len(train)} train, {len(val)} val{held_out}",
         "model": describe_model(card.architecture, model),
     }
-    return Assembly(recipe, job, found.fingerprint, facts)
+    return Assembly(recipe, job, fingerprint, facts)
 
 
 def samples_in_a_pass(image_size: int) -> int:
@@ -89,7 +91,7 @@ def _choose_model(recipe: Recipe, choice: ModelChoice) -> Recipe:
             "model_args": stored_args,
             "weights": choice.weights,
             "channels_last": choice.suits_channels_last,
-            "label_smoothing": 0.1,
+            "label_smoothing": 0.1 if recipe.loss == "ce" and recipe.distill.alpha < 1 else 0.0,
         },
     )
 
@@ -111,7 +113,9 @@ def _choose_images(recipe: Recipe, choice: ModelChoice, side: int) -> Recipe:
         fields["image_size"] = recipe.model_args["img_size"]
     # Small images are often characters, which a flip would change.
     fields["augment.flip"] = 0.0 if is_small else 0.5
-    shifts = recipe.augment.shift is not None or (is_small and recipe.augment.min_area is None)
+    shifts = recipe.augment.shift is not None or (
+        is_small and not (recipe.augment.min_area or recipe.augment.interpolation)
+    )
     fields["augment.crop"] = "shift" if shifts else "resized"
     recipe = fill(recipe, fields)
     if recipe.augment.crop == "shift":
@@ -148,6 +152,8 @@ def _build_model(recipe: Recipe, choice: ModelChoice, card: ModelCard) -> nn.Mod
             f"'{card.architecture}' gives {outputs} logits for {len(card.classes)} classes. "
             "Let it take num_classes."
         )
+    for scale in recipe.augment.scales:
+        count_outputs(model, card.architecture, scale)
     if recipe.channels_last:
         use_channels_last(model)
     return model
@@ -170,6 +176,6 @@ def _workload(recipe: Recipe, model: nn.Module, source: ImageSource) -> Workload
         epochs,
         rate,
         is_heavy=not is_small,
-        needs_workers=not source.fits_in_memory,
+        needs_workers=source.is_costly,
         cpu_micro_batch=max(1, _PIXELS_IN_A_PASS // size**2),
     )

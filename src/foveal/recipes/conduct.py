@@ -17,15 +17,18 @@ from foveal.engine.joining import as_peer_lost
 from foveal.engine.loop import Job, Loop
 from foveal.engine.memory import is_out_of_memory, largest_divisor
 from foveal.errors import FovealError, InputError, RunError, Stopped, first_line
-from foveal.files import read_json, write_json
+from foveal.files import write_json
 from foveal.group import Group
+from foveal.keys import sparing_generators
 from foveal.optim.config import OptimConfig
+from foveal.optim.groups import freeze
 from foveal.optim.optimizers import build_optimizer
 from foveal.protocols import Hook
 from foveal.recipes.fields import Fields, to_fields, to_settings
 from foveal.recipes.run_folder import SUMMARY, RunFolder, continued, without_folder_fields
 from foveal.recipes.schema import RunSettings
 from foveal.reporting.terminal import ProgressDisplay, show_ending, show_plan
+from foveal.reporting.trackers import build_trackers
 from foveal.version import __version__
 
 log = logging.getLogger(__name__)
@@ -77,19 +80,24 @@ def conduct(
     assemble: Callable[[Start[Kind]], Assembly],
 ) -> Run:
     """`processes` differs from the group's size only in a dry run, which starts none."""
-    with closing(RunFolder(out)) as folder:
+    with closing(RunFolder(out)) as folder, sparing_generators(group.device):
         stored = group.on_main(folder.claim)
         if stored is None and given.get("extend"):
             raise InputError(f"There is no run to extend in {out}. Name it with --out.")
         fields = given if stored is None else _continue(kind, out, stored, given, processes)
         asked = to_settings(kind, fields)
         has_checkpoint = bool(list_checkpoints(out))
-        if stored is not None and not has_checkpoint:
-            _refuse_to_retrain(out)
+        if not has_checkpoint and folder.status() == "finished":
+            raise InputError(
+                f"{out} has finished and its checkpoints are gone, so it cannot go on. "
+                f"Start a new run from --weights {out}, with another --out."
+            )
 
         def check_data(fingerprint: dict[str, Any]) -> None:
             if stored is not None:
-                folder.require_same_data(fingerprint)
+                folder.require_same_data(
+                    fingerprint, "Restore it, or start anew with another --out."
+                )
 
         settings, job, fingerprint, facts = assemble(
             Start(asked, processes, has_checkpoint, check_data)
@@ -101,7 +109,9 @@ def conduct(
         optim = settings.part(OptimConfig)
         hardware = f"{processes} x {group.device.type} in {settings.precision}"
         facts["run"] = f"{out}: {job.schedule.steps} steps of {settings.batch_size} on {hardware}"
+        trackers = build_trackers(settings.track, out, resolved, job.schedule.steps_per_epoch)
         if settings.dry_run:
+            freeze(job.model, optim)
             build_optimizer(job.model, optim)
             show_plan(facts, chosen)
             return Run(out, "planned", 0, {}, without_folder_fields(resolved))
@@ -111,15 +121,16 @@ def conduct(
             if group.is_main:
                 folder.store(resolved)
 
-        reporters = [ProgressDisplay()] if group.is_main else []
+        reporters = [ProgressDisplay(), *trackers] if group.is_main else []
         engine = settings.part(EngineConfig)
         try:
             loop = Loop(job, engine, optim, group, out, [*reporters, *hooks], store_micro_batch)
-            loop.restore()
+            loop.restore(settings.extend)
             _announce(loop, settings.extend, facts, chosen)
-            group.on_main(lambda: folder.begin(resolved, fingerprint))
+            if not loop.is_finished:
+                group.on_main(lambda: folder.begin(resolved, fingerprint))
             summary = _run(loop, out)
-        except (OSError, RuntimeError, MemoryError) as error:
+        except Exception as error:
             raise _explained(error, out) or error  # noqa: B904
         if group.size > 1:
             group.gather(None)  # Nobody goes on to read the folder before it is complete.
@@ -146,14 +157,6 @@ def _continue(kind: type[Kind], out: Path, stored: Fields, given: Fields, proces
     return fields
 
 
-def _refuse_to_retrain(out: Path) -> None:
-    if (out / SUMMARY).exists() and read_json(out / SUMMARY).get("status") == "finished":
-        raise InputError(
-            f"{out} has finished and its checkpoints are gone, so it cannot go on. "
-            f"Start a new run from --weights {out}, with another --out."
-        )
-
-
 def _announce(loop: Loop, extend: bool, facts: dict[str, str], chosen: Fields) -> None:
     step, steps = loop.progress.step, loop.progress.steps
     if step > steps:
@@ -175,10 +178,12 @@ def _run(loop: Loop, out: Path) -> dict[str, Any]:
                 reason = str(_explained(error, out) or error)
                 write_json(out / SUMMARY, _summary(loop, "failed", reason))
         raise
-    status = "finished" if loop.is_finished else "stopped"
-    summary = _summary(
-        loop, status, loop.stop.reason if loop.stop and not loop.is_finished else None
-    )
+    if loop.stop and not loop.is_finished:
+        summary = _summary(loop, "stopped", loop.stop.reason)
+    else:
+        summary = _summary(
+            loop, "finished", "early stopping" if loop.selection.is_out_of_patience else None
+        )
     if loop.group.is_main:
         write_json(out / SUMMARY, summary)
     return summary
@@ -192,6 +197,7 @@ def _summary(loop: Loop, status: str, reason: str | None) -> dict[str, Any]:
         "steps": loop.progress.step,
         "metrics": loop.selection.metrics,
         "best_step": loop.selection.best_step,
+        "best_weights": loop.selection.best_weights,
         "skipped_steps": loop.guard.skipped_steps,
         "unreadable": {loop.job.source.name(i): why for i, why in loop.guard.unreadable.items()},
         "timings": {f"{name}_seconds": value for name, value in loop.recorder.seconds.items()},
@@ -209,6 +215,10 @@ def _explained(error: BaseException, out: Path) -> FovealError | None:
     if message.startswith("DataLoader worker"):
         return RunError(
             f"A loader worker died: {message.strip()} Resume, perhaps with fewer --workers."
+        )
+    if message.startswith("Expected more than 1 value per channel"):
+        return InputError(
+            "BatchNorm cannot train on a single value. Use a micro_batch of 2 or more."
         )
     if is_out_of_memory(error):
         return RunError(

@@ -1,13 +1,12 @@
 """Recipes as TOML: the presets, the user's own, and the one stored in a run."""
 
-import codecs
 import tomllib
 from pathlib import Path
 
 import tomli_w
 
 from foveal.errors import InputError, suggestion
-from foveal.files import require_format
+from foveal.files import read_text, require_format
 from foveal.recipes.fields import Fields, flatten, nest
 
 FORMAT = 1
@@ -35,10 +34,9 @@ def find_recipe(name: str) -> Path:
 
 
 def read_recipe(path: Path) -> Fields:
+    text = read_text(path)
     try:
-        nested = tomllib.loads(_decode(path.read_bytes()))
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+        nested = tomllib.loads(text)
     except ValueError as error:
         hint = " Put Windows paths in 'single quotes'." if "\\" in str(error) else ""
         raise InputError(f"{path} is not valid TOML: {error}.{hint}") from error
@@ -48,13 +46,3 @@ def read_recipe(path: Path) -> Fields:
 
 def to_toml(fields: Fields) -> str:
     return tomli_w.dumps({"format": FORMAT, **nest(dict(sorted(fields.items())))})
-
-
-def _decode(content: bytes) -> str:
-    """As Notepad and PowerShell save text, too."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252")

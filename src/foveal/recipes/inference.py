@@ -34,9 +34,12 @@ class Model:
         """One prediction for each file, and for each image below each folder."""
         return list(self._labeller.predictions(paths))
 
-    def evaluate(self, data: PathLike, split: str | None = None) -> dict[str, float]:
+    def evaluate(
+        self, data: PathLike, split: str | None = None, classes: PathLike | None = None
+    ) -> dict[str, float]:
         """The scores of `foveal eval`: on `split`, else val, else test, else every sample."""
-        return self._labeller.score(split_to_score(read_splits(os.fspath(data)), split))
+        samples = split_to_score(read_splits(os.fspath(data)), split)
+        return self._labeller.score(samples, None if classes is None else os.fspath(classes))
 
 
 def load(source: PathLike, /, **options: Any) -> Model:

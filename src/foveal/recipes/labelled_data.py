@@ -58,6 +58,11 @@ def read_labelled(data: str, val_data: str | None) -> LabelledData:
     if val_data is None:
         return LabelledData(train, splits.get("val"))
     others = read_splits(val_data)
+    if "test" in others and "val" not in others:
+        raise InputError(
+            f"{val_data} has a test split but no validation split, and a test split never selects "
+            "the best weights. Leave out --val-data to have a share held out."
+        )
     val = split_to_score(others)
     if val.images.digest() == train.images.digest():
         raise InputError(
@@ -68,7 +73,7 @@ def read_labelled(data: str, val_data: str | None) -> LabelledData:
 
 
 def typical_side(images: Images) -> int:
-    """The median shorter side of a few images."""
+    """The median shorter side of a few images. Raises if none at all can be read."""
     sides, failure = [], None
     stride = max(1, len(images) // _IMAGES_MEASURED)
     for index in sorted(range(len(images)), key=lambda index: index % stride):
@@ -79,5 +84,5 @@ def typical_side(images: Images) -> int:
         if len(sides) == _IMAGES_MEASURED:
             break
     if not sides:
-        raise InputError(f"None of the {len(images)} training images can be read. {failure}.")
+        raise InputError(f"None of the {len(images)} images can be read. {failure}.")
     return round(median(sides))

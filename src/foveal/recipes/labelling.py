@@ -1,6 +1,7 @@
 """Runs an opened classifier over images, to score it or to label them."""
 
 import logging
+import math
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -25,6 +26,7 @@ from foveal.engine.precision import autocast
 from foveal.errors import InputError, listing
 from foveal.group import Group
 from foveal.recipes.choices import choose_workers
+from foveal.recipes.class_subset import choose_columns
 from foveal.recipes.classification import samples_in_a_pass
 from foveal.recipes.opening import Opened, open_model
 from foveal.recipes.options import InferenceOptions
@@ -53,11 +55,18 @@ class Labeller:
         self._precision = options.precision
         opened.module.to(group.device).eval()
 
-    def score(self, samples: Samples) -> dict[str, float]:
-        matched = match_classes(samples, self.opened.classes_for(samples.classes))
+    def score(self, samples: Samples, subset: str | None) -> dict[str, float]:
+        task, classes = self._task, self.opened.classes_for(samples.classes)
+        if subset is not None:
+            columns = choose_columns(subset, classes, samples.classes)
+            task = Classifier(
+                task.normalize, torch.tensor([*columns.values()], device=self._group.device)
+            )
+            classes = tuple(columns) or classes
+        matched = match_classes(samples, classes)
         source = ImageSource(matched.images, matched.labels, self.opened.preprocessing)
         evaluator = Evaluator(
-            self._task, source, self._batch_size, self._workers, precision=self._precision
+            task, source, self._batch_size, self._workers, precision=self._precision
         )
         metrics, unreadable = evaluator(Whole(self.opened.module, self._group))
         for name, reason in unreadable.items():
@@ -83,6 +92,8 @@ class Labeller:
                 for index, label, confidence in rows:
                     if index in unreadable:
                         yield Prediction(images.name(index), None, None, unreadable[index])
+                    elif math.isnan(confidence):
+                        yield Prediction(images.name(index), None, None, "the model gives NaN")
                     else:
                         yield Prediction(images.name(index), self.opened.title(label), confidence)
 

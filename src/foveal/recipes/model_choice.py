@@ -34,6 +34,11 @@ def locate_model(model: str | None, weights: str | None) -> Fields:
     return {name: value for name, value in (("model", model), ("weights", weights)) if value}
 
 
+def locate_if_path(name: Any) -> Any:
+    is_path = isinstance(name, str) and (is_model_folder(name) or Path(name).expanduser().is_file())
+    return str(Path(name).expanduser().resolve()) if is_path else name
+
+
 @dataclass(frozen=True)
 class ModelChoice:
     architecture: Architecture
@@ -90,7 +95,7 @@ def count_outputs(model: nn.Module, name: str, image_size: int) -> int:
     except (RuntimeError, AssertionError, ValueError) as error:
         raise InputError(
             f"'{name}' cannot take images of {image_size} pixels: {first_line(error)}\n"
-            "Choose another --image-size."
+            "Choose another size. timm's ViTs take several with --model-args dynamic_img_size=true."
         ) from error
     if not isinstance(logits, Tensor) or logits.ndim != 2:
         raise InputError(f"'{name}' must return logits of shape (batch, classes).")

@@ -19,6 +19,7 @@ from foveal.recipes.model_choice import (
     use_channels_last,
 )
 from foveal.recipes.options import InferenceOptions
+from foveal.reporting.text import figures
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,10 @@ def open_model(source: str, options: InferenceOptions) -> Opened:
     changes = {name: value for name, value in to_fields(options).items() if name in stored}
     preprocessing = Preprocessing.parse(stored | changes)
     size = preprocessing.image_size
+    if choice.file is not None and card is None:
+        log.info(
+            f"The weights record no preprocessing, so it is: {figures(to_fields(preprocessing))}"
+        )
     args = choice.stored_args() | architecture.size_options(size) | options.model_args
 
     if choice.file is None:

@@ -1,10 +1,10 @@
 """The settings of the commands that use a trained model."""
 
-from pydantic import JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import JsonValue, NonNegativeInt, PositiveInt
 
-from foveal.data.config import Interpolation
+from foveal.data.config import CropRatio, Interpolation
 from foveal.engine.config import Precision
-from foveal.settings import Settings
+from foveal.settings import Location, Settings
 
 
 class InferenceOptions(Settings):
@@ -22,7 +22,7 @@ class InferenceOptions(Settings):
     image_size: PositiveInt | None = None
     """Another size than the model was stored with."""
 
-    crop_ratio: PositiveFloat | None = None
+    crop_ratio: CropRatio | None = None
     """Another crop ratio than the model was stored with."""
 
     interpolation: Interpolation | None = None
@@ -50,9 +50,37 @@ class ScoringConfig(Settings):
     split: str | None = None
     """The split; val, else test, else every sample if open."""
 
+    classes: Location | None = None
+    """Let only some classes compete: 'data' for the data's, or a file with one on each line."""
+
     devices: PositiveInt = 1
     """The number of processes to start on this machine."""
 
 
 class EvalOptions(ScoringConfig, InferenceOptions):
     pass
+
+
+class ThroughputOptions(Settings):
+    """What to time."""
+
+    model_args: dict[str, JsonValue] = {}  # noqa: RUF012
+    """Arguments of the architecture."""
+
+    image_size: PositiveInt | None = None
+    """The model's own if open."""
+
+    batch_size: PositiveInt = 16
+    """The images in one pass."""
+
+    device: str | None = None
+    """cpu, cuda, cuda:N or mps."""
+
+    precision: Precision = "fp32"
+    """The precision of both inference and training."""
+
+    compile: bool = False
+    """Run through torch.compile."""
+
+    passes: PositiveInt = 10
+    """How many passes to take the median of."""

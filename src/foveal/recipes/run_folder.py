@@ -27,7 +27,7 @@ _FREE = (
     *FolderConfig.model_fields,
     *("data", "val_data", "device", "devices", "workers", "micro_batch"),
     *("parallel.strategy", "parallel.timeout", "parallel.unused_parameters"),
-    *("activation_checkpointing", "guard", "log_every"),
+    *("activation_checkpointing", "guard", "log_every", "track", "ema.on_cpu"),
     *("save_every", "save_minutes", "keep_checkpoints", "time_limit"),
 )
 _LENGTHS = ("epochs", "steps")
@@ -46,7 +46,7 @@ class RunFolder:
         """Lock the run that is here and return its settings; None if a new one may go here."""
         if self.holds_run:
             self._take_lock()
-            return read_recipe(self.path / RECIPE)
+            return None if self.failed_at_once() else read_recipe(self.path / RECIPE)
         # The fingerprint is written first, so with it the rest is a start that was cut short.
         ours = (self.path / FINGERPRINT).exists() and (self.path / ".lock").exists()
         names = _OUTPUTS if ours else (*_OUTPUTS, RECIPE, FINGERPRINT)
@@ -75,20 +75,28 @@ class RunFolder:
     def store(self, fields: Fields) -> None:
         write_text(self.path / RECIPE, to_toml(without_folder_fields(fields)))
 
-    def require_same_data(self, fingerprint: dict[str, Any]) -> None:
+    def require_same_data(self, fingerprint: dict[str, Any], cure: str) -> None:
         stored = read_json(self.path / FINGERPRINT)
         changes = [
             f"  {split}: {_data_change(stored.get(split, {}), fingerprint.get(split, {}))}"
-            for split in sorted(stored.keys() | fingerprint.keys())
+            for split in sorted(fingerprint.keys() | (stored.keys() & {"train", "val"}))
             if stored.get(split) != fingerprint.get(split)
         ]
         if changes:
-            cure = "Restore the data, or start a new run with another --out."
             raise InputError("\n".join([f"The data of {self.path} has changed:", *changes, cure]))
+
+    def status(self) -> str | None:
+        summary = self.path / SUMMARY
+        return read_json(summary).get("status") if summary.exists() else None
 
     def close(self) -> None:
         if self._lock is not None:
             self._lock.close()
+
+    def failed_at_once(self) -> bool:
+        """Such a run has nothing to lose, and should not block the corrected command."""
+        has_weights = any(self.path.glob("**/*.safetensors"))
+        return not has_weights and self.status() == "failed"
 
     def _take_lock(self) -> None:
         """The system drops the lock when its process dies, and loader workers don't inherit it."""
@@ -161,6 +169,6 @@ def _data_change(old: dict[str, Any], new: dict[str, Any]) -> str:
         if before.get(name) != after.get(name)
     ]
     if not classes and old.get("count") == new.get("count"):
-        return "as many samples as before, but other names or contents"
+        return "the same size as before, but other names or contents"
     counts = f"{old.get('count', 0)} -> {new.get('count', 0)} samples"
     return f"{counts} ({listing(classes)})" if classes else counts

@@ -2,12 +2,13 @@
 
 from typing import Any, Self, TypeVar
 
-from pydantic import JsonValue, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, JsonValue, PositiveInt, model_validator
 
-from foveal.data.config import AugmentConfig, Fit, Interpolation, Means, Spreads
+from foveal.data.config import AugmentConfig, CropRatio, Fit, Interpolation, Means, Spreads
 from foveal.engine.config import EngineConfig
 from foveal.optim.config import OptimConfig
-from foveal.settings import Location, PositiveShare, Settings
+from foveal.reporting.config import TrackConfig
+from foveal.settings import Location, Settings
 from foveal.tasks.classification.config import ClassificationConfig
 
 Part = TypeVar("Part", bound=Settings)
@@ -35,7 +36,7 @@ class InputConfig(Settings):
     val_data: Location | None = None
     """Validation data, if it lies elsewhere."""
 
-    val_share: PositiveShare | None = None
+    val_share: float | None = Field(default=None, gt=0, lt=1)
     """The share of the training data to hold out if there is no validation data."""
 
     model: Location | None = None
@@ -66,7 +67,7 @@ class ImageConfig(Settings):
     image_size: PositiveInt | None = None
     """The side of the model's input, in pixels."""
 
-    crop_ratio: PositiveFloat | None = None
+    crop_ratio: CropRatio | None = None
     """Evaluation resizes to image_size / crop_ratio and keeps the centre."""
 
     fit: Fit | None = None
@@ -89,6 +90,8 @@ class ImageConfig(Settings):
 
 class RunSettings(FolderConfig, EngineConfig, OptimConfig):
     """The settings of any run, whatever it trains."""
+
+    track: TrackConfig = TrackConfig()
 
     def part(self, kind: type[Part]) -> Part:
         """The small config that one part of the run receives."""

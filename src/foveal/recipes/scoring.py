@@ -32,7 +32,9 @@ def _score_here(source: str, options: EvalOptions, place: Place) -> dict[str, fl
         showing_notices(place.rank == 0),
         joined(place, options.device, ParallelConfig().timeout) as group,
     ):
-        metrics = open_labeller(source, options, group).score(_samples(source, options))
+        metrics = open_labeller(source, options, group).score(
+            _samples(source, options), options.classes
+        )
     return metrics if group.is_main else None
 
 
@@ -42,9 +44,12 @@ def _samples(source: str, options: EvalOptions) -> Samples:
     path = Path(source).expanduser()
     run = next((run for run in (path, path.parent) if RunFolder(run).holds_run), None)
     stored = read_recipe(run / RECIPE) if run and path.is_dir() else {}
-    if "data" not in stored:
+    if run is None or "data" not in stored:
         raise InputError(f"{source} is not a run with data of its own. Give --data.")
-    if options.split is not None:
+    if options.split not in (None, "train", "val"):
         return split_to_score(read_splits(stored["data"]), options.split)
     found = read_labelled(stored["data"], stored.get("val_data"))
-    return found.split(stored.get("val_share") or found.choose_val_share(None))[1]
+    # Cut from other data, the held-out share could hold images that the run trained on.
+    RunFolder(run).require_same_data(found.fingerprint, "Name the images to score with --data.")
+    train, val = found.split(stored.get("val_share"))
+    return train if options.split == "train" else val

@@ -57,6 +57,8 @@ class Trainer:
         self._val = None if val_data is None else DatasetSource(val_data)
         self._given = flatten(settings)
         self._settings = to_settings(RunSettings, self._given)
+        if self._settings.patience and val_data is None:
+            raise InputError("patience has no effect without validation data.")
 
     def fit(self) -> Run:
         place, settings = place_in_job() or Place(), self._settings

@@ -19,10 +19,12 @@ from foveal.recipes.conduct import Run, conduct
 from foveal.recipes.fields import Fields, flatten, overlay, to_settings
 from foveal.recipes.files import find_recipe, read_recipe
 from foveal.recipes.labelled_data import LabelledData, read_labelled
-from foveal.recipes.model_choice import locate_model
+from foveal.recipes.model_choice import locate_if_path, locate_model
 from foveal.recipes.run_folder import FINGERPRINT, RECIPE, RunFolder, default_folder
 from foveal.recipes.schema import Recipe
 from foveal.reporting.console import showing_notices
+
+_TEACHER = ("distill.teacher", "distill.weights")
 
 
 def train(
@@ -52,6 +54,7 @@ def train(
     stored = _stored_fields(given.get("out"))
     asked = to_settings(Recipe, given) if not stored else _parse_alone(given)
     given |= {name: locate(given[name]) for name in ("data", "val_data") if name in given}
+    given |= {name: locate_if_path(given[name]) for name in _TEACHER if name in given}
     given.pop("model", None)
     given |= locate_model(asked.model, asked.weights)
 
@@ -77,7 +80,9 @@ def resume(run: str, fields: Fields) -> Run:
         )
     if "data" not in stored:
         raise InputError(f"{run} was begun by a foveal.Trainer. Run its script again to resume it.")
-    return train(**fields, out=run)
+    # A run that failed before it saved anything is open to any change, and starts over.
+    kept = stored if RunFolder(Path(run).expanduser()).failed_at_once() else {}
+    return train(**overlay(kept, flatten(fields)), out=run)
 
 
 def _stored_fields(out: object) -> Fields:
@@ -114,7 +119,8 @@ def _choose_folder(given: Fields, read: Callable[[str, str | None], LabelledData
         stored = read_recipe(run / RECIPE)
         if (stored.get("data"), stored.get("val_data")) == (data, val_data):
             return True
-        return read_json(run / FINGERPRINT) == read(data, val_data).fingerprint
+        ours, theirs = read(data, val_data).fingerprint, read_json(run / FINGERPRINT)
+        return all(ours.get(split) == theirs.get(split) for split in ("train", "val"))
 
     words = [Path(name).name.rpartition(":")[2] for name in (data, given.get("model")) if name]
     return default_folder(words, given, has_our_data)

@@ -43,11 +43,13 @@ def show_ending(out: Path, summary: Mapping[str, Any], is_loadable: bool) -> Non
         log.warning(f"Stopped by {summary['reason']} and saved at step {steps}. To go on: {how}")
         return
     took = duration(sum(summary["timings"].values()))
-    log.info(f"Finished {steps} steps in {took}.", extra={"style": "bold green"})
+    why = f", by {summary['reason']}" if "reason" in summary else ""
+    log.info(f"Finished {steps} steps in {took}{why}.", extra={"style": "bold green"})
     if summary["metrics"]:
         scores = figures(_shown(summary["metrics"]))
         count, step = summary["metrics"]["count"], summary["best_step"]
-        log.info(f"best    {scores}  on {count} validation samples, at step {step}")
+        origin = f"{'the average ' if summary['best_weights'] == 'ema' else ''}at step {step}"
+        log.info(f"best    {scores}  on {count} validation samples, {origin}")
     log.info(f"model   {out / 'best'}")
     if is_loadable:
         log.info(f"next    foveal predict {run} IMAGES")
@@ -96,4 +98,8 @@ class ProgressDisplay(Hook):
 
 
 def _shown(line: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in line.items() if k.removeprefix("val_") not in _SHOWN_OTHERWISE}
+    return {
+        k: v
+        for k, v in line.items()
+        if k.removeprefix("val_").removeprefix("ema_") not in _SHOWN_OTHERWISE
+    }

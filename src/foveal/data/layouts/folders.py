@@ -25,7 +25,9 @@ SPLIT_NAMES = {
 def read_class_folders(root: Path) -> dict[str, Samples]:
     folders = _subfolders(root)
     split_folders = [folder for folder in folders if folder.name.lower() in SPLIT_NAMES]
-    if not split_folders:
+    # A class may be called "training"; a split holds classes.
+    are_classes = split_folders != folders and not any(map(_subfolders, split_folders))
+    if are_classes or not split_folders:
         return {"train": _read_classes(root)}
     if others := [folder.name for folder in folders if folder not in split_folders]:
         log.warning(f"Folders beside the splits of {root} are not used: {listing(others)}.")
@@ -34,11 +36,13 @@ def read_class_folders(root: Path) -> dict[str, Samples]:
         name = SPLIT_NAMES[folder.name.lower()]
         if name in splits:
             raise InputError(f"{root} has two {name} folders. Merge them, or rename one.")
-        # Competitions ship an unlabelled test folder, which is no reason not to train.
-        if name == "test" and len(split_folders) > 1 and not _subfolders(folder):
-            log.warning(f"{folder} has no class folders, so it cannot be scored.")
-        else:
+        try:
             splits[name] = _read_classes(folder)
+        except InputError:
+            # Competitions ship an unlabelled test folder, which is no reason not to train.
+            if name != "test" or len(split_folders) == 1:
+                raise
+            log.warning(f"{folder} has no images in class folders, so it cannot be scored.")
     return splits
 
 

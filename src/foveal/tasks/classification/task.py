@@ -15,28 +15,30 @@ class Classifier(Task):
     monitor = "top1"
     maximize = True
 
-    def __init__(self, normalize: Normalizer, label_smoothing: float = 0.0) -> None:
+    def __init__(self, normalize: Normalizer, columns: Tensor | None = None) -> None:
+        """With `columns`, only those of the model's classes compete."""
         self.normalize = normalize
-        self.label_smoothing = label_smoothing
+        self.columns = columns
 
     def logits(self, model: nn.Module, images: Tensor) -> Tensor:
-        logits: Tensor = model(self.normalize(images))
-        return logits.float()
+        logits: Tensor = model(self.normalize(images)).float()
+        return logits if self.columns is None else logits.index_select(1, self.columns)
 
-    def loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
-        logits = self.logits(model, batch["image"])
-        return functional.cross_entropy(
-            logits, batch["label"], label_smoothing=self.label_smoothing
-        )
+    def loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return {
+            "loss": functional.cross_entropy(self.logits(model, batch["image"]), batch["label"])
+        }
 
     def score(self, model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         logits, labels = self.logits(model, batch["image"]), batch["label"]
+        # argmax takes a NaN for the greatest value, and would sometimes be right by luck.
+        is_sound = ~logits.isnan().any(1)
         rows = {
             "loss": functional.cross_entropy(logits, labels, reduction="none"),
-            "top1": logits.argmax(1) == labels,
+            "top1": (logits.argmax(1) == labels) & is_sound,
         }
         if logits.shape[1] > 5:
-            rows["top5"] = (logits.topk(5).indices == labels[:, None]).any(1)
+            rows["top5"] = (logits.topk(5).indices == labels[:, None]).any(1) & is_sound
         return rows
 
     def summarize(self, totals: Mapping[str, Tensor], count: int) -> dict[str, float]:

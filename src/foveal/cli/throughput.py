@@ -1,0 +1,28 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tyro.conf import FlagCreatePairsOff, Positional
+
+from foveal.cli.flags import parse
+from foveal.files import to_json
+from foveal.recipes.options import ThroughputOptions
+from foveal.reporting.text import figures
+
+
+@dataclass
+class Throughput:
+    source: Positional[str]
+    """A model's name, a model folder or a run folder."""
+
+    json: FlagCreatePairsOff[bool] = False
+    """Print one JSON object and nothing else."""
+
+
+def run(arguments: Sequence[str]) -> None:
+    command, fields = parse("throughput", arguments, Throughput, ThroughputOptions)
+    options = ThroughputOptions.parse(fields)
+
+    from foveal.recipes.throughput import measure_throughput
+
+    result = measure_throughput(command.source, options)
+    print(to_json(result) if command.json else figures(result))

@@ -1,0 +1,35 @@
+"""Losses on logits and dense targets.
+
+Each is a plain mean over the batch, so that micro-batches add up to the whole. With class
+weights that differs from torch's, which divides by the weights that happen to be in the batch.
+"""
+
+from torch import Tensor
+from torch.nn import functional
+
+from foveal.tasks.classification.config import DistillConfig
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, class_weights: Tensor | None) -> Tensor:
+    return functional.cross_entropy(logits, targets, class_weights)
+
+
+def binary_cross_entropy(logits: Tensor, targets: Tensor, class_weights: Tensor | None) -> Tensor:
+    """The weights multiply each class's positive term."""
+    return functional.binary_cross_entropy_with_logits(logits, targets, pos_weight=class_weights)
+
+
+def cosub(logits: Tensor, targets: Tensor, class_weights: Tensor | None) -> Tensor:
+    """Co-training submodels (Touvron et al., 2023). The batch's halves hold the same images."""
+    other_half = logits.detach().roll(len(logits) // 2, dims=0).sigmoid()
+    from_labels = binary_cross_entropy(logits, targets, class_weights)
+    return (from_labels + binary_cross_entropy(logits, other_half, None)) / 2
+
+
+def distillation(student: Tensor, teacher: Tensor, config: DistillConfig) -> Tensor:
+    """Hinton et al. (2015), and the two forms of DeiT (Touvron et al., 2021)."""
+    if config.kind == "hard":
+        return functional.cross_entropy(student, teacher.argmax(1))
+    ours, theirs = ((logits / config.temperature).log_softmax(1) for logits in (student, teacher))
+    divergence = functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+    return config.temperature**2 * divergence / (student.shape[1] if config.kind == "soft" else 1)

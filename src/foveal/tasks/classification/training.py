@@ -1,0 +1,70 @@
+"""The training loss: erasing, mixing, the labels' part and the teacher's."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from foveal.data.config import EraseFill
+from foveal.data.erasing import erase
+from foveal.data.normalize import Normalizer
+from foveal.settings import settled
+from foveal.tasks.classification import losses
+from foveal.tasks.classification.config import ClassificationConfig
+from foveal.tasks.classification.mixing import mix
+from foveal.tasks.classification.task import Classifier
+from foveal.tasks.classification.teacher import Teacher
+
+
+class ClassifierTraining(Classifier):
+    def __init__(
+        self,
+        normalize: Normalizer,
+        config: ClassificationConfig,
+        class_count: int,
+        class_weights: Tensor | None = None,
+        teacher: Teacher | None = None,
+        erase_fill: EraseFill = "noise",
+    ) -> None:
+        super().__init__(normalize)
+        self.config = config
+        self.class_count = class_count
+        self.class_weights = class_weights
+        self.teacher = teacher
+        self.erase_fill = erase_fill
+        self._mixes = config.mix.is_on
+
+    def start_step(self, step: int, steps: int) -> None:
+        self._mixes = self.config.mix.is_on and step < self.config.mix.until * steps
+
+    def loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        images, targets = self._prepare(batch)
+        copies = 2 if self.config.cosub else 1
+        outputs = model(torch.cat([images] * copies) if self.config.cosub else images)
+        # A model with a distillation head gives that head's logits second.
+        logits, taught = outputs if isinstance(outputs, tuple) else (outputs, outputs)
+        from_labels = self._label_loss(logits.float(), targets.repeat(copies, 1))
+        if self.teacher is None:
+            return {"loss": from_labels}
+        answers = self.teacher(images).repeat(copies, 1)
+        from_teacher = losses.distillation(taught.float(), answers, self.config.distill)
+        loss = from_labels.lerp(from_teacher, self.config.distill.alpha)
+        return {"loss": loss, "from_labels": from_labels, "from_teacher": from_teacher}
+
+    def _prepare(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        images = self.normalize(batch["image"])
+        if "erase" in batch:
+            images = erase(images, batch["erase"], self.erase_fill)
+        is_label = batch["label"][:, None] == torch.arange(self.class_count, device=images.device)
+        smoothing = settled(self.config.label_smoothing)
+        targets = is_label * (1.0 - smoothing) + smoothing / self.class_count
+        if self._mixes:
+            images, targets = mix(images, targets, self.config.mix)
+        return images, (targets > 0).float() if self.config.loss == "bce" else targets
+
+    def _label_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if self.config.cosub:
+            return losses.cosub(logits, targets, self.class_weights)
+        if self.config.loss == "bce":
+            return losses.binary_cross_entropy(logits, targets, self.class_weights)
+        return losses.cross_entropy(logits, targets, self.class_weights)

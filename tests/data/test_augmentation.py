@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy import stats
+from timm.data import create_transform
+from timm.data.random_erasing import RandomErasing
+from torchvision import transforms
+
+from foveal.data.colour import build_distortions, three_augment
+from foveal.data.config import AugmentConfig, Preprocessing
+from foveal.data.erasing import draw_erasures, erase
+from foveal.data.geometry import simple_crop
+from foveal.data.image_source import ImageSource
+from foveal.data.samples import ImageArray
+from foveal.data.stream import SampleStream
+from foveal.keys import derive_each, seed_generators
+
+PIXELS = np.random.default_rng(0).integers(256, size=(24, 24, 3), dtype=np.uint8)
+IMAGE = Image.fromarray(PIXELS)
+
+
+@pytest.mark.parametrize("policy", ["rand-m9-mstd0.5-inc1", "rand-m5-n3", "original"])
+def test_policies_give_timms_pixels(policy):
+    (ours,) = build_distortions(AugmentConfig(policy=policy), Preprocessing(image_size=24))
+    theirs = create_transform(
+        24, is_training=True, auto_augment=policy, interpolation="bicubic", separate=True
+    )[1]
+    for key in range(40):
+        seed_generators(key)
+        expected = np.asarray(theirs(IMAGE))
+        seed_generators(key)
+        assert np.array_equal(ours(IMAGE), expected)
+
+
+def test_three_augment_does_one_of_three_things_with_equal_odds():
+    seed_generators(0)
+    results = [np.asarray(three_augment(IMAGE)) for _ in range(600)]
+    grey = sum((pixels == pixels[..., :1]).all() for pixels in results)
+    solar = sum(
+        np.array_equal(pixels, np.where(PIXELS < 128, PIXELS, 255 - PIXELS)) for pixels in results
+    )
+    assert stats.chisquare([grey, solar, 600 - grey - solar]).pvalue > 0.001
+
+
+def test_the_simple_crop_gives_the_crops_that_torchvision_can():
+    image = IMAGE.crop((0, 0, 24, 18))
+    resize = transforms.Resize(6, transforms.InterpolationMode.BICUBIC)
+    crop = transforms.Compose([resize, transforms.RandomCrop(6, 4, padding_mode="reflect")])
+    torch.manual_seed(0)
+    theirs = {crop(image).tobytes() for _ in range(1500)}
+    assert {simple_crop(image, 6, "bicubic", key).tobytes() for key in range(1500)} == theirs
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_erased_areas_are_distributed_as_timms(count):
+    seed_generators(0)
+    boxes = draw_erasures(derive_each(0, "sample", np.arange(1500)), 24, 0.7, count)
+    ours = erase(torch.ones(1500, 3, 24, 24), torch.from_numpy(boxes), "mean")
+    theirs = RandomErasing(0.7, min_count=count, device="cpu")(torch.ones(1500, 3, 24, 24))
+    assert stats.ks_2samp(ours.sum((1, 2, 3)), theirs.sum((1, 2, 3))).pvalue > 0.001
+    torch.testing.assert_close(ours.mean(0), theirs.mean(0), atol=0.07, rtol=0)
+
+
+@pytest.mark.parametrize(("fill", "values"), [("noise", 3 * 2 * 5), ("colour", 3), ("mean", 1)])
+def test_erasing_fills_its_box_alone(fill, values):
+    images = erase(torch.full((1, 3, 8, 8), 9.0), torch.tensor([[[1, 2, 3, 7]]]), fill)
+    assert len(images[:, :, 1:3, 2:7].unique()) == values
+    assert (images != 9).sum() == 3 * 2 * 5
+
+
+def test_a_steps_micro_batches_share_one_of_the_scales():
+    augment = AugmentConfig(crop="resized", min_area=0.5, scales=(8, 12, 16))
+    source = ImageSource(
+        ImageArray.of("", PIXELS[None]), np.zeros(1, np.int64), Preprocessing(), augment
+    )
+    requests = SampleStream(1, 0).requests(range(30), 2, range(2), 1)
+    sizes = [source.load(request).batch["image"].shape[1] for request in requests]
+    assert sizes[::2] == sizes[1::2]
+    assert set(sizes) == {8, 12, 16}
