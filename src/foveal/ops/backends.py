@@ -1,0 +1,128 @@
+"""Chooses which form of an operator runs, and what all forms share."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+from foveal.errors import InputError, first_line
+
+Backend: TypeAlias = Literal["reference", "numba", "triton"]
+Trial: TypeAlias = Callable[[Backend, torch.device, torch.dtype], tuple[Tensor, Sequence[Tensor]]]
+
+TRIALS: dict[str, Trial] = {}
+"""For each operator, a small call that returns its output and its inputs."""
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_verdicts: dict[tuple[str, torch.device, torch.dtype], bool] = {}
+
+
+def choose_backend(operator: str, asked: Backend | None, like: Tensor) -> Backend:
+    device = like.device
+    if asked is not None:
+        if asked not in ("reference", "numba", "triton"):
+            raise InputError(f"There is no backend '{asked}'. Use reference, numba or triton.")
+        if asked == "numba" and device.type != "cpu":
+            raise InputError(f"The numba backend runs on the CPU, but the input is on {device}.")
+        if asked == "triton" and like.dtype == torch.float64:
+            raise InputError("The triton backend takes float32, bfloat16 and float16.")
+        return asked
+    if torch.compiler.is_exporting() or torch.jit.is_tracing() or like.numel() == 0:
+        return "reference"
+    if device.type in ("cpu", "meta"):
+        return "numba"
+    if device.type == "cuda" and like.dtype != torch.float64:
+        return "triton" if triton_is_sound(operator, device, like.dtype) else "reference"
+    return "reference"
+
+
+@torch.compiler.assume_constant_result
+def triton_is_sound(operator: str, device: torch.device, dtype: torch.dtype) -> bool:
+    """Compares the kernels with the reference, once for each device and type."""
+    key = (operator, device, dtype)
+    if key not in _verdicts:
+        try:
+            ours, expected = (
+                _run_trial(operator, form, device, dtype) for form in ("triton", "reference")
+            )
+            tolerance = 1e-3 if dtype == torch.float32 else 3e-2
+            for found, wanted in zip(ours, expected, strict=True):
+                if not (found - wanted).abs().max() <= tolerance * wanted.abs().max():
+                    raise ArithmeticError("its results differ from the reference's")
+            _verdicts[key] = True
+        except Exception as error:  # A compiler can fail in any way.
+            _verdicts[key] = False
+            warnings.warn(
+                f"The Triton form of {operator} is not used on {device}: {first_line(error)}. "
+                "The PyTorch form takes over, and is much slower.",
+                stacklevel=2,
+            )
+    return _verdicts[key]
+
+
+def _run_trial(operator: str, form: Any, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    # The first call may come in any mode, or from within a checkpointed block, which must not
+    # see these tensors among its own.
+    unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    with torch.inference_mode(False), torch.enable_grad(), unhooked:
+        output, inputs = TRIALS[operator](form, device, dtype)
+        gradients = torch.autograd.grad(output.float().square().sum(), inputs)
+    return [tensor.detach().float() for tensor in (output, *gradients)]
+
+
+def trial_inputs(
+    device: torch.device, dtype: torch.dtype, *shapes: tuple[int, ...]
+) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(s, generator=generator).to(device, dtype).requires_grad_() for s in shapes]
+
+
+def check_tensors(operator: str, tensors: dict[str, Any]) -> None:
+    device = getattr(next(iter(tensors.values())), "device", None)
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor) or tensor.dtype not in _FLOATS:
+            kind = getattr(tensor, "dtype", type(tensor).__name__)
+            raise InputError(f"{operator}: {name} must be a floating-point tensor, not {kind}.")
+        if tensor.device != device:
+            raise InputError(f"{operator}: {name} is on {tensor.device}, not on {device}.")
+
+
+def check_shape(operator: str, name: str, tensor: Tensor, **sizes: int | None) -> None:
+    """A size of None may be anything."""
+    if tensor.ndim != len(sizes) or any(
+        size is not None and size != found
+        for size, found in zip(sizes.values(), tensor.shape, strict=True)
+    ):
+        wanted = ", ".join(
+            axis if size is None else f"{axis}={size}" for axis, size in sizes.items()
+        )
+        raise InputError(f"{operator}: {name} has shape {tuple(tensor.shape)}, not ({wanted}).")
+
+
+def working_dtype(like: Tensor) -> torch.dtype:
+    return torch.float64 if like.dtype == torch.float64 else torch.float32
+
+
+def differentiable_gradients(
+    reference: Callable[[list[Tensor]], Tensor], inputs: Sequence[Tensor], grad_output: Tensor
+) -> list[Tensor | None]:
+    """Gradients that have a graph of their own, which no kernel's have."""
+    # Aliases make these partial derivatives even where one input was computed from another.
+    aliases = [tensor.view_as(tensor) for tensor in inputs]
+    wanted = [alias for alias in aliases if alias.requires_grad]
+    output = reference(aliases)
+    found = iter(
+        torch.autograd.grad(output, wanted, grad_output, create_graph=True, allow_unused=True)
+    )
+    return [next(found) if alias.requires_grad else None for alias in aliases]
+
+
+def typed_like(gradients: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """A backward operator's results, as `gradient_shapes` promises them."""
+    return [g.to(x.dtype).contiguous() for g, x in zip(gradients, inputs, strict=True)]
+
+
+def gradient_shapes(inputs: list[Tensor], *_: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in inputs]

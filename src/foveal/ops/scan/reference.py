@@ -1,0 +1,20 @@
+"""The scan in plain PyTorch: its definition, which serves MPS, export and second derivatives."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from foveal.ops.backends import working_dtype
+
+
+def scan(inputs: list[Tensor], softplus: bool, reverse: bool) -> Tensor:
+    given, working = inputs[0].dtype, working_dtype(inputs[0])
+    u, delta, A, B, C, D, bias = (tensor.to(working) for tensor in inputs)
+    # Above 40 softplus is the identity even in float64.
+    steps = functional.softplus(delta + bias, threshold=40) if softplus else delta + bias
+    positions = list(zip(*(tensor.unbind(1) for tensor in (steps, steps * u, B, C)), strict=True))
+    state, outputs = torch.zeros_like(A), []
+    for step, drive, b, c in reversed(positions) if reverse else positions:
+        state = (step[:, :, None] * A).exp() * state + drive[:, :, None] * b[:, None]
+        outputs.append((state * c[:, None]).sum(2))
+    return (torch.stack(outputs[::-1] if reverse else outputs, 1) + D * u).to(given)

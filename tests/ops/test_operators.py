@@ -1,0 +1,154 @@
+import multiprocessing
+import random
+
+import pytest
+import torch
+
+import foveal
+from tests.ops.cases import assert_near, goldens, random_dcn, random_scan
+
+GOLDENS = goldens()
+BOTH = pytest.mark.parametrize("make", [random_scan, random_dcn])
+
+
+def small(make, seed=0):
+    sizes = {"channels": 2, "length": 4} if make is random_scan else {"largest": 4}
+    return make(random.Random(seed), **sizes)
+
+
+@pytest.mark.parametrize("name", GOLDENS)
+@pytest.mark.parametrize("backend", ["reference", "numba"])
+def test_goldens(name, backend):
+    case, expected = GOLDENS[name]
+    assert_near(case.run(backend), expected, 3e-6)
+    assert_near(case.run(backend, torch.float64), expected, 1e-10)
+
+
+@BOTH
+@pytest.mark.parametrize("seed", range(25))
+def test_numba_equals_the_reference_on_odd_shapes_and_strides(make, seed):
+    case = make(random.Random(seed))
+    assert_near(case.run("numba"), case.run("reference"), 2e-5)
+
+
+@BOTH
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_is_accumulated_in_float32_under_autocast(make, dtype):
+    case = make(random.Random(3))
+    with torch.autocast("cpu", dtype):
+        assert_near(case.run(None, dtype), case.run("reference", dtype), 1e-2)
+
+
+@BOTH
+def test_first_and_second_derivatives(make):
+    case = small(make)
+    inputs = [tensor.double().requires_grad_() for tensor in case.inputs]
+
+    def call(*inputs):
+        return case.call(*inputs, backend="numba")
+
+    assert torch.autograd.gradcheck(call, inputs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(call, inputs, fast_mode=True)
+
+
+def test_second_derivatives_hold_when_one_input_comes_from_another():
+    _, _, A, B, C, *_ = (case := small(random_scan)).inputs
+
+    def curvature(backend):
+        u = case.inputs[0].clone().requires_grad_()
+        y = foveal.ops.selective_scan(u, u.sigmoid(), A, B, C, backend=backend)
+        (slope,) = torch.autograd.grad(y.square().sum(), u, create_graph=True)
+        return [slope, *torch.autograd.grad(slope.square().sum(), u)]
+
+    assert_near(curvature("numba"), curvature("reference"), 1e-5)
+
+
+def test_opcheck():
+    u, delta, A, B, C, D, _, bias = small(random_scan).inputs
+    inputs = [tensor.requires_grad_() for tensor in (u.mT, delta.mT, A, B.mT, C.mT, D, bias)]
+    torch.library.opcheck(torch.ops.foveal.selective_scan, (inputs, True, False, "numba"))
+    inputs = [tensor.clone().requires_grad_() for tensor in GOLDENS["stride1"][0].inputs]
+    torch.library.opcheck(
+        torch.ops.foveal.dcnv3, (inputs, [3, 3, 1, 1, 1, 1, 1, 1, 2, 0], 1.0, "numba")
+    )
+
+
+@BOTH
+def test_compiles_as_one_graph_and_exports_as_standard_operators(make):
+    case = small(make)
+    compiled = case._replace(call=torch.compile(case.call, fullgraph=True, backend="aot_eager"))
+    assert_near(compiled.run(None), case.run(None), 1e-6)
+
+    class Module(torch.nn.Module):
+        def forward(self, *inputs):
+            return case.call(*inputs, backend=None)
+
+    program = torch.export.export(Module(), tuple(case.inputs))
+    assert not any("foveal" in str(node.target) for node in program.graph.nodes)
+    assert_near([program.module()(*case.inputs)], case.run(None)[:1], 1e-5)
+
+
+@BOTH
+def test_the_thread_count_changes_no_bit(make):
+    for seed in range(5):
+        case, results = make(random.Random(seed)), []
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(case.run("numba"))
+        assert_near(*results, 0)
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_kernels_run_in_a_worker_forked_after_they_ran():
+    from foveal.ops.threads import run_tasks
+
+    torch.set_num_threads(2)
+    random_scan(random.Random(0), channels=130).run("numba")
+
+    def child():
+        done = []
+        run_tasks(lambda start, stop: done.extend(range(start, stop)), 4)
+        assert sorted(done) == [0, 1, 2, 3]
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(30)
+    assert process.exitcode == 0
+
+
+@BOTH
+@pytest.mark.parametrize("backend", ["reference", "numba"])
+def test_nan_in_any_input_comes_out(make, backend):
+    case = GOLDENS["short" if make is random_scan else "stride1"][0]
+    for index in range(len(case.inputs)):
+        inputs = [tensor.clone() for tensor in case.inputs]
+        inputs[index].view(-1)[inputs[index].numel() // 2] = torch.nan
+        assert case.call(*inputs, backend=backend).isnan().any()
+
+
+@pytest.mark.parametrize("backend", ["reference", "numba"])
+@pytest.mark.parametrize("far", [1e4, -3e9, 1e19, -1e38])
+def test_huge_offsets_sample_nothing(backend, far):
+    case = GOLDENS["stride1"][0]
+    value, offset, mask = case.inputs
+    results = case._replace(inputs=[value, torch.full_like(offset, far), mask]).run(backend)
+    assert not any(tensor.any() for tensor in results)
+
+
+@BOTH
+def test_a_wrong_shape_or_type_is_named(make):
+    case = GOLDENS["short" if make is random_scan else "stride1"][0]
+    for index, tensor in enumerate(case.inputs):
+        for wrong in (tensor[None], torch.cat([tensor, tensor]), tensor.long(), tensor.to("meta")):
+            inputs = [*case.inputs[:index], wrong, *case.inputs[index + 1 :]]
+            with pytest.raises(foveal.InputError, match=r"has shape|floating-point|is on"):
+                case.call(*inputs, backend=None)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"groups": 4}, {"stride": 0}, {"kernel_size": 2, "remove_center": True}, {"backend": "cuda"}],
+)
+def test_wrong_options_are_refused(options):
+    with pytest.raises(foveal.InputError):
+        foveal.ops.dcnv3(*GOLDENS["stride1"][0].inputs, **{"groups": 2} | options)

@@ -1,0 +1,129 @@
+"""The Triton forms: on a GPU if there is one, and otherwise interpreted and compiled."""
+
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from foveal.ops import backends
+from foveal.ops.dcn.window import Window
+from tests.ops.cases import assert_near, goldens, random_dcn, random_scan
+from tests.support import REPOSITORY
+
+triton = pytest.importorskip("triton")
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = "cpu" if INTERPRETED else "cuda"
+runs_kernels = (
+    pytest.mark.filterwarnings("ignore::RuntimeWarning") if INTERPRETED else pytest.mark.gpu
+)
+GOLDENS = goldens()
+
+
+@pytest.mark.slow
+def test_in_the_interpreter():
+    """The interpreter must be chosen before Triton is imported, so in another process."""
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_kernels"]
+    env = os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run(command, env=env, cwd=REPOSITORY, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert "skipped" not in done.stdout
+
+
+@runs_kernels
+@pytest.mark.parametrize("name", [name for name in GOLDENS if not (INTERPRETED and name == "long")])
+def test_kernels_match_the_goldens(name):
+    case, expected = GOLDENS[name]
+    assert_near(case.run("triton", device=DEVICE), expected, 1e-5)
+
+
+@runs_kernels
+@pytest.mark.parametrize(
+    ("seed", "dtype"), [*enumerate([torch.float32] * 2 + [torch.bfloat16, torch.float16])]
+)
+def test_kernels_equal_the_other_forms_on_odd_shapes_and_strides(seed, dtype):
+    chance = random.Random(seed)
+    for case in (random_scan(chance, 9, 35), *(random_dcn(chance, 5) for _ in range(3))):
+        share = 2e-5 if dtype == torch.float32 else 2e-2
+        assert_near(case.run("triton", dtype, DEVICE), case.run("numba", dtype), share)
+
+
+@runs_kernels
+def test_kernels_have_a_backward_pass_that_ignores_the_order_of_sums(monkeypatch):
+    from foveal.ops.dcn import on_triton
+
+    case, expected = GOLDENS["scale2"]
+    torch.use_deterministic_algorithms(True)
+    try:
+        first = case.run("triton", device=DEVICE)
+        monkeypatch.setattr(on_triton, "ITEMS", 8)
+        assert torch.equal(case.run("triton", device=DEVICE)[1], first[1])
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_near(first, expected, 1e-5)
+
+
+@runs_kernels
+@pytest.mark.parametrize("far", [torch.nan, torch.inf, -1e19])
+def test_kernels_stay_inside_the_map(far):
+    case = GOLDENS["stride1"][0]
+    value, offset, mask = case.inputs
+    output = case._replace(inputs=[value, torch.full_like(offset, far), mask]).run(
+        "triton", device=DEVICE
+    )[0]
+    assert (output == 0).all() if far == -1e19 else output.isnan().all()
+
+
+@runs_kernels
+def test_kernels_check_themselves_and_give_way_if_wrong(monkeypatch):
+    from foveal.ops.dcn import on_triton
+
+    device, forward = torch.device(DEVICE), on_triton.forward
+    monkeypatch.setattr(backends, "_verdicts", {})
+    with torch.inference_mode():
+        assert backends.triton_is_sound("dcnv3", device, torch.float32)
+    monkeypatch.setattr(on_triton, "forward", lambda *arguments: forward(*arguments).flip(1))
+    with pytest.warns(UserWarning, match="results differ"):
+        assert not backends.triton_is_sound("dcnv3", device, torch.float16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("operator", ["selective_scan", "dcnv3"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_gpu_passes_the_self_check(operator, dtype):
+    assert backends.triton_is_sound(operator, torch.device("cuda", 0), dtype)
+
+
+def test_a_kernel_that_cannot_run_is_given_up_with_a_warning(monkeypatch):
+    monkeypatch.setattr(backends, "_verdicts", {})
+    with pytest.warns(UserWarning, match="Triton form of selective_scan is not used"):
+        assert not backends.triton_is_sound("selective_scan", torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "dtype"), [(80, "fp32"), (80, "fp16"), (90, "bf16")])
+@pytest.mark.parametrize("operator", ["scan", "dcn"])
+def test_compiles_for_ampere_and_hopper(operator, capability, dtype):
+    from triton.backends.compiler import GPUTarget
+
+    from foveal.ops.dcn import on_triton as dcn
+    from foveal.ops.scan import on_triton as scan
+
+    module = {"scan": scan, "dcn": dcn}[operator]
+    window = Window(3, 3, 1, 1, 1, 1, 1, 1, 4, 0)
+    constants = (
+        scan.constants(16, True, capability == 90) if module is scan else dcn.constants(window, 16)
+    )
+    types = dict.fromkeys(["kept", "dA", "dB", "dC", "dD", "dbias", "unit"], "*fp32")
+    types |= dict.fromkeys(
+        ["length", "channels", "states", "items", "height", "width", "rows", "columns"], "i32"
+    )
+    types |= {"scale": "fp32", "dvalue": "*i64" if capability == 90 else "*fp32"}
+    types |= dict.fromkeys(constants, "constexpr")
+    for kernel in (module.forward_kernel, module.backward_kernel):
+        signature = {name: types.get(name, f"*{dtype}") for name in kernel.arg_names}
+        source = triton.compiler.ASTSource(kernel, signature, constants)
+        assert triton.compile(source, GPUTarget("cuda", capability, 32)).asm["cubin"]
