@@ -3,9 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from foveal.models.timm_entries import register_with_timm
 from foveal.version import __version__
 
 if TYPE_CHECKING:
+    from foveal import ops
     from foveal.data.images import read_image
     from foveal.errors import InputError, RunError
     from foveal.models.create import create_model
@@ -25,6 +27,7 @@ __all__ = [
     "__version__",
     "create_model",
     "load",
+    "ops",
     "read_image",
     "train",
 ]
@@ -44,7 +47,12 @@ _HOMES = {
 }
 
 
+register_with_timm()
+
+
 def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module("foveal.ops")
     if name not in _HOMES:
         raise AttributeError(f"module 'foveal' has no attribute {name!r}")
     return getattr(import_module(f"foveal.{_HOMES[name]}"), name)

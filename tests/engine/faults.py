@@ -23,7 +23,7 @@ class Net(nn.Module):
             *(
                 nn.Sequential(
                     nn.Conv2d(width, 7, 3, bias=not norm),
-                    nn.BatchNorm2d(7) if norm else nn.Identity(),
+                    nn.BatchNorm2d(7) if norm else nn.GroupNorm(1, 7),
                     nn.Tanh(),
                 )
                 for width in (3, 7)

@@ -75,14 +75,15 @@ def test_a_bad_step_leaves_no_trace_and_names_its_samples(optimizer, how):
 
 
 @pytest.mark.parametrize(
-    ("guard", "last_saved"), [({}, 20), ({"max_skips": 6}, 10), ({"non_finite": "stop"}, 5)]
+    ("guard", "last_step"), [({}, 25), ({"max_skips": 6}, 11), ({"non_finite": "stop"}, 6)]
 )
-def test_too_many_bad_steps_fail_the_run_and_spare_the_checkpoint(guard, last_saved):
+def test_too_many_bad_steps_fail_the_run_and_spare_the_checkpoint(guard, last_step):
     with pytest.raises(foveal.RunError, match="non-finite"):
         fit(mlp(), Spoilt(range(6, 99)), steps=99, save_every=5, guard=guard, out="run")
     assert summary_of("run")["status"] == "failed"
-    assert max(Path("run/checkpoints").iterdir()).name == f"step-{last_saved:08d}"
-    assert all(tensor.isfinite().all() for tensor in stored("run", last_saved, "model").values())
+    assert max(Path("run/checkpoints").iterdir()).name == "step-00000005"
+    assert lines_of("run", "samples")[-1]["step"] == last_step
+    assert all(tensor.isfinite().all() for tensor in stored("run", 5, "model").values())
 
 
 def test_overflows_that_the_loss_scale_absorbs_do_not_count():
@@ -177,10 +178,15 @@ def test_a_failing_logger_is_reported_once_and_ends_nothing(capsys):
     assert capsys.readouterr().err.count("the tracker is down") == 1
 
 
-def test_the_time_limit_stops_as_sigterm_does():
+def test_the_time_limit_stops_as_sigterm_does(monkeypatch):
     with pytest.raises(SystemExit) as stop:
         fit(mlp(), time_limit=1e-9, out="run")
     assert (stop.value.code, summary_of("run")["status"]) == (143, "stopped")
+    with monkeypatch.context() as patch:
+        patch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
+        with pytest.raises(SystemExit):
+            fit(mlp(), out="run")
+    assert summary_of("run")["steps"] == 1
     assert_same_run(fit(mlp(), time_limit=0, out="run"), fit(mlp()))
 
 
@@ -217,4 +223,5 @@ def test_the_first_host_of_a_slurm_node_list(nodes, host):
 def test_a_batch_script_without_srun_trains_alone(monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "8")
     monkeypatch.setenv("SLURM_PROCID", "0")
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     assert place_in_job() is None

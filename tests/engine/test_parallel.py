@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import foveal
 from foveal.engine.config import ParallelConfig
@@ -10,14 +11,17 @@ from foveal.engine.parallel import distribute
 from foveal.group import Group
 from foveal.optim.averaging import Average
 from foveal.optim.config import AverageConfig
-from tests.support import TINY, mlp
+from tests.support import TINY
 
 
 def test_sync_batchnorm_replaces_the_layers_and_needs_cuda(photos, monkeypatch):
     monkeypatch.setattr(Group, "broadcast_", lambda _, tensor: tensor)
     config = ParallelConfig(sync_batchnorm=True)
-    placed = distribute(mlp(nn.BatchNorm1d(16)), config, Group(size=2), by_hand=False)
-    assert isinstance(placed.model[1], nn.SyncBatchNorm)
+    model, images = foveal.create_model("test_efficientnet").eval(), torch.randn(2, 3, 32, 32)
+    before = model(images)
+    placed = distribute(model, config, Group(size=2), by_hand=False)
+    assert isinstance(placed.model.bn1, nn.SyncBatchNorm)
+    torch.testing.assert_close(placed.model(images), before)
     with pytest.raises(foveal.InputError, match="needs CUDA"):
         foveal.train(
             **TINY, data=photos, devices=2, parallel={"sync_batchnorm": True}, dry_run=True
@@ -26,13 +30,25 @@ def test_sync_batchnorm_replaces_the_layers_and_needs_cuda(photos, monkeypatch):
 
 @pytest.mark.parametrize("on_cpu", [False, True])
 def test_on_cpu_holds_the_average_away_from_the_device(on_cpu):
-    moves = []
+    live = []
 
     class OnDevice(torch.Tensor):
-        def cpu(self):
-            moves.append(self.shape)
-            return self.as_subclass(torch.Tensor)
+        """Refuses to be mixed with host tensors, except by copying."""
 
-    weights = [torch.ones(3).as_subclass(OnDevice)]
-    Average(lambda: weights, AverageConfig(decay=0.5, on_cpu=on_cpu))
-    assert moves == [(3,)] * on_cpu
+        def cpu(self):
+            return self.as_subclass(torch.Tensor).clone()
+
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            tensors = [t for t in tree_leaves(args) if isinstance(t, torch.Tensor)]
+            assert func.__name__ == "copy_" or all(isinstance(t, cls) for t in tensors)
+            return super().__torch_function__(func, types, args, kwargs)
+
+    live.append(torch.ones(3).as_subclass(OnDevice))
+    average = Average(lambda: live, AverageConfig(decay=0.5, warmup=False, on_cpu=on_cpu))
+    live[0] += 2
+    average.update_if(torch.tensor(True).as_subclass(OnDevice), 0)
+    assert isinstance(average._held[0], OnDevice) != on_cpu
+    with average.applied():
+        assert live[0].tolist() == [2, 2, 2]
+    assert live[0].tolist() == [3, 3, 3]

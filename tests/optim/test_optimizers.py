@@ -134,7 +134,7 @@ def test_amsgrad_betas_and_eps_are_torchs(name, peer):
     settings = {"lr": 0.1, "betas": (0.5, 0.6), "eps": 1e-3, "amsgrad": True, "weight_decay": 0.1}
     ours, theirs = mlp(), mlp()
     train_by_hand(
-        ours, build_optimizer(ours, OptimConfig(optimizer=name, decay_all=True, **settings))
+        ours, build_optimizer(ours, OptimConfig(optimizer=name, decay_all=True, **settings), 0.1)
     )
     train_by_hand(theirs, peer(theirs.parameters(), **settings))
     assert_same_weights(ours.state_dict(), theirs.state_dict(), 1e-6)
@@ -144,7 +144,7 @@ def test_amsgrad_betas_and_eps_are_torchs(name, peer):
 def test_lars_adapts_matrices_and_only_them(decay):
     ours, plain = mlp(), mlp()
     train_by_hand(
-        ours, build_optimizer(ours, OptimConfig(optimizer="lars", lr=2, weight_decay=decay)), 1
+        ours, build_optimizer(ours, OptimConfig(optimizer="lars", weight_decay=decay), 2), 1
     )
     train_by_hand(plain, torch.optim.SGD(plain.parameters(), lr=0), 1)
     for after, before in zip(ours.parameters(), plain.parameters(), strict=True):
@@ -163,7 +163,7 @@ def test_muon_stays_in_fp32_on_the_cpu():
             return result
 
     ours, theirs, seen = mlp(), mlp(), set()
-    optimizer = build_optimizer(ours, OptimConfig(optimizer="muon", lr=0.02, weight_decay=0))
+    optimizer = build_optimizer(ours, OptimConfig(optimizer="muon", weight_decay=0), 0.02)
     with Dtypes():
         train_by_hand(ours, optimizer)
     train_by_hand(theirs, timm.optim.Muon(theirs.parameters(), lr=0.02))
@@ -252,3 +252,15 @@ def test_the_better_of_raw_and_averaged_weights_becomes_best(lr, decay, winner):
         min(line["val_loss"], line["val_ema_loss"])
     )
     assert_same_weights(weights_of(run, "last"), dict(model.state_dict()))
+
+
+def test_an_optimizer_is_told_the_scaled_peak():
+    scaled, direct = mlp(), mlp()
+    fit(scaled, optimizer="adamc", lr=0.005, lr_batch=4)
+    fit(direct, optimizer="adamc", lr=0.01)
+    assert_same_weights(scaled.state_dict(), direct.state_dict())
+
+
+@pytest.mark.parametrize(("name", "expected"), [("sgdw", False), ("nesterov", True)])
+def test_nesterov_is_on_only_where_asked_for(name, expected):
+    assert build_optimizer(mlp(), OptimConfig(optimizer=name), 0.1).defaults["nesterov"] == expected

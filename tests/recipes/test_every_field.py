@@ -4,6 +4,8 @@ Most are shown here, by a run that comes out differently when that field alone c
 others name the test that shows their effect.
 """
 
+import re
+
 import pytest
 import torch
 
@@ -88,7 +90,7 @@ CHANGES = {
     "mix.cutmix": (1, {}),
     "mix.cutmix_sides": ([0.2, 0.8], {}),
     "mix.chance": (0.01, MIXING),
-    "mix.cutmix_chance": (1, MIXING | {"mix.cutmix_chance": 0}),
+    "mix.cutmix_chance": (0.99, MIXING | {"mix.cutmix_chance": 0.01}),
     "mix.mode": ("element", MIXING),
     "mix.until": (0.5, MIXING),
     "distill.teacher": ("teacher", {}),
@@ -124,6 +126,8 @@ SHOWN_BY = {
     "parallel.sync_batchnorm": "test_sync_batchnorm_replaces_the_layers_and_needs_cuda",
     "parallel.unused_parameters": "test_ddp_copes_with_parameters_that_come_and_go",
     "parallel.timeout": "test_a_silent_peer_is_given_up_on",
+    "head_rows": "test_fine_tuning_keeps_the_rows_of_known_classes",
+    "offset_multiplier": "test_internimages_layer_decay_and_offset_multiplier",
     "attention_only": "test_only_the_chosen_parameters_move",
     "ema.on_cpu": "test_on_cpu_holds_the_average_away_from_the_device",
     "channels_last": "test_channels_last_sets_the_memory_format",
@@ -143,7 +147,8 @@ def test_every_field_has_a_test():
 def test_the_named_test_sets_the_field(field, test):
     suite = "".join(path.read_text() for path in (REPOSITORY / "tests").rglob("test_*.py"))
     (source,) = (block for block in suite.split("\n\n\n") if f"def {test}(" in block)
-    assert field.rpartition(".")[2] in source.replace("-", "_")
+    name = field.rpartition(".")[2].replace("_", "[-_]")
+    assert re.search(rf"""(["., (]|--){name}["=]""", source)
 
 
 def outcome(fields):

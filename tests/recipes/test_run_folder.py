@@ -111,3 +111,11 @@ def test_a_recipe_object_trains_and_names_a_misspelt_field(photos):
     assert foveal.train(foveal.Recipe(**TINY, data=photos, epochs=9), steps=2).steps == 2
     with pytest.raises(foveal.InputError, match=r"Did you mean 'augment\.flip'"):
         foveal.Recipe(augment={"flips": 0})
+
+
+def test_a_run_that_failed_at_once_keeps_its_recipe_unless_given_another(photos, cli):
+    with pytest.raises(foveal.RunError):
+        foveal.train(**TINY, data=photos, steps=1, lr=1e300, out="run")
+    assert (cli("resume", "run").status, cli("train", "--out", "run").status) == (1, 1)
+    assert cli("resume", "run", "--lr", 0.1).status == 0
+    assert foveal.load("run").classes == ("blue", "green", "red")

@@ -92,3 +92,14 @@ def test_throughput_needs_no_data(cli):
     figures = json.loads(done.out)
     assert (figures["image_size"], figures["batch_size"]) == (8, 2)
     assert min(figures["inference_images_per_second"], figures["training_images_per_second"]) > 0
+
+
+def test_rows_pick_the_classes_of_nameless_weights_whatever_the_folders_are_called(tmp_path):
+    torch.save(foveal.create_model("small_cnn").state_dict(), "weights.pth")
+    model = foveal.load("small_cnn", weights="weights.pth", image_size=8)
+    Path("rows.txt").write_text("2\n7\n1\n")
+    folders = [
+        write_class_folders(tmp_path / names, dict.fromkeys(names, 2)) for names in ("abc", "012")
+    ]
+    letters, numbers = (model.evaluate(folder, classes="rows.txt") for folder in folders)
+    assert (numbers, numbers["count"]) == (letters, 6)

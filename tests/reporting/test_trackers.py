@@ -1,5 +1,6 @@
 import json
 import shutil
+import struct
 from pathlib import Path
 
 import pytest
@@ -23,11 +24,23 @@ def test_tensorboard_reads_back_each_step_once(axis, per_step):
         assert [(event.step, event.value) for event in events.Scalars(key)] == logged
 
 
+def records_in(path):
+    """W&B's log has LevelDB's framing: pieces with a 7-byte header, in blocks of 32 KiB."""
+    content, at, record = path.read_bytes(), 7, b""
+    while at + 7 <= len(content):
+        if -at % 2**15 < 7:
+            at += -at % 2**15
+        _checksum, length, kind = struct.unpack_from("<IHB", content, at)
+        record, at = record + content[at + 7 : at + 7 + length], at + 7 + length
+        if kind in (1, 4):  # A whole record, or the last piece of one.
+            yield record
+            record = b""
+
+
 @pytest.mark.slow
 def test_wandb_reads_back_what_was_logged(monkeypatch, tmp_path):
     import wandb
     from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
 
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
@@ -36,9 +49,8 @@ def test_wandb_reads_back_what_was_logged(monkeypatch, tmp_path):
     fit(mlp(), val=points(4), log_every=4, out="run", track={"wandb": "trial"})
     wandb.teardown()
 
-    store, rows = DataStore(), []
-    store.open_for_scan(str(next(Path("run/wandb").glob("offline-run-*/*.wandb"))))
-    while (data := store.scan_data()) is not None:
+    rows = []
+    for data in records_in(next(Path("run/wandb").glob("offline-run-*/*.wandb"))):
         items = Record.FromString(data).history.item
         rows.append({item.key or item.nested_key[0]: json.loads(item.value_json) for item in items})
     for key in ("loss", "val_loss"):

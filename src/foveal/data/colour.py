@@ -49,8 +49,10 @@ def _timm_policy(augment: AugmentConfig, preprocessing: Preprocessing) -> Transf
     family, *options = augment.policy.split("-")
     build = rand_augment_transform if family == "rand" else auto_augment_transform
     try:
-        # timm passes over an option that has no number.
-        if not all(re.fullmatch(r"t\w+|[a-z]+\d[\d.]*", option) for option in options):
+        # timm passes over an option that it does not know.
+        if not all(
+            re.fullmatch(r"t(weights|3a|3aw)|(?!n0)[a-z]+\d[\d.]*", option) for option in options
+        ):
             raise ValueError(augment.policy)
         transform: Transform = build(augment.policy, hints)
     except (AssertionError, ValueError) as error:

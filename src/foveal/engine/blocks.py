@@ -13,7 +13,7 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList)
 
 
 def find_blocks(module: nn.Module) -> list[nn.Module]:
-    """The innermost members of a Sequential or ModuleList that have layers of their own."""
+    """The innermost members of a Sequential or ModuleList that have several layers."""
     blocks: list[nn.Module] = []
     for child in module.children():
         inner = find_blocks(child)
@@ -43,7 +43,10 @@ def checkpoint_activations(model: nn.Module) -> None:
 
 def _is_composite(module: nn.Module) -> bool:
     callable_whole = not isinstance(module, nn.ModuleList | nn.ModuleDict)
-    return callable_whole and any(True for child in module.children() for _ in child.parameters())
+    return (
+        callable_whole
+        and sum(any(True for _ in child.parameters()) for child in module.children()) > 1
+    )
 
 
 def _contexts(block: nn.Module) -> tuple[AbstractContextManager[Any], ...]:

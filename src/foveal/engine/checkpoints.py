@@ -1,5 +1,6 @@
 """Checkpoints on disk: written in the background, committed by rename, verified before use."""
 
+import errno
 import hashlib
 import json
 import logging
@@ -125,6 +126,10 @@ def _find_damage(path: Path) -> str | None:
                 return f"{name} does not match its checksum"
     except FileNotFoundError as error:
         return f"{Path(error.filename).name} is missing"
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        return "the disk cannot read it"
     except UnicodeDecodeError:
         return f"{_CHECKSUMS} is garbled"
     return None

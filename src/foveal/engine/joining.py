@@ -89,8 +89,13 @@ def joined(place: Place, device_name: str | None, timeout: float) -> Iterator[Gr
                 timeout=patience,
             )
         yield group
-    except RuntimeError as error:
-        raise as_peer_lost(error) or error from None
+    except Exception as error:
+        if ours and device.type == "cuda" and dist.is_initialized():
+            # NCCL's orderly shutdown would wait for peers that are waiting for us.
+            dist.distributed_c10d._abort_process_group()
+        if lost := as_peer_lost(error):
+            raise lost from error
+        raise
     finally:
         if ours and dist.is_initialized():
             # DDP must let go of the group first, or its threads can abort the exiting process.
@@ -134,10 +139,9 @@ def as_peer_lost(error: BaseException) -> PeerLost | None:
 
 def _place_in_slurm() -> Place | None:
     env = os.environ
-    # A batch script has SLURM_NTASKS too, although it runs alone until it calls srun.
-    launched = "SLURM_STEP_NUM_TASKS" in env or "MASTER_ADDR" in env
-    size = int(env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS") or 1)
-    if not launched or size == 1 or "SLURM_PROCID" not in env:
+    # Only srun sets this. A batch script has SLURM_NTASKS too, although it runs alone.
+    size = int(env.get("SLURM_STEP_NUM_TASKS", 1))
+    if size == 1:
         return None
     nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST", "localhost")
     host = env.get("MASTER_ADDR") or first_host(nodes)

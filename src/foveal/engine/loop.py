@@ -5,7 +5,7 @@ import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,6 +61,9 @@ class Stop(NamedTuple):
     signal_number: int | None = None
 
 
+OUT_OF_TIME = Stop("the time limit", signal.SIGTERM)
+
+
 class _Notes(NamedTuple):
     """What one process knows and all must act on together."""
 
@@ -94,7 +97,9 @@ class Loop:
             checkpoint_activations(job.model)
         freeze(job.model.train(config.train_mode), optim)
         self.placed = distribute(job.model, config.parallel, group, optim.optimizer == SECOND_ORDER)
-        self.stepper = Stepper(self.placed, job.task, optim, settled(config.precision))
+        self.stepper = Stepper(
+            self.placed, job.task, optim, job.schedule.peak, settled(config.precision)
+        )
         self.feed = Feed(
             job.source,
             job.stream,
@@ -189,11 +194,17 @@ class Loop:
         if eval_due and self.job.evaluator is not None:
             self._evaluate(self.job.evaluator)
         clock_says_save = self._confer()
-        if save_due or clock_says_save:
+        # Weights that give nothing but bad steps must not push out the last good checkpoint.
+        if (save_due or clock_says_save) and not self.guard.skips_in_a_row:
             self.keeper.save(step, self._parts)
 
     def _evaluate(self, evaluator: Evaluator) -> None:
         started, step = time.perf_counter(), self.progress.step
+        if self.placed.is_sharded:
+            # Shards cannot retry in smaller pieces, so they take no more than training has proved.
+            evaluator = replace(
+                evaluator, batch_size=min(evaluator.batch_size, self.feed.micro_batch)
+            )
         scores, line = {}, {"step": step, "epoch": self._epoch(step)}
         for name, applied in self._weights().items():
             with applied():
@@ -238,7 +249,7 @@ class Loop:
         if self._signalled:
             return self._signalled
         if 0 < 60 * self.config.time_limit <= time.monotonic() - self._started:
-            return Stop("the time limit", signal.SIGTERM)
+            return OUT_OF_TIME
         return Stop("a hook") if self.progress.stop_requested else None
 
     def _on_signal(self, number: int) -> None:

@@ -25,11 +25,14 @@ def distribute(model: nn.Module, config: ParallelConfig, group: Group, by_hand: 
     if group.size == 1:
         return Whole(model.to(group.device), group)
     for tensor in model.state_dict().values():
-        tensor.copy_(group.broadcast_(tensor.contiguous()))
+        tensor.copy_(group.broadcast_(tensor.to(group.device).contiguous()))
     if by_hand:
         return Whole(model.to(group.device), group)
     if config.sync_batchnorm:
-        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        # torch's converter would drop the activation that timm's norm layers carry.
+        from timm.layers import convert_sync_batchnorm
+
+        model = convert_sync_batchnorm(model).train(model.training)
     if config.strategy == "fsdp":
         return Sharded(model, config, group)
     return Replicated(model.to(group.device), config, group)
@@ -89,8 +92,9 @@ class Replicated(Whole):
             find_unused_parameters=unused_parameters or self._config.unused_parameters,
         )
         if self._config.exchange != "fp32":
-            hook = getattr(default_hooks, f"{self._config.exchange}_compress_hook")
-            self._ddp.register_comm_hook(None, hook)
+            compress = getattr(default_hooks, f"{self._config.exchange}_compress_hook")
+            # Under its own name, torch refuses the bf16 hook on any build without NCCL.
+            self._ddp.register_comm_hook(None, lambda state, bucket: compress(state, bucket))
         self._ddp.register_forward_hook(self._after_forward)
 
     @contextmanager

@@ -31,14 +31,14 @@ class MicroBatch(NamedTuple):
 
 class Stepper:
     def __init__(
-        self, placed: Whole, task: Task, config: OptimConfig, precision: Precision
+        self, placed: Whole, task: Task, config: OptimConfig, peak_rate: float, precision: Precision
     ) -> None:
         self.placed = placed
         self.task = task
         self.precision = precision
         self.clip = config.clip
         self.group = placed.group
-        self.optimizer = build_optimizer(placed.model, config, placed.is_sharded)
+        self.optimizer = build_optimizer(placed.model, config, peak_rate, placed.is_sharded)
         self.gradients = (
             SecondOrder(self.optimizer, self.group)
             if isinstance(self.optimizer, AdaHessian)

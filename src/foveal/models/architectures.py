@@ -5,6 +5,7 @@ import inspect
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,7 @@ from torch import nn
 from foveal.data.config import Preprocessing
 from foveal.errors import InputError, first_line, suggestion
 from foveal.models.hub import reaching_hub
-from foveal.models.small_cnn import SmallCNN
-
-_OURS: dict[str, Callable[..., nn.Module]] = {"small_cnn": SmallCNN}
+from foveal.models.variants import VARIANTS
 
 # Arguments of timm.create_model that would have a stored config read other files.
 _LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "cache_dir")
@@ -23,6 +22,8 @@ _LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "cache_dir")
 
 class Architecture(ABC):
     has_pretrained = False
+    weights_location: str | None = None
+    """Where its published weights are, unless `build` fetches them itself."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -73,13 +74,28 @@ class _Factory(Architecture):
         return model
 
 
+class _Ours(_Factory):
+    def __init__(self, name: str) -> None:
+        self._variant = VARIANTS[name]
+        super().__init__(name, partial(self._variant.model_class(), **self._variant.options))
+        self.weights_location = self._variant.weights
+        self.has_pretrained = self.weights_location is not None
+
+    def preprocessing(self) -> Preprocessing | None:
+        size, ratio = self._variant.image_size, self._variant.crop_ratio
+        return None if size is None else Preprocessing(image_size=size, crop_ratio=ratio)
+
+    def pretrained_classes(self) -> dict[str, str]:
+        return _imagenet_classes("imagenet-1k") if self.has_pretrained else {}
+
+
 class _Timm(Architecture):
     def __init__(self, name: str) -> None:
         import timm
 
         super().__init__(name)
         if not timm.is_model(name) or ":" in name:
-            known = [*_OURS, *timm.list_models()]
+            known = [*VARIANTS, *timm.list_models()]
             raise InputError(
                 f"There is no model '{name}'.{suggestion(name, known)} Give one of foveal's, any "
                 "timm name, or package.module:factory."
@@ -113,13 +129,10 @@ class _Timm(Architecture):
         return {"img_size": image_size} if tied else {}
 
     def pretrained_classes(self) -> dict[str, str]:
-        from timm.data import ImageNetInfo, infer_imagenet_subset
+        from timm.data import infer_imagenet_subset
 
         subset = self._published and infer_imagenet_subset(self._published.to_dict())
-        if not subset:
-            return {}
-        info = ImageNetInfo(subset)
-        return {name: info.label_name_to_description(name) for name in info.label_names()}
+        return _imagenet_classes(subset) if subset else {}
 
     def _build(self, options: dict[str, Any], pretrained: bool) -> nn.Module:
         import timm
@@ -132,14 +145,21 @@ class _Timm(Architecture):
             return timm.create_model(self.name, pretrained=True, **options)
 
 
+def _imagenet_classes(subset: str) -> dict[str, str]:
+    from timm.data import ImageNetInfo
+
+    info = ImageNetInfo(subset)
+    return {name: info.label_name_to_description(name) for name in info.label_names()}
+
+
 def is_users_own(name: str) -> bool:
     return ":" in name and not name.startswith(("hf:", "hf-hub:", "local-dir:"))
 
 
 def find_architecture(name: str) -> Architecture:
     """This imports the code that a user's own name points to, so never pass it a stored one."""
-    if name in _OURS:
-        return _Factory(name, _OURS[name])
+    if name in VARIANTS:
+        return _Ours(name)
     if is_users_own(name):
         return _Factory(name, _import_factory(name))
     return _Timm(name)

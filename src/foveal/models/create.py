@@ -3,11 +3,12 @@
 import os
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from foveal.models.architectures import find_architecture
+from foveal.models.recognise import recognise
 from foveal.models.weight_files import find_weights, read_tensors
-from foveal.models.weights import load_weights
+from foveal.models.weights import Head, Misfit, load_weights
 
 
 def create_model(
@@ -26,11 +27,28 @@ def create_model(
     """
     options = overrides if num_classes is None else {**overrides, "num_classes": num_classes}
     architecture = find_architecture(name)
-    if weights in (None, "none", "pretrained"):
-        return architecture.build(options, pretrained=weights == "pretrained")
-    path, card = find_weights(str(weights))
+    if weights in (None, "none"):
+        return architecture.build(options)
+    if weights == "pretrained" and architecture.weights_location is None:
+        return architecture.build(options, pretrained=True)
+    location = architecture.weights_location if weights == "pretrained" else weights
+    path, card = find_weights(str(location))
     if card is not None and card.architecture == name:
         options = {**card.model_args, "num_classes": len(card.classes), **options}
     model = architecture.build(options)
-    load_weights(model, read_tensors(path), str(weights))
+    load_into(model, name, read_tensors(path), str(location))
     return model
+
+
+def load_into(
+    model: nn.Module, name: str, stored: dict[str, Tensor], origin: str, head: Head = "if it fits"
+) -> None:
+    """`load_weights`, with a refusal that names the variant that the weights look like."""
+    try:
+        load_weights(model, stored, origin, head)
+    except Misfit as error:
+        variant = recognise(stored, name)
+        if variant is None:
+            raise Misfit(f"{error} Name the model that it was trained as.") from None
+        cure = "without other arguments" if variant == name else f"not '{name}'"
+        raise Misfit(f"{error} It looks like '{variant}', {cure}.") from None

@@ -25,12 +25,15 @@ def reaching_hub(wanted: str) -> Iterator[None]:
         ) from error
 
 
-def download_folder(repository: str) -> Path:
-    """A local folder with the repository's weights, and its config.json if it has one."""
+def download(location: str) -> Path:
+    """ORG/NAME/FILE as a local file, or ORG/NAME as a folder with its weights and config.json."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
-    with reaching_hub(f"'hf:{repository}'"):
+    repository, file = "/".join(location.split("/")[:2]), "/".join(location.split("/")[2:])
+    with reaching_hub(f"'hf:{location}'"):
+        if file:
+            return Path(hf_hub_download(repository, file))
         with suppress(EntryNotFoundError):
             hf_hub_download(repository, "config.json")
         *preferred, last = WEIGHT_FILES

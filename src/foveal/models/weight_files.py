@@ -15,7 +15,7 @@ from torch import Tensor
 from foveal.errors import InputError, first_line, listing, suggestion
 from foveal.model_folder import WEIGHTS, find_model_folder
 from foveal.models.card import ModelCard
-from foveal.models.hub import WEIGHT_FILES, download_folder
+from foveal.models.hub import WEIGHT_FILES, download
 
 _WRAPPERS = ("model", "state_dict", "model_state_dict", "module", "model_ema", "state_dict_ema")
 
@@ -28,7 +28,7 @@ class WeightFile(NamedTuple):
 def find_weights(weights: str) -> WeightFile:
     """`weights` is a file, a model folder, a run folder, another folder, or hf:ORG/NAME."""
     is_remote = weights.startswith("hf:")
-    path = download_folder(weights.removeprefix("hf:")) if is_remote else Path(weights).expanduser()
+    path = download(weights.removeprefix("hf:")) if is_remote else Path(weights).expanduser()
     if path.is_file():
         in_model_folder = path.name == WEIGHTS and find_model_folder(path.parent) == path.parent
         return WeightFile(path, ModelCard.read(path.parent) if in_model_folder else None)
@@ -41,6 +41,9 @@ def find_weights(weights: str) -> WeightFile:
     for name in WEIGHT_FILES:
         if (file := (folder or path) / name).is_file():
             return WeightFile(file, ModelCard.read(folder) if folder else None)
+    others = [file for file in path.iterdir() if file.suffix in (".pth", ".pt", ".safetensors")]
+    if folder is None and len(others) == 1:
+        return WeightFile(others[0], None)
     raise InputError(f"{folder or path} holds no {WEIGHT_FILES[0]}. Name the weights file itself.")
 
 

@@ -6,16 +6,22 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from foveal.errors import InputError, listing
 from foveal.heads import head_keys
+from foveal.models.layers import resize_grid
 
 log = logging.getLogger(__name__)
 
 Head = Literal["required", "if it fits", "fresh"]
 
-_PREFIXES = ("module.", "_orig_mod.", "model.")
+# Buffers that some versions of a model store and others compute.
+_DERIVED = ("mask", "index", "_idxs", "coords_table", "position_ids", "num_batches_tracked")
+PREFIXES = ("module.", "_orig_mod.", "model.")
+
+
+class Misfit(InputError):
+    """The weights are of another model."""
 
 
 def load_weights(
@@ -23,7 +29,8 @@ def load_weights(
 ) -> None:
     """Only the head may be left fresh, and only a position table may be resized."""
     wanted = model.state_dict()
-    stored = _without_prefixes(stored, wanted)
+    stored = without_prefixes(stored, wanted)
+    stored = getattr(model, "adapt_weights", dict)(stored)
     own_head = head_keys(model)
     fits = all(key in stored and stored[key].shape == wanted[key].shape for key in own_head)
     if head == "fresh" or (head == "if it fits" and not fits):
@@ -45,29 +52,48 @@ def load_weights(
     parts = {key.partition(".")[0] for key in wanted.keys() - own_head}
     known = wanted.keys() | dict(model.named_buffers()).keys()
     extra = [key for key in stored if key not in known]
-    deeper = [key for key in extra if key.partition(".")[0] in parts and key.endswith("weight")]
+    deeper = [key for key in extra if key.partition(".")[0] in parts and not key.endswith(_DERIVED)]
     if missing or misshapen or deeper:
         findings = {"Missing": missing, "Of another shape": misshapen, "Left over": deeper}
         details = " ".join(
             f"{kind}: {listing(keys, 3)}." for kind, keys in findings.items() if keys
         )
-        raise InputError(
-            f"{origin} does not fit this model. {details} Name the model that it was trained as."
-        )
+        raise Misfit(f"{origin} does not fit this model. {details}")
     if extra:
         log.info(f"The model has no use for these tensors of {origin}: {listing(extra, 3)}.")
     model.load_state_dict({key: stored[key] for key in wanted})
 
 
+def with_head_rows(
+    model: nn.Module, stored: dict[str, Tensor], rows: list[int]
+) -> dict[str, Tensor]:
+    """With the head cut down to these rows. A row of -1 keeps the model's fresh one."""
+    wanted = model.state_dict()
+    stored = without_prefixes(stored, wanted)
+    for key in head_keys(model):
+        if key in stored and stored[key].shape[1:] == wanted[key].shape[1:]:
+            if max(rows) >= len(stored[key]):
+                raise InputError(
+                    f"The stored head has {len(stored[key])} rows, so no row {max(rows)}."
+                )
+            stored[key] = torch.stack(
+                [
+                    stored[key][row] if row >= 0 else fresh
+                    for row, fresh in zip(rows, wanted[key], strict=False)
+                ]
+            )
+    return stored
+
+
 def stored_class_count(model: nn.Module, stored: dict[str, Tensor]) -> int | None:
     """How many classes the stored head has, if `model` is of the same architecture."""
-    stored = _without_prefixes(stored, model.state_dict())
+    stored = without_prefixes(stored, model.state_dict())
     return next((len(stored[key]) for key in reversed(head_keys(model)) if key in stored), None)
 
 
-def _without_prefixes(stored: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, Tensor]:
+def without_prefixes(stored: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, Tensor]:
     def strip(key: str) -> str:
-        while key not in wanted and key.startswith(_PREFIXES):
+        while key not in wanted and key.startswith(PREFIXES):
             key = key.partition(".")[2]
         return key
 
@@ -83,6 +109,6 @@ def _resized_table(table: Tensor, wanted: Tensor, origin: str) -> Tensor:
     if tokens != wanted.shape[1] - new**2:
         return table
     log.info(f"The position table of {origin} is resized from {old} to {new} patches a side.")
-    grid = table[:, tokens:].float().unflatten(1, (old, old)).permute(0, 3, 1, 2)
-    grid = functional.interpolate(grid, (new, new), mode="bicubic", antialias=True)
-    return torch.cat([table[:, :tokens].float(), grid.flatten(2).mT], dim=1)
+    return torch.cat(
+        [table[:, :tokens], resize_grid(table[:, tokens:], (new, new), antialias=True)], 1
+    )

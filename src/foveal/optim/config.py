@@ -113,6 +113,9 @@ class OptimConfig(Settings):
     lr_multipliers: dict[str, PositiveFloat] = {}  # noqa: RUF012
     """A factor on the rate for each pattern. The factors of all matching patterns apply."""
 
+    offset_multiplier: PositiveFloat = 1.0
+    """A factor on the rate of InternImage's offset layers and centre gates."""
+
     freeze: tuple[str, ...] = ()
     """Patterns of parameters not to train."""
 

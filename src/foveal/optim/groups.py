@@ -12,6 +12,7 @@ from foveal.optim.config import OptimConfig
 
 # In Vim the mixer does the work of attention.
 _ATTENTION = [f"{above}{name}" for above in ("", "*.") for name in ("attn", "attention", "mixer")]
+_OFFSETS = ("*.dcn.offset", "*.dcn.center_feature_scale_proj_*")
 
 
 def freeze(model: nn.Module, config: OptimConfig) -> None:
@@ -45,6 +46,12 @@ def parameter_groups(model: nn.Module, config: OptimConfig) -> list[dict[str, An
     for pattern, factor in sorted(config.lr_multipliers.items()):
         for name in _select(trained, [pattern], "lr_multipliers"):
             scales[name] *= factor
+
+    if config.offset_multiplier != 1:
+        offsets = [name for name in trained if any(_matches(name, p) for p in _OFFSETS)]
+        if not offsets:
+            raise InputError("offset_multiplier has no effect: the model has no deformable layers.")
+        scales |= {name: scales[name] * config.offset_multiplier for name in offsets}
 
     members: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, weight in trained.items():
@@ -90,6 +97,8 @@ def _layer_scales(model: Any, decay: float) -> dict[str, float]:
 
 def _layer_numbers(model: Any) -> dict[str, int]:
     """The model's own idea of its layers if it has one, as timm's do; else its modules in order."""
+    if hasattr(model, "layer_number"):
+        return {name: model.layer_number(name) for name, _ in model.named_parameters()}
     if hasattr(model, "group_matcher"):
         from timm.models import group_parameters
 

@@ -24,12 +24,14 @@ FUSED: dict[str, Any] = {
 SECOND_ORDER = "adahessian"
 
 
-def build_optimizer(model: nn.Module, config: OptimConfig, is_sharded: bool = False) -> Optimizer:
+def build_optimizer(
+    model: nn.Module, config: OptimConfig, peak_rate: float, is_sharded: bool = False
+) -> Optimizer:
     name, groups = settled(config.optimizer), parameter_groups(model, config)
     factory = _factory(name, is_sharded)
     options = _options(name, factory, config)
     try:
-        optimizer: Optimizer = factory(groups, lr=config.lr, **options)
+        optimizer: Optimizer = factory(groups, lr=peak_rate, **options)
     except ValueError as error:
         raise InputError(f"The optimizer '{name}' refuses its settings: {error}.") from error
     _mend(name, optimizer)
@@ -79,8 +81,13 @@ def _options(name: str, factory: Any, config: OptimConfig) -> dict[str, Any]:
     options = config.model_dump(include=tunable, exclude_defaults=True)
     if unknown := sorted(options.keys() - takes.keys()):
         raise InputError(f"{unknown[0]} has no effect with the optimizer '{name}'.")
-    if "betas" in options and len(options["betas"]) != len(takes["betas"].default):
-        raise InputError(f"The optimizer '{name}' takes {len(takes['betas'].default)} betas.")
+    if "betas" in options and len(options["betas"]) != (
+        count := len(takes["betas"].default or (0, 0))
+    ):
+        raise InputError(f"The optimizer '{name}' takes {count} betas.")
+    if "nesterov" in takes and not name.startswith("n"):
+        # timm turns it on unasked for some whose names don't say so.
+        options["nesterov"] = config.nesterov
     if "momentum" in takes and takes["momentum"].default == 0:
         options.setdefault("momentum", 0.9)
     return options

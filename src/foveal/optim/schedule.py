@@ -29,6 +29,11 @@ class Schedule:
             if (rate := getattr(self.config, name)) > self.peak:
                 raise InputError(f"schedule.{name} is {rate}, above the peak rate of {self.peak}.")
 
+        first_drop = self.config.step_epochs * self.steps_per_epoch
+        if self.config.shape == "step" and first_drop >= self.steps - self.warmup * (
+            not self.config.from_start
+        ):
+            log.warning("The run ends before its rate first drops. Lower schedule.step_epochs.")
         if self.warmup > self.steps:
             log.warning(f"The run ends during its warm-up of {self.warmup} steps.")
 

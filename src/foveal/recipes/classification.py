@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from pathlib import Path
 
 from torch import nn
 
@@ -16,9 +17,11 @@ from foveal.errors import InputError
 from foveal.group import Group
 from foveal.keys import derive, seed_generators
 from foveal.models.card import ModelCard
+from foveal.models.create import load_into
 from foveal.models.weight_files import read_tensors
-from foveal.models.weights import load_weights
+from foveal.models.weights import Head, with_head_rows
 from foveal.recipes.choices import Workload, choose_run, schedule_of
+from foveal.recipes.class_subset import read_rows
 from foveal.recipes.conduct import Assembly, Start
 from foveal.recipes.fields import Fields, fill, to_fields
 from foveal.recipes.labelled_data import LabelledData, typical_side
@@ -51,6 +54,8 @@ def assemble_classification(
     weights = "none" if start.has_checkpoint else recipe.weights
     choice = ModelChoice.of(recipe.model, weights, "small_cnn" if is_small else "resnet18.a1_in1k")
     recipe = _choose_images(_choose_model(recipe, choice), choice, side)
+    if recipe.head_rows and not (start.has_checkpoint or choice.file):
+        raise InputError("head_rows has no effect unless weights names a file or a folder.")
     card = _card(recipe, choice, train.classes)
     model = _build_model(recipe, choice, card)
 
@@ -141,11 +146,14 @@ def _build_model(recipe: Recipe, choice: ModelChoice, card: ModelCard) -> nn.Mod
     # A dry run downloads nothing, but still hears of weights that don't exist.
     can_skip = recipe.dry_run and choice.architecture.has_pretrained
     options = {**card.model_args, "num_classes": len(card.classes)}
+    choice = choice if can_skip else choice.fetched()
     model = choice.architecture.build(options, choice.weights == "pretrained" and not can_skip)
     if choice.file is not None:
-        same_classes = choice.card is None or choice.card.classes == card.classes
-        tensors = read_tensors(choice.file.path)
-        load_weights(model, tensors, choice.weights, "if it fits" if same_classes else "fresh")
+        tensors, rows = read_tensors(choice.file.path), _head_rows(recipe, choice, card.classes)
+        if rows is not None:
+            tensors = with_head_rows(model, tensors, rows)
+        head: Head = "fresh" if choice.card and rows is None else "if it fits"
+        load_into(model, card.architecture, tensors, choice.weights, head)
     outputs = count_outputs(model, card.architecture, card.preprocessing.image_size)
     if outputs != len(card.classes):
         raise InputError(
@@ -157,6 +165,14 @@ def _build_model(recipe: Recipe, choice: ModelChoice, card: ModelCard) -> nn.Mod
     if recipe.channels_last:
         use_channels_last(model)
     return model
+
+
+def _head_rows(recipe: Recipe, choice: ModelChoice, classes: tuple[str, ...]) -> list[int] | None:
+    """The stored head's row for each class, if that is known for all of them."""
+    if recipe.head_rows is not None:
+        return read_rows(Path(recipe.head_rows).expanduser(), len(classes))
+    row = {name: index for index, name in enumerate(choice.card.classes if choice.card else ())}
+    return [row[name] for name in classes] if row.keys() >= set(classes) else None
 
 
 def _workload(recipe: Recipe, model: nn.Module, source: ImageSource) -> Workload:

@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import platform
+import signal
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -14,10 +15,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from foveal.engine.checkpoints import list_checkpoints
 from foveal.engine.config import EngineConfig
 from foveal.engine.joining import as_peer_lost
-from foveal.engine.loop import Job, Loop
+from foveal.engine.loop import OUT_OF_TIME, Job, Loop
 from foveal.engine.memory import is_out_of_memory, largest_divisor
 from foveal.errors import FovealError, InputError, RunError, Stopped, first_line
-from foveal.files import write_json
+from foveal.files import read_json, write_json
 from foveal.group import Group
 from foveal.keys import sparing_generators
 from foveal.optim.config import OptimConfig
@@ -81,9 +82,10 @@ def conduct(
 ) -> Run:
     """`processes` differs from the group's size only in a dry run, which starts none."""
     with closing(RunFolder(out)) as folder, sparing_generators(group.device):
-        stored = group.on_main(folder.claim)
+        stored = group.on_main(lambda: folder.claim(given))
         if stored is None and given.get("extend"):
             raise InputError(f"There is no run to extend in {out}. Name it with --out.")
+        _stay_within_time_limit(out)
         fields = given if stored is None else _continue(kind, out, stored, given, processes)
         asked = to_settings(kind, fields)
         has_checkpoint = bool(list_checkpoints(out))
@@ -112,7 +114,7 @@ def conduct(
         trackers = build_trackers(settings.track, out, resolved, job.schedule.steps_per_epoch)
         if settings.dry_run:
             freeze(job.model, optim)
-            build_optimizer(job.model, optim)
+            build_optimizer(job.model, optim, job.schedule.peak)
             show_plan(facts, chosen)
             return Run(out, "planned", 0, {}, without_folder_fields(resolved))
 
@@ -155,6 +157,17 @@ def _continue(kind: type[Kind], out: Path, stored: Fields, given: Fields, proces
             "and with it BatchNorm's statistics and the draws of dropout and mixing."
         )
     return fields
+
+
+def _stay_within_time_limit(out: Path) -> None:
+    """torchrun takes any status but 0 for a failure, and would restart with a fresh clock."""
+    is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    if (
+        is_restart
+        and (out / SUMMARY).exists()
+        and read_json(out / SUMMARY).get("reason") == OUT_OF_TIME.reason
+    ):
+        raise Stopped(signal.SIGTERM)
 
 
 def _announce(loop: Loop, extend: bool, facts: dict[str, str], chosen: Fields) -> None:

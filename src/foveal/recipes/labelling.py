@@ -56,14 +56,17 @@ class Labeller:
         opened.module.to(group.device).eval()
 
     def score(self, samples: Samples, subset: str | None) -> dict[str, float]:
-        task, classes = self._task, self.opened.classes_for(samples.classes)
-        if subset is not None:
-            columns = choose_columns(subset, classes, samples.classes)
-            task = Classifier(
-                task.normalize, torch.tensor([*columns.values()], device=self._group.device)
+        if subset is None:
+            task, matched = (
+                self._task,
+                match_classes(samples, self.opened.classes_for(samples.classes)),
             )
-            classes = tuple(columns) or classes
-        matched = match_classes(samples, classes)
+        else:
+            columns = choose_columns(subset, self.opened, samples.classes)
+            matched = match_classes(samples, tuple(columns))
+            task = Classifier(
+                self._task.normalize, torch.tensor([*columns.values()], device=self._group.device)
+            )
         source = ImageSource(matched.images, matched.labels, self.opened.preprocessing)
         evaluator = Evaluator(
             task, source, self._batch_size, self._workers, precision=self._precision

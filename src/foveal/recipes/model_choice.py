@@ -1,6 +1,6 @@
 """What `model` and `weights` stand for together, wherever a command takes them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -52,6 +52,13 @@ class ModelChoice:
             model = _stored_architecture(file)
         architecture = find_architecture(model or fallback or "")
         return cls(architecture, weights or NAMED_WEIGHTS[not architecture.has_pretrained], file)
+
+    def fetched(self) -> Self:
+        """With foveal's published weights downloaded, to be loaded like any other file."""
+        location = self.architecture.weights_location
+        if self.weights != "pretrained" or location is None:
+            return self
+        return replace(self, weights=location, file=find_weights(location))
 
     @property
     def card(self) -> ModelCard | None:

@@ -10,6 +10,7 @@ from foveal.data.config import Preprocessing
 from foveal.data.normalize import Normalizer
 from foveal.data.samples import Samples, normal_name
 from foveal.errors import InputError, listing, suggestion
+from foveal.files import to_json
 from foveal.recipes.opening import Opened, open_model
 from foveal.recipes.options import InferenceOptions
 from foveal.recipes.schema import Recipe
@@ -33,7 +34,7 @@ def open_teacher(config: DistillConfig) -> Opened | None:
 
 
 def teacher_fingerprint(teacher: Opened) -> dict[str, Any]:
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(to_json([teacher.classes, teacher.preprocessing.model_dump()]).encode())
     for tensor in teacher.module.state_dict().values():
         digest.update(tensor.flatten().view(torch.uint8).numpy().data)
     return {"digest": digest.hexdigest()}

@@ -9,8 +9,9 @@ from torch import nn
 
 from foveal.data.config import Preprocessing
 from foveal.errors import InputError
+from foveal.models.create import load_into
 from foveal.models.weight_files import read_tensors
-from foveal.models.weights import load_weights, stored_class_count
+from foveal.models.weights import stored_class_count
 from foveal.recipes.fields import to_fields
 from foveal.recipes.model_choice import (
     ModelChoice,
@@ -46,7 +47,7 @@ class Opened:
 
 
 def open_model(source: str, options: InferenceOptions) -> Opened:
-    choice = _choose(source, options)
+    choice = _choose(source, options).fetched()
     architecture, card = choice.architecture, choice.card
     stored = to_fields(choice.preprocessing() or Preprocessing())
     changes = {name: value for name, value in to_fields(options).items() if name in stored}
@@ -66,7 +67,7 @@ def open_model(source: str, options: InferenceOptions) -> Opened:
         if count is None:
             raise InputError(f"{choice.weights} has no classifier for '{architecture.name}'.")
         module = architecture.build(args | {"num_classes": count})
-        load_weights(module, tensors, choice.weights, head="required")
+        load_into(module, architecture.name, tensors, choice.weights, head="required")
     if choice.suits_channels_last:
         use_channels_last(module)
 

@@ -42,11 +42,13 @@ class RunFolder:
     def holds_run(self) -> bool:
         return (self.path / FINGERPRINT).is_file() and (self.path / RECIPE).is_file()
 
-    def claim(self) -> Fields | None:
+    def claim(self, given: Fields) -> Fields | None:
         """Lock the run that is here and return its settings; None if a new one may go here."""
         if self.holds_run:
             self._take_lock()
-            return None if self.failed_at_once() else read_recipe(self.path / RECIPE)
+            stored = read_recipe(self.path / RECIPE)
+            says_it_all = "data" in given or "data" not in stored
+            return None if says_it_all and self._failed_at_once() else stored
         # The fingerprint is written first, so with it the rest is a start that was cut short.
         ours = (self.path / FINGERPRINT).exists() and (self.path / ".lock").exists()
         names = _OUTPUTS if ours else (*_OUTPUTS, RECIPE, FINGERPRINT)
@@ -93,7 +95,7 @@ class RunFolder:
         if self._lock is not None:
             self._lock.close()
 
-    def failed_at_once(self) -> bool:
+    def _failed_at_once(self) -> bool:
         """Such a run has nothing to lose, and should not block the corrected command."""
         has_weights = any(self.path.glob("**/*.safetensors"))
         return not has_weights and self.status() == "failed"

@@ -48,6 +48,9 @@ class InputConfig(Settings):
     weights: Location | None = None
     """pretrained, none, a file, a folder or hf:ORG/NAME."""
 
+    head_rows: Location | None = None
+    """A file with the stored head's row for each class, as in a map from ImageNet-22k to 1k."""
+
     devices: PositiveInt | None = None
     """The number of processes to start on this machine."""
 

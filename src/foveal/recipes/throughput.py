@@ -15,7 +15,7 @@ from foveal.engine.memory import is_out_of_memory, peak_memory_mb
 from foveal.engine.parallel import Whole
 from foveal.engine.precision import autocast
 from foveal.engine.step import MicroBatch, Stepper
-from foveal.errors import InputError
+from foveal.errors import InputError, first_line
 from foveal.group import Group
 from foveal.optim.config import OptimConfig
 from foveal.recipes.model_choice import ModelChoice, count_outputs, locate_model, use_channels_last
@@ -42,7 +42,7 @@ def measure_throughput(source: str, options: ThroughputOptions) -> dict[str, flo
     if options.compile:
         placed.forward = torch.compile(model)  # type: ignore[assignment]
     task = Classifier(Normalizer(Preprocessing(image_size=size), choice.suits_channels_last))
-    stepper = Stepper(placed, task, OptimConfig(optimizer="adamw", lr=1e-4), options.precision)
+    stepper = Stepper(placed, task, OptimConfig(optimizer="adamw"), 1e-4, options.precision)
     shape = (options.batch_size, size, size, 3)
     batch = {
         "image": torch.randint(256, shape, dtype=torch.uint8, device=device),
@@ -65,6 +65,8 @@ def measure_throughput(source: str, options: ThroughputOptions) -> dict[str, flo
                 figures[f"{name}_images_per_second"] = options.batch_size / _seconds(
                     work, options.passes
                 )
+    except ValueError as error:  # BatchNorm's, on a single value.
+        raise InputError(f"{first_line(error)}. Try a larger --batch-size.") from error
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise InputError("Out of memory. Try a smaller --batch-size.") from error

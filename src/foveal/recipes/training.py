@@ -80,8 +80,8 @@ def resume(run: str, fields: Fields) -> Run:
         )
     if "data" not in stored:
         raise InputError(f"{run} was begun by a foveal.Trainer. Run its script again to resume it.")
-    # A run that failed before it saved anything is open to any change, and starts over.
-    kept = stored if RunFolder(Path(run).expanduser()).failed_at_once() else {}
+    # These two must suit the job that resumes the run, so they are not insisted on.
+    kept = {name: value for name, value in stored.items() if name not in ("devices", "micro_batch")}
     return train(**overlay(kept, flatten(fields)), out=run)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from foveal.settings import Settings
 
@@ -16,8 +16,8 @@ class TrackConfig(Settings):
     tensorboard_axis: Literal["step", "epoch_1000x"] = "step"
     """With epoch x 1000 as the axis, curves at different batch sizes line up."""
 
-    wandb: str = ""
-    """The Weights & Biases project to log to."""
+    wandb: str = Field(default="", pattern=r"^(([^/\\#?%:]+/)?[^/\\#?%:]{1,128})?$")
+    """The Weights & Biases project to log to, as PROJECT or ENTITY/PROJECT."""
 
     @model_validator(mode="after")
     def _check_axis(self) -> Self:

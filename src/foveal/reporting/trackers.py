@@ -52,7 +52,7 @@ class TensorBoard(Hook):
 
 class WeightsAndBiases(Hook):
     def __init__(self, project: str, out: Path, settings: Mapping[str, Any]) -> None:
-        self._project = project
+        self._entity, _, self._project = project.rpartition("/")
         self._out = out
         self._settings = settings
 
@@ -63,6 +63,7 @@ class WeightsAndBiases(Hook):
         if not id_file.exists():
             write_text(id_file, secrets.token_hex(6))
         self._run = wandb.init(
+            entity=self._entity or None,
             project=self._project,
             name=self._out.name,
             id=id_file.read_text(encoding="utf-8").strip(),

@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import JsonValue, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, JsonValue, NonNegativeFloat, PositiveFloat, model_validator
 
 from foveal.settings import Location, PositiveShare, Settings, Share, ShareBelowOne
 
@@ -22,7 +22,7 @@ class MixConfig(Settings):
     chance: PositiveShare = 1.0
     """The chance of mixing at all."""
 
-    cutmix_chance: Share = 0.5
+    cutmix_chance: float = Field(default=0.5, gt=0, lt=1)
     """With both kinds on, the chance that it is CutMix."""
 
     mode: Literal["batch", "pair", "element"] = "batch"

@@ -1,0 +1,186 @@
+"""foveal's two operators, and the models on them, against the best plain PyTorch forms.
+
+Every figure is a forward and a backward pass in fp32, as the median of interleaved rounds. It
+runs on a GPU if there is one.
+"""
+
+import argparse
+import statistics
+import time
+from contextlib import nullcontext
+from functools import partial
+from unittest.mock import patch
+
+import torch
+from mambapy.pscan import pscan
+from torch.nn import functional
+
+import foveal
+from foveal.ops import dcnv3, selective_scan
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def loop_scan(u, delta, A, B, C, D, z, bias, softplus, reverse=False):
+    """The faster way to write the loop: per position, with nothing of state size kept whole."""
+    u, B, C, step = u.mT, B.mT, C.mT, functional.softplus(delta.mT + bias)
+    positions = list(zip(*(x.unbind(1) for x in (step, step * u, B, C)), strict=True))
+    state, outputs = 0, []
+    for size, drive, b, c in reversed(positions) if reverse else positions:
+        state = (size[..., None] * A).exp() * state + drive[..., None] * b[:, None]
+        outputs.append((state @ c[..., None])[..., 0])
+    y = (torch.stack(outputs[::-1] if reverse else outputs, 1) + D * u).mT
+    return y if z is None else y * functional.silu(z)
+
+
+def parallel_scan(u, delta, A, B, C, D, z, bias, softplus, reverse=False):
+    u, delta, B, C = (x.mT.flip(1) if reverse else x.mT for x in (u, delta, B, C))
+    step = functional.softplus(delta + bias)
+    states = pscan((step[..., None] * A).exp(), (step * u)[..., None] * B[:, :, None])
+    y = (states @ C[..., None])[..., 0] + D * u
+    y = (y.flip(1) if reverse else y).mT
+    return y if z is None else y * functional.silu(z)
+
+
+def grid_sample_dcn(value, offset, mask, groups, offset_scale=1.0, remove_center=False):
+    """For the 3 x 3 kernel that the models use."""
+    batch, height, width, channels = value.shape
+    steps = torch.arange(-1.0, 2, device=value.device)
+    xs, ys = (torch.arange(n, device=value.device) + 0.5 for n in (width, height))
+    centres = torch.stack(torch.meshgrid(xs, ys, indexing="xy"), 2)[:, :, None, None]
+    moves = torch.cartesian_prod(steps, steps) + offset.unflatten(3, (groups, 9, 2))
+    grid = (centres + offset_scale * moves) * value.new_tensor([2 / width, 2 / height]) - 1
+    maps = value.permute(0, 3, 1, 2).reshape(batch * groups, -1, height, width)
+    samples = functional.grid_sample(
+        maps, grid.flatten(1, 2).transpose(1, 2).flatten(0, 1), align_corners=False
+    )
+    weights = mask.view(batch, -1, groups, 9).transpose(1, 2).flatten(0, 1)[:, None]
+    return (samples * weights).sum(3).view(batch, channels, height, width).permute(0, 2, 3, 1)
+
+
+def randn(*shape):
+    return torch.randn(shape, device=DEVICE, requires_grad=True)
+
+
+def seconds(works, rounds):
+    times = {name: [] for name in works}
+    for _ in range(rounds + 1):
+        for name, work in works.items():
+            started = time.perf_counter()
+            work().item()
+            times[name].append(time.perf_counter() - started)
+    return {name: statistics.median(taken[1:]) for name, taken in times.items()}
+
+
+def compare(title, works, rounds):
+    """Returns the name of the fastest baseline."""
+    times = seconds(works, rounds)
+    best = min((name for name in times if name != "foveal"), key=times.get)
+    each = ", ".join(f"{name} {1000 * taken:.1f} ms" for name, taken in times.items())
+    print(f"{title}: {each}; {times[best] / times['foveal']:.2f}x", flush=True)
+    return best
+
+
+def operator_passes(forms, inputs):
+    expected = forms["foveal"](*inputs).detach()
+    doutput = torch.randn_like(expected)
+
+    def passes(form):
+        return torch.autograd.grad(
+            form(*inputs), [x for x in inputs if torch.is_tensor(x)], doutput
+        )[-1].sum()
+
+    for form in forms.values():
+        torch.testing.assert_close(form(*inputs), expected, rtol=1e-3, atol=1e-3)
+    return {name: partial(passes, form) for name, form in forms.items()}
+
+
+def model_step(name, size=224, batch=4, **overrides):
+    """A training step with AdamW, which takes a context that may swap the operator."""
+    model = foveal.create_model(name, **overrides).to(DEVICE, memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    images = torch.randn(batch, 3, size, size, device=DEVICE).contiguous(
+        memory_format=torch.channels_last
+    )
+    labels = torch.arange(batch, device=DEVICE)
+
+    def step(context=nullcontext):
+        with context():
+            loss = functional.cross_entropy(model(images), labels)
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def peak_megabytes(work):
+    """The most that the step's tensors take at once, from the allocator's own events."""
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
+        work()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
+    return torch.tensor(changes).cumsum(0).max().item() / 2**20
+
+
+def scan_and_vim():
+    forms = {"foveal": selective_scan, "loop": loop_scan, "mambapy": parallel_scan}
+    u, delta, z = (randn(8, 197, 384).mT for _ in range(3))
+    A = -torch.arange(1.0, 17, device=DEVICE).repeat(384, 1).requires_grad_()
+    inputs = [
+        u,
+        delta - 3,
+        A,
+        randn(8, 197, 16).mT,
+        randn(8, 197, 16).mT,
+        randn(384),
+        z,
+        randn(384),
+        True,
+    ]
+    best = compare("scan 8 x 197 x 384 x 16", operator_passes(forms, inputs), 7)
+
+    step = model_step("vim_tiny")
+    steps = {
+        "foveal": step,
+        best: partial(step, partial(patch, "foveal.models.vim.selective_scan", forms[best])),
+    }
+    compare("Vim-Tiny step", steps, 3)
+    print(
+        "  peak memory:",
+        ", ".join(f"{name} {peak_megabytes(work):.0f} MB" for name, work in steps.items()),
+    )
+    sizes = {(size // 16) ** 2 + 1: size for size in (224, 400, 720)}
+    times = seconds(
+        {tokens: model_step("vim_tiny", size, img_size=size) for tokens, size in sizes.items()}, 1
+    )
+    print(
+        "  per token:", ", ".join(f"{1000 * taken / n:.2f} ms at {n}" for n, taken in times.items())
+    )
+
+
+def dcn_and_internimage():
+    for stage in range(4):
+        side, groups = 56 // 2**stage, 4 * 2**stage
+        forms = {
+            "foveal": partial(dcnv3, groups=groups),
+            "grid_sample": partial(grid_sample_dcn, groups=groups),
+        }
+        inputs = [randn(4, side, side, groups * n) for n in (16, 18, 9)]
+        compare(f"DCNv3 4 x {side} x {side} x {16 * groups}", operator_passes(forms, inputs), 21)
+    step = model_step("internimage_t")
+    swap = partial(patch, "foveal.models.internimage_layers.dcnv3", grid_sample_dcn)
+    compare("InternImage-T step", {"foveal": step, "grid_sample": partial(step, swap)}, 9)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["scan", "dcn"])
+    only = parser.parse_args().only
+    if only != "dcn":
+        scan_and_vim()
+    if only != "scan":
+        dcn_and_internimage()

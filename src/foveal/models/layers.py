@@ -1,0 +1,67 @@
+"""Pieces that several architectures use."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class DropPath(nn.Module):
+    """Stochastic depth (Huang et al., 2016): drops a residual branch for whole samples."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        if not 0 <= rate < 1:
+            raise ValueError("drop_path_rate must be at least 0 and below 1")
+        self.rate = rate
+
+    def forward(self, branch: Tensor) -> Tensor:
+        if not self.training or not self.rate:
+            return branch
+        is_kept = (
+            torch.rand(branch.shape[0], *[1] * (branch.ndim - 1), device=branch.device) >= self.rate
+        )
+        return branch * (is_kept / (1 - self.rate))
+
+
+class Mlp(nn.Module):
+    def __init__(self, width: int, hidden: int, drop_rate: float = 0.0) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(width, hidden)
+        self.fc2 = nn.Linear(hidden, width)
+        self.dropout = nn.Dropout(drop_rate)
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = self.dropout(self.fc2(self.dropout(functional.gelu(self.fc1(x)))))
+        return result
+
+
+def rising_rates(last: float, count: int) -> list[float]:
+    return [last * index / max(1, count - 1) for index in range(count)]
+
+
+def linear_head(width: int, num_classes: int) -> nn.Module:
+    """With no classes, as in timm, the model returns its features."""
+    if num_classes == 0:
+        return nn.Identity()
+    head = nn.Linear(width, num_classes)
+    nn.init.normal_(head.weight, std=0.02)
+    nn.init.zeros_(head.bias)
+    return head
+
+
+def resize_grid(table: Tensor, size: tuple[int, int], antialias: bool = False) -> Tensor:
+    """A square grid of positions, (1, rows * columns, width), at another size."""
+    side = math.isqrt(table.shape[1])
+    grid = table.float().unflatten(1, (side, side)).permute(0, 3, 1, 2)
+    resized = functional.interpolate(grid, size, mode="bicubic", antialias=antialias)
+    return resized.flatten(2).mT.to(table.dtype)
+
+
+def chosen_indices(indices: int | Sequence[int] | None, count: int) -> list[int]:
+    """timm's convention: all, the last so many, or these."""
+    if indices is None or isinstance(indices, int):
+        return list(range(count))[-(indices or count) :]
+    return [range(count)[index] for index in indices]

@@ -1,0 +1,51 @@
+"""Names the variant that weights belong to, for when they don't fit the model at hand."""
+
+import re
+import sys
+import warnings
+
+import torch
+from torch import Tensor
+
+from foveal.errors import InputError
+from foveal.heads import head_keys
+from foveal.models.architectures import find_architecture
+from foveal.models.variants import VARIANTS
+from foveal.models.weights import PREFIXES, without_prefixes
+
+_TIMM_NAMES_TRIED = 12
+
+
+def recognise(stored: dict[str, Tensor], asked_for: str) -> str | None:
+    """Tries foveal's variants, and timm's plainest names in the family of the one asked for."""
+    lengths = {
+        (key.removeprefix(prefix), len(tensor))
+        for key, tensor in stored.items()
+        if tensor.ndim
+        for prefix in PREFIXES
+    }
+    names = [name for name, variant in VARIANTS.items() if variant.telltale in lengths]
+    if "timm" in sys.modules and asked_for not in VARIANTS:
+        family = re.split(r"[^a-z]", asked_for)[0]
+        relatives = sys.modules["timm"].list_models([f"{family}[0-9_]*"])
+        names += sorted(relatives, key=len)[:_TIMM_NAMES_TRIED]
+    return next((name for name in names if _fits(stored, name)), None)
+
+
+def _fits(stored: dict[str, Tensor], name: str) -> bool:
+    try:
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            model = find_architecture(name).build({})
+    except InputError:
+        return False
+    wanted, head = model.state_dict(), head_keys(model)
+    stored = without_prefixes(stored, wanted)
+    shapes = [
+        {
+            key: tensor.shape
+            for key, tensor in tensors.items()
+            if key.endswith(("weight", "pos_embed")) and key not in head
+        }
+        for tensors in (wanted, stored)
+    ]
+    return shapes[0] == shapes[1]

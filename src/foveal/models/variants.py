@@ -1,0 +1,89 @@
+"""foveal's architectures by name, with their published sizes and weights. Imports no torch."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any, NamedTuple
+
+
+class Variant(NamedTuple):
+    family: str
+    """The module in this package and the class in it, joined by a dot."""
+    options: Mapping[str, Any]
+    image_size: int | None = None
+    """None for a model that has no size of its own."""
+    crop_ratio: float = 0.875
+    weights: str | None = None
+    """The authors' ImageNet-1k weights."""
+    telltale: tuple[str, int] | None = None
+    """A tensor and its length, which rule out most weights without building the model."""
+
+    def model_class(self) -> Any:
+        module, _, name = self.family.partition(".")
+        return getattr(import_module(f"foveal.models.{module}"), name)
+
+
+def _vim(width: int, stride: int, repository: str, file: str | None) -> Variant:
+    weights = (
+        file and f"hf:hustvl/Vim-{repository}-midclstok/vim_{repository[0]}_midclstok_{file}.pth"
+    )
+    return Variant(
+        "vim.VisionMamba",
+        {"embed_dim": width, "stride": stride},
+        224,
+        weights=weights,
+        telltale=("norm_f.weight", width),
+    )
+
+
+def _internimage(
+    letter: str, size: int, channels: int, depths: tuple[int, ...], groups: int, **options: Any
+) -> Variant:
+    sizes = {
+        "channels": channels,
+        "depths": depths,
+        "groups": tuple(groups * 2**i for i in range(4)),
+    }
+    file = f"internimage_{letter}_{'1k' if size == 224 else '22kto1k'}_{size}.pth"
+    return Variant(
+        "internimage.InternImage",
+        sizes | options,
+        size,
+        1.0,
+        f"hf:OpenGVLab/InternImage/{file}",
+        ("patch_embed.conv2.bias", channels),
+    )
+
+
+def _largest(last_normed_block: int) -> dict[str, Any]:
+    return {
+        "dw_kernel_size": 5,
+        "center_feature_scale": True,
+        "use_clip_projector": True,
+        "level2_post_norm": True,
+        "level2_post_norm_block_ids": tuple(range(5, last_normed_block + 1, 6)),
+    }
+
+
+_POST = {"post_norm": True, "layer_scale": 1e-5}
+_WIDE = {**_POST, "offset_scale": 2.0}
+
+VARIANTS = {
+    "small_cnn": Variant("small_cnn.SmallCNN", {}),
+    "vim_tiny": _vim(192, 16, "tiny", "76p1acc"),
+    "vim_tiny_stride8": _vim(192, 8, "tiny", "ft_78p3acc"),
+    "vim_small": _vim(384, 16, "small", "80p5acc"),
+    "vim_small_stride8": _vim(384, 8, "small", "ft_81p6acc"),
+    "vim_base": _vim(768, 16, "base", "81p9acc"),
+    "vim_base_stride8": _vim(768, 8, "base", None),
+    "internimage_t": _internimage("t", 224, 64, (4, 4, 18, 4), 4, drop_path_rate=0.1),
+    "internimage_s": _internimage("s", 224, 80, (4, 4, 21, 4), 5, drop_path_rate=0.4, **_POST),
+    "internimage_b": _internimage("b", 224, 112, (4, 4, 21, 4), 7, drop_path_rate=0.5, **_POST),
+    "internimage_l": _internimage("l", 384, 160, (5, 5, 22, 5), 10, drop_path_rate=0.1, **_WIDE),
+    "internimage_xl": _internimage("xl", 384, 192, (5, 5, 24, 5), 12, drop_path_rate=0.2, **_WIDE),
+    "internimage_h": _internimage(
+        "h", 640, 320, (6, 6, 32, 6), 10, drop_path_rate=0.2, res_post_norm=True, **_largest(29)
+    ),
+    "internimage_g": _internimage(
+        "g", 512, 512, (2, 2, 48, 4), 16, drop_path_rate=0.4, post_norm=True, **_largest(47)
+    ),
+}

@@ -1,0 +1,233 @@
+"""Vision Mamba (Zhu et al., 2024), with the parameter names of the authors' checkpoints."""
+
+import logging
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from foveal.models.layers import DropPath, chosen_indices, linear_head, resize_grid, rising_rates
+from foveal.ops import selective_scan
+
+log = logging.getLogger(__name__)
+
+
+class Mixer(nn.Module):
+    """A selective scan in each direction. Names with `_b` belong to the backward one."""
+
+    def __init__(
+        self, width: int, inner: int, states: int, taps: int, rank: int, depth: int
+    ) -> None:
+        super().__init__()
+        self.splits = [rank, states, states]
+        self.in_proj = nn.Linear(width, 2 * inner, bias=False)
+        self.conv1d, self.conv1d_b = (nn.Conv1d(inner, inner, taps, groups=inner) for _ in range(2))
+        self.x_proj, self.x_proj_b = (
+            nn.Linear(inner, sum(self.splits), bias=False) for _ in range(2)
+        )
+        self.dt_proj, self.dt_proj_b = (nn.Linear(rank, inner) for _ in range(2))
+        rates = torch.arange(1.0, states + 1).log()
+        self.A_log, self.A_b_log = (nn.Parameter(rates.repeat(inner, 1)) for _ in range(2))
+        self.D, self.D_b = (nn.Parameter(torch.ones(inner)) for _ in range(2))
+        self.out_proj = nn.Linear(inner, width, bias=False)
+
+        with torch.no_grad():
+            steps = torch.empty(inner).uniform_(math.log(0.001), math.log(0.1)).exp()
+            self.dt_proj.bias.copy_(steps.expm1().log())
+            self.dt_proj_b.bias.zero_()  # Unlike the forward one, as in the published training.
+            self.out_proj.weight /= math.sqrt(depth)
+
+    def forward(self, x: Tensor) -> Tensor:
+        signal, gate = self.in_proj(x).chunk(2, dim=2)
+        ahead = self._scan(
+            signal, self.conv1d, self.x_proj, self.dt_proj, self.A_log, self.D, False
+        )
+        back = self._scan(
+            signal, self.conv1d_b, self.x_proj_b, self.dt_proj_b, self.A_b_log, self.D_b, True
+        )
+        # Both directions have the same gate, so it is applied once.
+        mixed: Tensor = self.out_proj((ahead + back) * functional.silu(gate)) / 2
+        return mixed
+
+    def _scan(
+        self,
+        signal: Tensor,
+        conv: nn.Conv1d,
+        x_proj: nn.Linear,
+        dt_proj: nn.Linear,
+        A_log: Tensor,
+        D: Tensor,
+        reverse: bool,
+    ) -> Tensor:
+        u = functional.silu(_causal_convolution(signal, conv, reverse))
+        coarse, B, C = x_proj(u).split(self.splits, dim=2)
+        delta = functional.linear(coarse, dt_proj.weight)
+        A = -A_log.to(torch.promote_types(A_log.dtype, torch.float32)).exp()
+        return selective_scan(
+            u.mT, delta.mT, A, B.mT, C.mT, D, None, dt_proj.bias, True, reverse=reverse
+        ).mT
+
+
+def _causal_convolution(signal: Tensor, conv: nn.Conv1d, reverse: bool) -> Tensor:
+    """On (batch, length, channels). Mirroring the kernel saves reversing the sequence twice."""
+    taps = conv.kernel_size[0]
+    padded = functional.pad(signal, (0, 0, 0, taps - 1) if reverse else (0, 0, taps - 1, 0))
+    weight = conv.weight.flip(2) if reverse else conv.weight
+    # As a channels-last image one pixel high, which is convolved where it lies.
+    image = padded[:, None].permute(0, 3, 1, 2)
+    return functional.conv2d(image, weight[:, :, None], conv.bias, groups=conv.groups)[:, :, 0].mT
+
+
+class Block(nn.Module):
+    def __init__(self, mixer: Mixer, width: int, drop_path_rate: float) -> None:
+        super().__init__()
+        self.mixer = mixer
+        self.norm = nn.RMSNorm(width, eps=1e-5)
+        self.drop_path = DropPath(drop_path_rate)
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = x + self.drop_path(self.mixer(self.norm(x)))
+        return result
+
+
+class VisionMamba(nn.Module):
+    """Takes images of any size; the position table is resized to suit.
+
+    Args:
+        class_token: Its place in the sequence. "random" draws one for each batch in training,
+            and is "first" in evaluation.
+        random_token_order: In training, shuffle the tokens anew for each batch.
+    """
+
+    def __init__(
+        self,
+        img_size: int = 224,
+        patch_size: int = 16,
+        stride: int = 16,
+        in_chans: int = 3,
+        num_classes: int = 1000,
+        embed_dim: int = 192,
+        depth: int = 24,
+        d_state: int = 16,
+        d_conv: int = 4,
+        expand: int = 2,
+        dt_rank: int | None = None,
+        class_token: Literal["first", "middle", "random"] = "middle",
+        random_token_order: bool = False,
+        drop_rate: float = 0.0,
+        drop_path_rate: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if class_token not in ("first", "middle", "random"):
+            raise ValueError("class_token must be first, middle or random")
+        if not 0 < stride <= patch_size <= img_size:
+            raise ValueError("it needs stride <= patch_size <= img_size, or pixels would go unseen")
+        self.num_classes, self.num_features = num_classes, embed_dim
+        self.class_token, self.random_token_order = class_token, random_token_order
+        self.side = (img_size - patch_size) // stride + 1
+        self.feature_info = [
+            {"module": f"layers.{index}", "num_chs": embed_dim, "reduction": stride}
+            for index in range(depth)
+        ]
+
+        projection = nn.Conv2d(in_chans, embed_dim, patch_size, stride)
+        self.patch_embed = nn.Sequential(OrderedDict(proj=projection))
+        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, embed_dim))
+        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, self.side**2 + 1, embed_dim))
+        self.dropout = nn.Dropout(drop_rate)
+        sizes = embed_dim, expand * embed_dim, d_state, d_conv, dt_rank or math.ceil(embed_dim / 16)
+        self.layers = nn.ModuleList(
+            Block(Mixer(*sizes, depth), embed_dim, rate)
+            for rate in rising_rates(drop_path_rate, depth)
+        )
+        self.norm_f = nn.RMSNorm(embed_dim, eps=1e-5)
+        self.head = linear_head(embed_dim, num_classes)
+
+        # LeCun's normal: the divisor makes up for what cutting at two sigmas takes away.
+        std = (in_chans * patch_size**2) ** -0.5 / 0.87962566
+        nn.init.trunc_normal_(projection.weight, std=std, a=-2 * std, b=2 * std)
+        nn.init.zeros_(projection.get_parameter("bias"))
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.forward_features(images))
+        return logits
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        """The class token's features, (batch, width)."""
+        x, slots, _ = self._embed(images)
+        for layer in self.layers:
+            x = layer(x)
+        features: Tensor = self.norm_f(x[:, slots[0]])
+        return features
+
+    def forward_intermediates(
+        self, images: Tensor, indices: int | Sequence[int] | None = None, norm: bool = False,
+        output_fmt: str = "NCHW", intermediates_only: bool = False,
+    ) -> Any:  # fmt: skip
+        """The chosen layers' patches, after the features unless only they are wanted."""
+        wanted, maps = chosen_indices(indices, len(self.layers)), {}
+        x, slots, grid = self._embed(images)
+        for index, layer in enumerate(self.layers):
+            x = layer(x)
+            if index in wanted:
+                patches = (self.norm_f(x) if norm else x)[:, slots[1:]]
+                maps[index] = {"NCHW": patches.mT.unflatten(2, grid), "NLC": patches}[output_fmt]
+        chosen = [maps[index] for index in wanted]
+        return chosen if intermediates_only else (self.norm_f(x[:, slots[0]]), chosen)
+
+    def get_classifier(self) -> nn.Module:
+        return self.head
+
+    def reset_classifier(self, num_classes: int) -> None:
+        self.num_classes = num_classes
+        self.head = linear_head(self.num_features, num_classes).to(self.cls_token)
+
+    def no_weight_decay(self) -> set[str]:
+        return {"cls_token", "pos_embed"}
+
+    def layer_number(self, name: str) -> int:
+        if name.startswith("layers."):
+            return int(name.split(".")[1]) + 1
+        return len(self.layers) + 1 if name.startswith(("norm_f", "head")) else 0
+
+    def adapt_weights(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        table, wanted = stored.get("pos_embed"), self.pos_embed
+        if table is None or table.shape == wanted.shape or table.shape[::2] != wanted.shape[::2]:
+            return stored
+        log.info(f"The position table is resized to {self.side} patches a side.")
+        return stored | {"pos_embed": self._resized(table, (self.side, self.side))}
+
+    def _embed(self, images: Tensor) -> tuple[Tensor, list[int], tuple[int, int]]:
+        """The sequence; the slots of the class token and of each patch; the grid's size."""
+        patches = self.patch_embed(images)
+        grid = (patches.shape[2], patches.shape[3])
+        count = grid[0] * grid[1]
+        slot = self._class_slot(count)
+        if self.training and self.class_token == "random":
+            slot = int(torch.randint(count + 1, ()))
+        token = self.cls_token.expand(patches.shape[0], -1, -1)
+        x = _insert(patches.flatten(2).mT.to(token.dtype), token, slot)
+        is_own_size = grid == (self.side, self.side)
+        x = x + (self.pos_embed if is_own_size else self._resized(self.pos_embed, grid))
+        slots = [slot, *range(slot), *range(slot + 1, count + 1)]
+        if self.training and self.random_token_order:
+            order = torch.randperm(count + 1)
+            x, slots = x[:, order], order.argsort()[slots].tolist()
+        return self.dropout(x), slots, grid
+
+    def _class_slot(self, patches: int) -> int:
+        return patches // 2 if self.class_token == "middle" else 0
+
+    def _resized(self, table: Tensor, grid: tuple[int, int]) -> Tensor:
+        """The class token's row is lifted out first. The original resizes it with the patches."""
+        slot = self._class_slot(table.shape[1] - 1)
+        patches = resize_grid(torch.cat([table[:, :slot], table[:, slot + 1 :]], 1), grid)
+        return _insert(patches, table[:, slot : slot + 1], self._class_slot(patches.shape[1]))
+
+
+def _insert(sequence: Tensor, token: Tensor, slot: int) -> Tensor:
+    return torch.cat([sequence[:, :slot], token, sequence[:, slot:]], 1)
