@@ -22,7 +22,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def loop_scan(u, delta, A, B, C, D, z, bias, softplus, reverse=False):
-    """The faster way to write the loop: per position, with nothing of state size kept whole."""
+    """Discretises inside the loop, so that no tensor holds every position's state."""
     u, B, C, step = u.mT, B.mT, C.mT, functional.softplus(delta.mT + bias)
     positions = list(zip(*(x.unbind(1) for x in (step, step * u, B, C)), strict=True))
     state, outputs = 0, []

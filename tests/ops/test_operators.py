@@ -1,4 +1,3 @@
-import multiprocessing
 import random
 
 import pytest
@@ -69,7 +68,7 @@ def test_opcheck():
     torch.library.opcheck(torch.ops.foveal.selective_scan, (inputs, True, False, "numba"))
     inputs = [tensor.clone().requires_grad_() for tensor in GOLDENS["stride1"][0].inputs]
     torch.library.opcheck(
-        torch.ops.foveal.dcnv3, (inputs, [3, 3, 1, 1, 1, 1, 1, 1, 2, 0], 1.0, "numba")
+        torch.ops.foveal.dcnv3, (*inputs, [3, 3, 1, 1, 1, 1, 1, 1, 2, 0], 1.0, "numba")
     )
 
 
@@ -89,7 +88,10 @@ def test_compiles_as_one_graph_and_exports_as_standard_operators(make):
 
 
 @BOTH
-def test_the_thread_count_changes_no_bit(make):
+@pytest.mark.parametrize("has_openmp", [True, False])
+def test_the_thread_count_changes_no_bit(make, has_openmp, monkeypatch):
+    if not has_openmp:
+        monkeypatch.setattr("foveal.ops.threads._torchs_openmp", lambda: None)
     for seed in range(5):
         case, results = make(random.Random(seed)), []
         for threads in (1, 3):
@@ -98,22 +100,20 @@ def test_the_thread_count_changes_no_bit(make):
         assert_near(*results, 0)
 
 
-@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
-def test_kernels_run_in_a_worker_forked_after_they_ran():
-    from foveal.ops.threads import run_tasks
+class Scanned(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
 
+    def __getitem__(self, index):
+        case = random_scan(random.Random(index), channels=130)
+        return case.call(*case.inputs)
+
+
+def test_kernels_run_in_loader_workers_started_after_they_ran():
     torch.set_num_threads(2)
-    random_scan(random.Random(0), channels=130).run("numba")
-
-    def child():
-        done = []
-        run_tasks(lambda start, stop: done.extend(range(start, stop)), 4)
-        assert sorted(done) == [0, 1, 2, 3]
-
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    process.start()
-    process.join(30)
-    assert process.exitcode == 0
+    here = [Scanned()[index] for index in range(2)]
+    loader = torch.utils.data.DataLoader(Scanned(), batch_size=None, num_workers=1, timeout=60)
+    assert_near(list(loader), here, 1e-6)
 
 
 @BOTH

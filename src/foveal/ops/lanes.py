@@ -105,9 +105,13 @@ class _Emitter:
         return self.call("vector.reduce.fadd", element, element(-0.0), x, flags=("reassoc",))
 
 
-def _address(context: Any, builder: Any, kind: Any, values: Any, lanes: Lanes) -> Any:
+def _element(context: Any, builder: Any, kind: Any, values: Any) -> Any:
     array, index = values[:2]
-    start = builder.gep(context.make_array(kind)(context, builder, array).data, [index])
+    return builder.gep(context.make_array(kind)(context, builder, array).data, [index])
+
+
+def _address(context: Any, builder: Any, kind: Any, values: Any, lanes: Lanes) -> Any:
+    start = _element(context, builder, kind, values)
     return builder.bitcast(start, context.get_value_type(lanes).as_pointer())
 
 
@@ -120,6 +124,24 @@ def load(_typing: Any, array: Any, index: Any, count: Any) -> Any:
         return builder.load(_address(context, builder, array, values, lanes), align=4)
 
     return lanes(array, types.intp, count), generate
+
+
+@intrinsic
+def get(_typing: Any, array: Any, index: Any) -> Any:
+    """array[index], without the test for a negative index."""
+
+    def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        return builder.load(_element(context, builder, array, values))
+
+    return array.dtype(array, types.intp), generate
+
+
+@intrinsic
+def put(_typing: Any, array: Any, index: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        builder.store(values[2], _element(context, builder, array, values))
+
+    return types.void(array, types.intp, array.dtype), generate
 
 
 def _writer(adds: bool) -> Any:

@@ -5,7 +5,7 @@ These kernels release the GIL instead. Each task writes its own memory, so the n
 changes no bit.
 """
 
-import os
+import ctypes
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -14,19 +14,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
 
 def run_tasks(kernel: Callable[..., None], tasks: int, *arguments: Any) -> None:
     """Calls `kernel(start, stop, *arguments)`. Tensors must be contiguous, and go in flat."""
-    flat = [a.detach().view(-1).numpy() if isinstance(a, Tensor) else a for a in arguments]
-    threads = max(1, min(tasks, torch.get_num_threads()))
-    cuts = [tasks * index // threads for index in range(threads + 1)]
-    others = [_pool(os.getpid()).submit(kernel, *cuts[i : i + 2], *flat) for i in range(1, threads)]
-    kernel(0, cuts[1], *flat)
-    for other in others:
-        other.result()
+    flat = [a.detach().numpy().reshape(-1) if isinstance(a, Tensor) else a for a in arguments]
+    threads = min(tasks, torch.get_num_threads())
+    if threads <= 1:
+        return kernel(0, tasks, *flat)
+    shares, errors = iter(range(threads)), []
+
+    def work(_: object) -> None:
+        try:
+            for share in shares:
+                kernel(tasks * share // threads, tasks * (share + 1) // threads, *flat)
+        except BaseException as error:  # It cannot pass through C.
+            errors.append(error)
+
+    if openmp := _torchs_openmp():
+        openmp(_Callback(work), None, threads, 0)
+    else:
+        with ThreadPoolExecutor(threads) as pool:
+            pool.map(work, range(threads))
+    if errors:
+        raise errors[0]
+    return None
 
 
 @cache
-def _pool(_process: int) -> ThreadPoolExecutor:
-    """One for each process, because a forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(os.cpu_count(), "foveal-kernel")
+def _torchs_openmp() -> Any:
+    """torch's threads spin for a while after each operation, and would slow any others down."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)

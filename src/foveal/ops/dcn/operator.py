@@ -62,7 +62,7 @@ def dcnv3(
     backend = backends.choose_backend(_NAME, backend, input)
     if backend == "reference":
         return reference.deform([input, offset, mask], window, offset_scale)
-    output: Tensor = _deform([input, offset, mask], list(window), float(offset_scale), backend)
+    output: Tensor = _deform(input, offset, mask, list(window), float(offset_scale), backend)
     return output
 
 
@@ -93,40 +93,54 @@ def _check(input: Tensor, offset: Tensor, mask: Tensor, window: Window) -> None:
 
 
 @torch.library.custom_op("foveal::dcnv3", mutates_args=())
-def _deform(inputs: list[Tensor], window: list[int], scale: float, backend: str) -> Tensor:
+def _deform(
+    value: Tensor, offset: Tensor, mask: Tensor, window: list[int], scale: float, backend: str
+) -> Tensor:
     kernels = import_module(f"foveal.ops.dcn.on_{backend}")
-    with torch.cuda.device_of(inputs[0]):
-        output: Tensor = kernels.forward(inputs, Window(*window), scale)
-    return output.to(inputs[0].dtype)
+    with torch.cuda.device_of(value):
+        output: Tensor = kernels.forward([value, offset, mask], Window(*window), scale)
+    return output.to(value.dtype)
 
 
 @torch.library.custom_op("foveal::dcnv3_backward", mutates_args=())
 def _deform_backward(
-    inputs: list[Tensor], doutput: Tensor, window: list[int], scale: float, backend: str
-) -> list[Tensor]:
+    value: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    doutput: Tensor,
+    window: list[int],
+    scale: float,
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    inputs = [value, offset, mask]
     kernels = import_module(f"foveal.ops.dcn.on_{backend}")
     with torch.cuda.device_of(doutput):
-        return backends.typed_like(
-            kernels.backward(inputs, doutput, Window(*window), scale), inputs
-        )
+        gradients = kernels.backward(inputs, doutput, Window(*window), scale)
+    dvalue, doffset, dmask = backends.typed_like(gradients, inputs)
+    return dvalue, doffset, dmask
 
 
 @_deform.register_fake
-def _deform_shape(inputs: list[Tensor], *_: Any) -> Tensor:
-    return inputs[0].new_empty(*inputs[2].shape[:3], inputs[0].shape[3])
+def _deform_shape(value: Tensor, offset: Tensor, mask: Tensor, *_: Any) -> Tensor:
+    return value.new_empty(*mask.shape[:3], value.shape[3])
+
+
+@_deform_backward.register_fake
+def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    return tuple(backends.gradient_shapes(list(arguments[:3])))
 
 
 def _remember(ctx: Any, inputs: Any, output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[0])
-    ctx.options = inputs[1:]
+    ctx.save_for_backward(*inputs[:3])
+    ctx.options = inputs[3:]
 
 
 def _differentiate(ctx: Any, doutput: Tensor) -> Any:
     inputs = list(ctx.saved_tensors)
     if torch.is_grad_enabled():
         deform = partial(reference.deform, window=Window(*ctx.options[0]), scale=ctx.options[1])
-        return backends.differentiable_gradients(deform, inputs, doutput), None, None, None
-    return _deform_backward(inputs, doutput, *ctx.options), None, None, None
+        return *backends.differentiable_gradients(deform, inputs, doutput), None, None, None
+    return *_deform_backward(*inputs, doutput, *ctx.options), None, None, None
 
 
 def _trial(
@@ -138,5 +152,4 @@ def _trial(
 
 
 _deform.register_autograd(_differentiate, setup_context=_remember)
-_deform_backward.register_fake(backends.gradient_shapes)
 backends.TRIALS[_NAME] = _trial
