@@ -21,6 +21,7 @@ lint: .venv/has-dev
 bench: .venv/has-bench
 	$(BIN)/python benchmarks/step_overhead.py
 	$(BIN)/python benchmarks/operators.py
+	$(BIN)/python benchmarks/mae_step.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -5,20 +5,17 @@ runs on a GPU if there is one.
 """
 
 import argparse
-import statistics
-import time
 from contextlib import nullcontext
 from functools import partial
 from unittest.mock import patch
 
 import torch
 from mambapy.pscan import pscan
+from timing import DEVICE, compare, seconds
 from torch.nn import functional
 
 import foveal
 from foveal.ops import dcnv3, selective_scan
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def loop_scan(u, delta, A, B, C, D, z, bias, softplus, reverse=False):
@@ -60,25 +57,6 @@ def grid_sample_dcn(value, offset, mask, groups, offset_scale=1.0, remove_center
 
 def randn(*shape):
     return torch.randn(shape, device=DEVICE, requires_grad=True)
-
-
-def seconds(works, rounds):
-    times = {name: [] for name in works}
-    for _ in range(rounds + 1):
-        for name, work in works.items():
-            started = time.perf_counter()
-            work().item()
-            times[name].append(time.perf_counter() - started)
-    return {name: statistics.median(taken[1:]) for name, taken in times.items()}
-
-
-def compare(title, works, rounds):
-    """Returns the name of the fastest baseline."""
-    times = seconds(works, rounds)
-    best = min((name for name in times if name != "foveal"), key=times.get)
-    each = ", ".join(f"{name} {1000 * taken:.1f} ms" for name, taken in times.items())
-    print(f"{title}: {each}; {times[best] / times['foveal']:.2f}x", flush=True)
-    return best
 
 
 def operator_passes(forms, inputs):

@@ -24,6 +24,17 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """`replacing`, for a file that the user has named."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as scratch:
+            yield scratch
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}.") from error
+
+
 def sync(path: Path) -> None:
     """Push a file, or a folder's list of names, through to the disk."""
     if path.is_dir() and os.name == "nt":

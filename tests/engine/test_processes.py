@@ -284,3 +284,26 @@ def test_adahessian_on_two_processes_resumes_exactly_and_agrees_with_one(train, 
 def test_the_strategy_decides_what_each_process_holds(train):
     done = succeed(*train("run", "--devices", 2, "--parallel.strategy", "fsdp"), FAULT="show 0 1")
     assert "holds 4 of 7 filters" in done.out
+
+
+def test_pretraining_on_two_processes_agrees_with_one(cli, photos):
+    flags = [
+        "train",
+        "mae-small",
+        "--data",
+        photos,
+        "--steps",
+        6,
+        "--batch-size",
+        8,
+        "--micro-batch",
+        4,
+    ]
+    flags += ["--optimizer", "sgd", "--lr", 0.1, "--device", "cpu"]
+    cli(*flags, "--out", "one")
+    for strategy in ("ddp", "fsdp"):
+        succeed(*flags, "--out", strategy, "--devices", 2, "--parallel.strategy", strategy)
+        assert_same_weights(weights_of(strategy), weights_of("one"), 1e-5)
+        assert summary_of(strategy)["metrics"] == pytest.approx(
+            summary_of("one")["metrics"], abs=1e-5
+        )

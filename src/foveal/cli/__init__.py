@@ -13,8 +13,8 @@ from foveal.version import __version__
 COMMANDS = {
     "train": "Train a model, or continue the run that the same command began.",
     "resume": "Continue a run from its folder.",
-    "eval": "Score a model on labelled images.",
-    "predict": "Label images.",
+    "eval": "Score a model.",
+    "predict": "Label images, reconstruct them, or write their embeddings.",
     "throughput": "Time a model on random images.",
     "recipes": "List the presets, or print one as TOML.",
 }

@@ -1,8 +1,8 @@
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
-from tyro.conf import Positional
+from tyro.conf import FlagCreatePairsOff, Positional
 
 from foveal.cli.flags import parse
 from foveal.errors import InputError
@@ -20,20 +20,36 @@ class Predict:
     """Image files, and folders to search for them."""
 
     out: Path | None = None
-    """A CSV file to write path, label, confidence and error to."""
+    """A CSV file for labels, a folder for reconstructions, or a .npz file for features."""
+
+    features: FlagCreatePairsOff[bool] = False
+    """Write each image's embedding instead."""
 
 
 def run(arguments: Sequence[str]) -> None:
     command, fields = parse("predict", arguments, Predict, InferenceOptions)
-    options = InferenceOptions.parse(fields)
+    options, out = InferenceOptions.parse(fields), command.out
     if not command.images:
-        raise InputError("Name the images to label: foveal predict MODEL IMAGES")
+        raise InputError("Name the images to predict on: foveal predict MODEL IMAGES")
+    if command.features and (out is None or out.suffix != ".npz"):
+        raise InputError("--features needs a file to write, as in --out features.npz")
 
-    from foveal.recipes.labelling import open_labeller
+    from foveal.recipes.runners import open_runner
+    from foveal.reporting.outputs import write_embeddings, write_picture
 
-    rows = map(astuple, open_labeller(command.source, options).predictions(command.images))
-    if command.out is None:
-        print_rows(rows)
+    runner = open_runner(command.source, options)
+    predictions = runner.predictions(command.images)
+    if command.features and out is not None:
+        write_embeddings(out, runner.embeddings(command.images))
+    elif not runner.opened.classes:
+        out = out or Path("reconstructions")
+        print_rows(
+            (p.path, p.error if p.picture is None else str(write_picture(out, p.path, p.picture)))
+            for p in predictions
+        )
     else:
-        write_csv(command.out, ["path", "label", "confidence", "error"], rows)
-        say(f"Wrote {command.out}")
+        rows = ((p.path, p.label, p.confidence, p.error) for p in predictions)
+        if out is None:
+            return print_rows(rows)
+        write_csv(out, ["path", "label", "confidence", "error"], rows)
+    return say(f"Wrote {out}")

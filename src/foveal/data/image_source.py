@@ -19,7 +19,7 @@ from foveal.data.geometry import (
 )
 from foveal.data.images import Pixels, UnreadableImage, as_image
 from foveal.data.samples import ImageArray, Images, Indices
-from foveal.data.source import Loaded, Request, Source
+from foveal.data.source import Loaded, Request, Source, stand_ins
 from foveal.errors import InputError
 from foveal.keys import Keys, seed_generators
 from foveal.settings import settled
@@ -119,8 +119,7 @@ class ImageSource(Source):
         self, index: int, key: int, preprocessing: Preprocessing, unreadable: dict[int, str]
     ) -> tuple[int, Pixels]:
         """The sample's view, or else that of a stand-in chosen by its key."""
-        for attempt in range(len(self) + 1):
-            candidate = (key + attempt) % len(self) if attempt else index
+        for candidate in stand_ins(index, key, len(self)):
             try:
                 return candidate, self._view(candidate, key, preprocessing)
             except UnreadableImage as error:

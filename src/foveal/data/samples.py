@@ -154,6 +154,10 @@ class Samples:
         number = {name: label for label, name in enumerate(sorted(set(names)))}
         return cls(images, np.array([number[name] for name in names], np.int64), tuple(number))
 
+    @classmethod
+    def unlabelled(cls, images: Images) -> Self:
+        return cls(images, np.zeros(len(images), np.int64), ("images",))
+
     def __len__(self) -> int:
         return len(self.labels)
 

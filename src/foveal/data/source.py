@@ -1,7 +1,7 @@
 """How the engine asks for samples, whatever they are and wherever they lie."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -38,6 +38,12 @@ class Source(ABC):
 
     def name(self, index: int) -> str:
         return f"sample {index}"
+
+
+def stand_ins(index: int, key: int, count: int) -> Iterator[int]:
+    """A sample, and then every sample in an order that its key decides."""
+    yield index
+    yield from ((key + attempt) % count for attempt in range(1, count + 1))
 
 
 class DatasetSource(Source):

@@ -77,7 +77,7 @@ class _Factory(Architecture):
 class _Ours(_Factory):
     def __init__(self, name: str) -> None:
         self._variant = VARIANTS[name]
-        super().__init__(name, partial(self._variant.model_class(), **self._variant.options))
+        super().__init__(name, partial(self._variant.factory(), **self._variant.options))
         self.weights_location = self._variant.weights
         self.has_pretrained = self.weights_location is not None
 

@@ -1,7 +1,7 @@
 """What a model folder's config.json says about its weights."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import ConfigDict
 
@@ -19,6 +19,13 @@ class ModelCard(Settings):
     model_args: dict[str, Any]
     classes: tuple[str, ...]
     preprocessing: Preprocessing
+    task_args: dict[str, Any] = {}  # noqa: RUF012
+    probe: Literal["none", "linear", "attentive"] = "none"
+
+    @property
+    def backbone_args(self) -> dict[str, Any]:
+        """The arguments that still apply under a new head."""
+        return {k: v for k, v in self.model_args.items() if not k.startswith("decoder")}
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:

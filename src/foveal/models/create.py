@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from foveal.models.architectures import find_architecture
 from foveal.models.recognise import recognise
-from foveal.models.weight_files import find_weights, read_tensors
+from foveal.models.weight_files import find_weights, read_backbone
 from foveal.models.weights import Head, Misfit, load_weights
 
 
@@ -32,11 +32,14 @@ def create_model(
     if weights == "pretrained" and architecture.weights_location is None:
         return architecture.build(options, pretrained=True)
     location = architecture.weights_location if weights == "pretrained" else weights
-    path, card = find_weights(str(location))
-    if card is not None and card.architecture == name:
-        options = {**card.model_args, "num_classes": len(card.classes), **options}
+    file = find_weights(str(location))
+    if (card := file.card) is not None and card.architecture == name:
+        if card.classes or num_classes is not None:
+            options = {**card.backbone_args, "num_classes": len(card.classes), **options}
+        else:
+            options = card.model_args | options
     model = architecture.build(options)
-    load_into(model, name, read_tensors(path), str(location))
+    load_into(model, name, read_backbone(file), str(location))
     return model
 
 

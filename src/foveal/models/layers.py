@@ -38,6 +38,25 @@ class Mlp(nn.Module):
         return result
 
 
+class AttentionHead(nn.Module):
+    """A learned query pools the tokens, after a BatchNorm without parameters."""
+
+    def __init__(self, width: int, heads: int, num_classes: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
+        self.k, self.v = nn.Linear(width, width), nn.Linear(width, width)
+        self.linear = nn.Linear(width, num_classes)
+        self.bn = nn.BatchNorm1d(width, 1e-6, affine=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        tokens = self.bn(tokens.flatten(0, 1)).view(tokens.shape)
+        parts = self.cls_token.expand(tokens.shape[0], -1, -1), self.k(tokens), self.v(tokens)
+        q, k, v = (torch.unflatten(part, 2, (self.heads, -1)).transpose(1, 2) for part in parts)
+        logits: Tensor = self.linear(functional.scaled_dot_product_attention(q, k, v).flatten(1))
+        return logits
+
+
 def rising_rates(last: float, count: int) -> list[float]:
     return [last * index / max(1, count - 1) for index in range(count)]
 

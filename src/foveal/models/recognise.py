@@ -11,20 +11,23 @@ from foveal.errors import InputError
 from foveal.heads import head_keys
 from foveal.models.architectures import find_architecture
 from foveal.models.variants import VARIANTS
-from foveal.models.weights import PREFIXES, without_prefixes
+from foveal.models.weights import in_own_layout
 
 _TIMM_NAMES_TRIED = 12
 
 
 def recognise(stored: dict[str, Tensor], asked_for: str) -> str | None:
     """Tries foveal's variants, and timm's plainest names in the family of the one asked for."""
-    lengths = {
-        (key.removeprefix(prefix), len(tensor))
-        for key, tensor in stored.items()
-        if tensor.ndim
-        for prefix in PREFIXES
-    }
-    names = [name for name, variant in VARIANTS.items() if variant.telltale in lengths]
+    vectors = [(key, len(tensor)) for key, tensor in stored.items() if tensor.ndim == 1]
+    names = [
+        name
+        for name, variant in VARIANTS.items()
+        if variant.telltale
+        and any(
+            key.endswith(variant.telltale[0]) and length == variant.telltale[1]
+            for key, length in vectors
+        )
+    ]
     if "timm" in sys.modules and asked_for not in VARIANTS:
         family = re.split(r"[^a-z]", asked_for)[0]
         relatives = sys.modules["timm"].list_models([f"{family}[0-9_]*"])
@@ -39,7 +42,7 @@ def _fits(stored: dict[str, Tensor], name: str) -> bool:
     except InputError:
         return False
     wanted, head = model.state_dict(), head_keys(model)
-    stored = without_prefixes(stored, wanted)
+    stored = in_own_layout(model, stored)
     shapes = [
         {
             key: tensor.shape

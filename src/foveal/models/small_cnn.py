@@ -15,11 +15,14 @@ class SmallCNN(nn.Module):
             *(_stage(widths[i], widths[i + 1], pool=i > 0) for i in range(depth))
         )
         self.dropout = nn.Dropout(drop_rate)
-        self.head = nn.Linear(widths[-1], num_classes)
+        self.head = nn.Linear(widths[-1], num_classes) if num_classes else nn.Identity()
 
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.head(self.dropout(self.stages(images).mean((2, 3))))
         return logits
+
+    def forward_intermediates(self, images: Tensor, *_: object, **__: object) -> list[Tensor]:
+        return [self.stages(images)]
 
     def get_classifier(self) -> nn.Module:
         return self.head

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 class Variant(NamedTuple):
     family: str
-    """The module in this package and the class in it, joined by a dot."""
+    """The module in this package and the class or function in it, joined by a dot."""
     options: Mapping[str, Any]
     image_size: int | None = None
     """None for a model that has no size of its own."""
     crop_ratio: float = 0.875
     weights: str | None = None
-    """The authors' ImageNet-1k weights."""
+    """The authors' weights, from ImageNet-1k."""
     telltale: tuple[str, int] | None = None
-    """A tensor and its length, which rule out most weights without building the model."""
+    """How a tensor's name ends, and its length: a quick test before building the model."""
 
-    def model_class(self) -> Any:
+    def factory(self) -> Any:
         module, _, name = self.family.partition(".")
         return getattr(import_module(f"foveal.models.{module}"), name)
 
@@ -64,6 +64,22 @@ def _largest(last_normed_block: int) -> dict[str, Any]:
     }
 
 
+def _mae(
+    form: str, width: int, depth: int, heads: int, patch: int = 16, hub: str | None = None
+) -> Variant:
+    options = {
+        "form": form,
+        "embed_dim": width,
+        "depth": depth,
+        "num_heads": heads,
+        "patch_size": patch,
+    }
+    weights = hub and f"hf:facebook/vit-mae-{hub}"
+    return Variant(
+        "mae.build", options, 224, weights=weights, telltale=("patch_embed.proj.bias", width)
+    )
+
+
 _POST = {"post_norm": True, "layer_scale": 1e-5}
 _WIDE = {**_POST, "offset_scale": 2.0}
 
@@ -75,6 +91,16 @@ VARIANTS = {
     "vim_small_stride8": _vim(384, 8, "small", "ft_81p6acc"),
     "vim_base": _vim(768, 16, "base", "81p9acc"),
     "vim_base_stride8": _vim(768, 8, "base", None),
+    "mae_tiny": _mae("facebook", 192, 12, 3),
+    "mae_small": _mae("facebook", 384, 12, 6),
+    "mae_base": _mae("facebook", 768, 12, 12, hub="base"),
+    "mae_large": _mae("facebook", 1024, 24, 16, hub="large"),
+    "mae_huge": _mae("facebook", 1280, 32, 16, patch=14, hub="huge"),
+    "mae_vit_t": _mae("yjh0410", 192, 12, 3),
+    "mae_vit_s": _mae("yjh0410", 384, 12, 6),
+    "mae_vit_b": _mae("yjh0410", 768, 12, 12),
+    "mae_vit_l": _mae("yjh0410", 1024, 24, 16),
+    "mae_vit_h": _mae("yjh0410", 1280, 32, 16),
     "internimage_t": _internimage("t", 224, 64, (4, 4, 18, 4), 4, drop_path_rate=0.1),
     "internimage_s": _internimage("s", 224, 80, (4, 4, 21, 4), 5, drop_path_rate=0.4, **_POST),
     "internimage_b": _internimage("b", 224, 112, (4, 4, 21, 4), 7, drop_path_rate=0.5, **_POST),

@@ -13,9 +13,12 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from foveal.errors import InputError, first_line, listing, suggestion
-from foveal.model_folder import WEIGHTS, find_model_folder
+from foveal.files import read_json
+from foveal.model_folder import CONFIG, WEIGHTS, find_model_folder
 from foveal.models.card import ModelCard
 from foveal.models.hub import WEIGHT_FILES, download
+from foveal.models.mae.layouts import card_from_transformers
+from foveal.models.probe import backbone_tensors
 
 _WRAPPERS = ("model", "state_dict", "model_state_dict", "module", "model_ema", "state_dict_ema")
 
@@ -40,7 +43,7 @@ def find_weights(weights: str) -> WeightFile:
     folder = find_model_folder(path)
     for name in WEIGHT_FILES:
         if (file := (folder or path) / name).is_file():
-            return WeightFile(file, ModelCard.read(folder) if folder else None)
+            return WeightFile(file, ModelCard.read(folder) if folder else _foreign_card(path))
     others = [file for file in path.iterdir() if file.suffix in (".pth", ".pt", ".safetensors")]
     if folder is None and len(others) == 1:
         return WeightFile(others[0], None)
@@ -73,6 +76,21 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
             f"{path} holds no state dictionary, only: {listing(entries) or 'an object'}."
         )
     return tensors
+
+
+def read_backbone(file: WeightFile) -> dict[str, Tensor]:
+    """The tensors to start a new model from. A probe's head is of no use to one."""
+    tensors = read_tensors(file.path)
+    return backbone_tensors(tensors) if file.card and file.card.probe != "none" else tensors
+
+
+def _foreign_card(folder: Path) -> ModelCard | None:
+    config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+    return (
+        ModelCard.parse(card_from_transformers(config))
+        if config.get("model_type") == "vit_mae"
+        else None
+    )
 
 
 class _Inert:

@@ -17,7 +17,7 @@ Head = Literal["required", "if it fits", "fresh"]
 
 # Buffers that some versions of a model store and others compute.
 _DERIVED = ("mask", "index", "_idxs", "coords_table", "position_ids", "num_batches_tracked")
-PREFIXES = ("module.", "_orig_mod.", "model.")
+_PREFIXES = ("module.", "_orig_mod.", "model.")
 
 
 class Misfit(InputError):
@@ -29,11 +29,10 @@ def load_weights(
 ) -> None:
     """Only the head may be left fresh, and only a position table may be resized."""
     wanted = model.state_dict()
-    stored = without_prefixes(stored, wanted)
-    stored = getattr(model, "adapt_weights", dict)(stored)
+    stored = in_own_layout(model, stored)
     own_head = head_keys(model)
     fits = all(key in stored and stored[key].shape == wanted[key].shape for key in own_head)
-    if head == "fresh" or (head == "if it fits" and not fits):
+    if own_head and (head == "fresh" or (head == "if it fits" and not fits)):
         log.info(f"{origin} has no head for these classes, so the head starts fresh.")
         stored |= {key: wanted[key] for key in own_head}
     for key, tensor in wanted.items():
@@ -69,7 +68,7 @@ def with_head_rows(
 ) -> dict[str, Tensor]:
     """With the head cut down to these rows. A row of -1 keeps the model's fresh one."""
     wanted = model.state_dict()
-    stored = without_prefixes(stored, wanted)
+    stored = in_own_layout(model, stored)
     for key in head_keys(model):
         if key in stored and stored[key].shape[1:] == wanted[key].shape[1:]:
             if max(rows) >= len(stored[key]):
@@ -87,17 +86,20 @@ def with_head_rows(
 
 def stored_class_count(model: nn.Module, stored: dict[str, Tensor]) -> int | None:
     """How many classes the stored head has, if `model` is of the same architecture."""
-    stored = without_prefixes(stored, model.state_dict())
+    stored = in_own_layout(model, stored)
     return next((len(stored[key]) for key in reversed(head_keys(model)) if key in stored), None)
 
 
-def without_prefixes(stored: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, Tensor]:
+def in_own_layout(model: nn.Module, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    wanted = model.state_dict()
+
     def strip(key: str) -> str:
-        while key not in wanted and key.startswith(PREFIXES):
+        while key not in wanted and key.startswith(_PREFIXES):
             key = key.partition(".")[2]
         return key
 
-    return {strip(key): tensor for key, tensor in stored.items()}
+    stripped = {strip(key): tensor for key, tensor in stored.items()}
+    return getattr(model, "adapt_weights", dict)(stripped)
 
 
 def _resized_table(table: Tensor, wanted: Tensor, origin: str) -> Tensor:

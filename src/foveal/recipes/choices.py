@@ -29,6 +29,7 @@ _RATE_MULTIPLES = {
     "lion": 0.2,
     "hessian": 50,
 }
+_PIXELS_IN_A_PASS = 32 * 224**2
 
 
 class Workload(NamedTuple):
@@ -43,6 +44,7 @@ class Workload(NamedTuple):
     needs_workers: bool = False
     cpu_micro_batch: int | None = None
     """A CPU that runs out of memory kills the process, so it cannot simply try."""
+    epochs_between_evaluations: int = 1
 
 
 def choose_run(settings: Kind, workload: Workload, group: Group, processes: int) -> Kind:
@@ -71,7 +73,9 @@ def choose_run(settings: Kind, workload: Workload, group: Group, processes: int)
             "batch_size": batch_size,
             "micro_batch": largest_divisor(own_samples, limit or own_samples),
             "epochs": workload.epochs,
-            "eval_every": steps_in(1, workload.samples / batch_size),
+            "eval_every": steps_in(
+                workload.epochs_between_evaluations, workload.samples / batch_size
+            ),
             "optimizer": optimizer,
             "lr": float(f"{workload.adamw_rate * multiple:.3g}"),
             "device": group.device.type,
@@ -80,6 +84,11 @@ def choose_run(settings: Kind, workload: Workload, group: Group, processes: int)
         },
     )
     return fill(settings, {"schedule.warmup_steps": _count_steps(settings, workload.samples) // 10})
+
+
+def samples_in_a_pass(image_size: int) -> int:
+    """Evaluation's batch. It depends on the model alone, so every command gives the same bits."""
+    return max(1, min(256, _PIXELS_IN_A_PASS // image_size**2))
 
 
 def schedule_of(settings: RunSettings, samples: int) -> Schedule:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Callable
 from pathlib import Path
 
 from torch import nn
@@ -18,27 +17,25 @@ from foveal.group import Group
 from foveal.keys import derive, seed_generators
 from foveal.models.card import ModelCard
 from foveal.models.create import load_into
-from foveal.models.weight_files import read_tensors
+from foveal.models.probe import Probe
+from foveal.models.weight_files import read_backbone
 from foveal.models.weights import Head, with_head_rows
-from foveal.recipes.choices import Workload, choose_run, schedule_of
+from foveal.recipes.choices import Workload, choose_run, samples_in_a_pass, schedule_of
 from foveal.recipes.class_subset import read_rows
 from foveal.recipes.conduct import Assembly, Start
-from foveal.recipes.fields import Fields, fill, to_fields
-from foveal.recipes.labelled_data import LabelledData, typical_side
-from foveal.recipes.model_choice import ModelChoice, count_outputs, use_channels_last
+from foveal.recipes.fields import Fields, fill, prefer, to_fields
+from foveal.recipes.model_choice import ModelChoice, count_outputs, is_mae, use_channels_last
 from foveal.recipes.objective import build_task, open_teacher, teacher_fingerprint
+from foveal.recipes.probing import can_keep_features, on_features
+from foveal.recipes.run_data import Reader, typical_side
 from foveal.recipes.schema import Recipe
 from foveal.reporting.terminal import describe_model
 from foveal.settings import settled
 
 log = logging.getLogger(__name__)
 
-_PIXELS_IN_A_PASS = 32 * 224**2
 
-
-def assemble_classification(
-    read: Callable[[str, str | None], LabelledData], group: Group, start: Start[Recipe]
-) -> Assembly:
+def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) -> Assembly:
     recipe = fill(start.settings, {"data": DIGITS})
     found = read(settled(recipe.data), recipe.val_data)
     teacher = open_teacher(recipe.distill)
@@ -53,7 +50,8 @@ def assemble_classification(
     # A checkpoint holds all weights, so those that the run began from need not still exist.
     weights = "none" if start.has_checkpoint else recipe.weights
     choice = ModelChoice.of(recipe.model, weights, "small_cnn" if is_small else "resnet18.a1_in1k")
-    recipe = _choose_images(_choose_model(recipe, choice), choice, side)
+    recipe = _choose_method(_choose_model(recipe, choice), start.given)
+    recipe = _choose_images(recipe, choice, side)
     if recipe.head_rows and not (start.has_checkpoint or choice.file):
         raise InputError("head_rows has no effect unless weights names a file or a folder.")
     card = _card(recipe, choice, train.classes)
@@ -65,7 +63,14 @@ def assemble_classification(
     if not recipe.dry_run:
         source.keep_in_memory()
         val_source.keep_in_memory()
-    recipe = choose_run(recipe, _workload(recipe, model, source), group, start.processes)
+    keeps_features = isinstance(model, Probe) and can_keep_features(
+        recipe, model, len(train) + len(val)
+    )
+    workload = _workload(recipe, model, source)
+    if keeps_features:
+        # An epoch takes moments, and each better score rewrites the whole backbone.
+        workload = workload._replace(needs_workers=False, epochs_between_evaluations=10)
+    recipe = choose_run(recipe, workload, group, start.processes)
 
     task = build_task(recipe, model, train, teacher, group.device)
     workers = 0 if val_source.fits_in_memory else settled(recipe.workers)
@@ -74,6 +79,10 @@ def assemble_classification(
     stream = SampleStream(len(train), recipe.seed, recipe.augment.repeats, balance)
     schedule = schedule_of(recipe, len(train))
     job = Job(model, task, source, stream, evaluator, schedule, card.model_dump())
+    if keeps_features:
+        if recipe.workers:
+            raise InputError("workers has no effect on a probe whose features are computed once.")
+        job = on_features(job, recipe, group.device)
     held_out = " held out from it" if found.val is None else ""
     facts = {
         "data": f"{len(train.classes)} classes, {len(train)} train, {len(val)} val{held_out}",
@@ -82,13 +91,9 @@ def assemble_classification(
     return Assembly(recipe, job, fingerprint, facts)
 
 
-def samples_in_a_pass(image_size: int) -> int:
-    """Evaluation's batch. It depends on the model alone, so every command gives the same bits."""
-    return max(1, min(256, _PIXELS_IN_A_PASS // image_size**2))
-
-
 def _choose_model(recipe: Recipe, choice: ModelChoice) -> Recipe:
-    stored_args = {k: v for k, v in choice.stored_args().items() if k != "img_size"}
+    stored_args = choice.card.backbone_args if choice.card else {}
+    stored_args.pop("img_size", None)
     return fill(
         recipe,
         {
@@ -98,6 +103,24 @@ def _choose_model(recipe: Recipe, choice: ModelChoice) -> Recipe:
             "channels_last": choice.suits_channels_last,
             "label_smoothing": 0.1 if recipe.loss == "ce" and recipe.distill.alpha < 1 else 0.0,
         },
+    )
+
+
+def _choose_method(recipe: Recipe, given: Fields) -> Recipe:
+    """A probe looks at plain images, and an MAE encoder is fine-tuned as its authors did."""
+    if recipe.probe != "none":
+        is_augmented = any(name.startswith("augment.") for name in given)
+        return recipe if is_augmented else fill(recipe, {"augment.crop": "none", "augment.flip": 0})
+    if not is_mae(settled(recipe.model)) or recipe.weights == "none":
+        return recipe
+    mixes = 1 not in (recipe.batch_size, recipe.micro_batch) and not any(
+        name.startswith("mix.") for name in given
+    )
+    mixing = {"mix.mixup": 0.8, "mix.cutmix": 1.0} if mixes else {}
+    return prefer(
+        fill(recipe, {"model_args": {"drop_path_rate": 0.1}}),
+        given,
+        {"layer_decay": 0.75, **mixing},
     )
 
 
@@ -138,6 +161,7 @@ def _card(recipe: Recipe, choice: ModelChoice, classes: tuple[str, ...]) -> Mode
         model_args=choice.architecture.size_options(preprocessing.image_size) | recipe.model_args,
         classes=classes,
         preprocessing=preprocessing,
+        probe=recipe.probe,
     )
 
 
@@ -145,15 +169,18 @@ def _build_model(recipe: Recipe, choice: ModelChoice, card: ModelCard) -> nn.Mod
     seed_generators(derive(recipe.seed, "weights"))
     # A dry run downloads nothing, but still hears of weights that don't exist.
     can_skip = recipe.dry_run and choice.architecture.has_pretrained
-    options = {**card.model_args, "num_classes": len(card.classes)}
+    options = {**card.model_args, "num_classes": len(card.classes) if recipe.probe == "none" else 0}
     choice = choice if can_skip else choice.fetched()
     model = choice.architecture.build(options, choice.weights == "pretrained" and not can_skip)
     if choice.file is not None:
-        tensors, rows = read_tensors(choice.file.path), _head_rows(recipe, choice, card.classes)
+        tensors, rows = read_backbone(choice.file), _head_rows(recipe, choice, card.classes)
         if rows is not None:
             tensors = with_head_rows(model, tensors, rows)
         head: Head = "fresh" if choice.card and rows is None else "if it fits"
         load_into(model, card.architecture, tensors, choice.weights, head)
+    if recipe.probe != "none":
+        count_outputs(model, card.architecture, card.preprocessing.image_size)
+        model = Probe(model, recipe.probe, card.preprocessing.image_size, len(card.classes))
     outputs = count_outputs(model, card.architecture, card.preprocessing.image_size)
     if outputs != len(card.classes):
         raise InputError(
@@ -179,7 +206,11 @@ def _workload(recipe: Recipe, model: nn.Module, source: ImageSource) -> Workload
     samples, size = len(source), settled(recipe.image_size)
     is_small = size <= LARGEST_SMALL_IMAGE
     batch_size = min(samples, (64 if is_small else 32) * (1 if samples < 20_000 else 2))
-    if recipe.weights == "none":
+    if recipe.probe != "none":
+        epochs, rate = 50, 3e-3 if recipe.probe == "linear" else 1e-3
+    elif recipe.weights != "none" and is_mae(settled(recipe.model)):
+        epochs, rate = (50 if samples < 20_000 else 20), 2e-3 if is_small else 5e-4
+    elif recipe.weights == "none":
         epochs = max(10, min(30, 500_000 // samples)) if is_small else 100
         rate = 3e-3 if is_small else 1e-3
     else:
@@ -193,5 +224,5 @@ def _workload(recipe: Recipe, model: nn.Module, source: ImageSource) -> Workload
         rate,
         is_heavy=not is_small,
         needs_workers=source.is_costly,
-        cpu_micro_batch=max(1, _PIXELS_IN_A_PASS // size**2),
+        cpu_micro_batch=samples_in_a_pass(size),
     )

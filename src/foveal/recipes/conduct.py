@@ -65,6 +65,8 @@ class Assembly(NamedTuple):
 
 class Start(NamedTuple, Generic[Kind]):
     settings: Kind
+    given: Fields
+    """Those of the settings that the user or the stored run has set."""
     processes: int
     has_checkpoint: bool
     check_data: Callable[[dict[str, Any]], None]
@@ -102,11 +104,12 @@ def conduct(
                 )
 
         settings, job, fingerprint, facts = assemble(
-            Start(asked, processes, has_checkpoint, check_data)
+            Start(asked, fields, processes, has_checkpoint, check_data)
         )
         resolved = to_fields(settings)
+        before = to_fields(asked)
         chosen = {
-            name: resolved[name] for name in sorted(resolved.keys() - to_fields(asked).keys())
+            name: value for name, value in sorted(resolved.items()) if value != before.get(name)
         }
         optim = settings.part(OptimConfig)
         hardware = f"{processes} x {group.device.type} in {settings.precision}"

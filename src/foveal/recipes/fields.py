@@ -63,6 +63,12 @@ def fill(settings: Kind, choices: Fields) -> Kind:
     return to_settings(type(settings), overlay(flatten(choices), to_fields(settings)))
 
 
+def prefer(settings: Kind, given: Fields, choices: Fields) -> Kind:
+    """Give these values, in place of the schema's defaults, to the fields that nobody has set."""
+    unset = {name: value for name, value in flatten(choices).items() if name not in given}
+    return to_settings(type(settings), to_fields(settings) | unset)
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]

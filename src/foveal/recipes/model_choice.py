@@ -12,10 +12,15 @@ from foveal.errors import InputError, first_line
 from foveal.model_folder import find_model_folder
 from foveal.models.architectures import Architecture, find_architecture, is_users_own
 from foveal.models.card import ModelCard
+from foveal.models.variants import VARIANTS
 from foveal.models.weight_files import WeightFile, find_weights
 from foveal.recipes.fields import Fields
 
 NAMED_WEIGHTS = ("pretrained", "none")
+
+
+def is_mae(architecture: str) -> bool:
+    return architecture in VARIANTS and VARIANTS[architecture].family == "mae.build"
 
 
 def is_model_folder(model: str) -> bool:

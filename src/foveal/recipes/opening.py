@@ -4,18 +4,24 @@ import logging
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from foveal.data.config import Preprocessing
 from foveal.errors import InputError
+from foveal.heads import head_keys
+from foveal.model_folder import CONFIG
 from foveal.models.create import load_into
+from foveal.models.mae.layouts import has_decoder
+from foveal.models.probe import Probe
 from foveal.models.weight_files import read_tensors
 from foveal.models.weights import stored_class_count
 from foveal.recipes.fields import to_fields
 from foveal.recipes.model_choice import (
     ModelChoice,
     count_outputs,
+    is_mae,
     is_model_folder,
     use_channels_last,
 )
@@ -34,6 +40,7 @@ class Opened:
     knows_classes: bool = True
     titles: dict[str, str] = field(default_factory=dict)
     """Plain names for classes that are codes, as ImageNet's are."""
+    task_args: dict[str, Any] = field(default_factory=dict)
 
     def title(self, label: int) -> str:
         return self.titles.get(self.classes[label], self.classes[label])
@@ -63,11 +70,10 @@ def open_model(source: str, options: InferenceOptions) -> Opened:
         module = architecture.build(args, pretrained=True)
     else:
         tensors = read_tensors(choice.file.path)
-        count = len(card.classes) if card else stored_class_count(architecture.build(args), tensors)
-        if count is None:
-            raise InputError(f"{choice.weights} has no classifier for '{architecture.name}'.")
-        module = architecture.build(args | {"num_classes": count})
+        module = _build_for(tensors, choice, args, size)
         load_into(module, architecture.name, tensors, choice.weights, head="required")
+    if not head_keys(module) and is_mae(architecture.name):
+        return Opened(module, preprocessing, True, (), task_args=card.task_args if card else {})
     if choice.suits_channels_last:
         use_channels_last(module)
 
@@ -82,9 +88,33 @@ def open_model(source: str, options: InferenceOptions) -> Opened:
     return Opened(module, preprocessing, choice.suits_channels_last, numbers, knows_classes=False)
 
 
+def _build_for(
+    tensors: dict[str, Tensor], choice: ModelChoice, args: dict[str, Any], size: int
+) -> nn.Module:
+    """The architecture, with the head or the decoder that these tensors have."""
+    architecture, card = choice.architecture, choice.card
+    if is_mae(architecture.name) and has_decoder(tensors):
+        return architecture.build(args | {"decoder": True})
+    if card and card.probe != "none":
+        return Probe(
+            architecture.build(args | {"num_classes": 0}), card.probe, size, len(card.classes)
+        )
+    args = {
+        name: value
+        for name, value in args.items()
+        if not name.startswith("decoder") or not is_mae(architecture.name)
+    }
+    count = len(card.classes) if card else stored_class_count(architecture.build(args), tensors)
+    if count is None and not is_mae(architecture.name):
+        raise InputError(f"{choice.weights} has no classifier for '{architecture.name}'.")
+    return architecture.build(args | {"num_classes": count or 0})
+
+
 def _choose(source: str, options: InferenceOptions) -> ModelChoice:
     path = Path(source).expanduser()
-    if is_model_folder(source) or path.is_file():
+    if source.startswith("hf:") and options.weights is None:
+        return ModelChoice.of(options.model, source)
+    if is_model_folder(source) or (path / CONFIG).is_file() or path.is_file():
         if options.weights is not None:
             raise InputError(f"{source} has its own weights. With --weights, name an architecture.")
         return ModelChoice.of(options.model, str(path))

@@ -1,6 +1,6 @@
 """Every setting of a run. Each part's own config contributes its fields."""
 
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import Field, JsonValue, PositiveInt, model_validator
 
@@ -10,6 +10,7 @@ from foveal.optim.config import OptimConfig
 from foveal.reporting.config import TrackConfig
 from foveal.settings import Location, Settings
 from foveal.tasks.classification.config import ClassificationConfig
+from foveal.tasks.mae.config import MaeConfig
 
 Part = TypeVar("Part", bound=Settings)
 
@@ -30,6 +31,9 @@ class FolderConfig(Settings):
 class InputConfig(Settings):
     """The data and the model."""
 
+    task: Literal["classification", "mae"] = "classification"
+    """Learn labels, or pre-train on unlabelled images as a masked autoencoder."""
+
     data: Location | None = None
     """Class folders, with or without split folders, or IDX files; the built-in digits if open."""
 
@@ -47,6 +51,9 @@ class InputConfig(Settings):
 
     weights: Location | None = None
     """pretrained, none, a file, a folder or hf:ORG/NAME."""
+
+    probe: Literal["none", "linear", "attentive"] = "none"
+    """Freeze the model and train only such a head on its features."""
 
     head_rows: Location | None = None
     """A file with the stored head's row for each class, as in a map from ImageNet-22k to 1k."""
@@ -106,6 +113,31 @@ class Recipe(InputConfig, RunSettings, ImageConfig, ClassificationConfig):
 
     Nested fields take a dictionary: `Recipe(data="photos", augment={"flip": 0})`.
     """
+
+    mae: MaeConfig = MaeConfig()
+
+    @model_validator(mode="after")
+    def _check_task(self) -> Self:
+        if self.task == "mae":
+            others = (*ClassificationConfig.model_fields, "probe", "head_rows", "channels_last")
+            self.refuse_unused("in masked pre-training", *others)
+            if self.augment.erase or self.augment.scales:
+                raise ValueError(
+                    "masked pre-training takes neither augment.erase nor augment.scales"
+                )
+        else:
+            self.refuse_unused("unless task is mae", "mae")
+        if self.probe != "none":
+            self.refuse_unused(
+                "on a probe",
+                "head_rows",
+                "layer_decay",
+                "attention_only",
+                "activation_checkpointing",
+            )
+            if self.parallel.strategy == "fsdp":
+                raise ValueError("a probe trains too little to shard; use ddp")
+        return self
 
     def __init__(self, /, **fields: Any) -> None:
         with type(self).plain_errors():

@@ -29,8 +29,9 @@ def measure_throughput(source: str, options: ThroughputOptions) -> dict[str, flo
     located = locate_model(source, None)
     choice = ModelChoice.of(located.get("model"), located.get("weights", "none"))
     size = options.image_size or (choice.preprocessing() or Preprocessing()).image_size
-    args = choice.stored_args() | choice.architecture.size_options(size) | options.model_args
-    if choice.card is not None:
+    stored = choice.card.backbone_args if choice.card else {}
+    args = stored | choice.architecture.size_options(size) | options.model_args
+    if choice.card is not None and choice.card.classes:
         args["num_classes"] = len(choice.card.classes)
     model = choice.architecture.build(args)
     classes = count_outputs(model, choice.architecture.name, size)

@@ -1,7 +1,7 @@
 """`foveal.train` and `foveal resume`: from a recipe to a run, on one process or many."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,9 @@ from foveal.recipes.classification import assemble_classification
 from foveal.recipes.conduct import Run, conduct
 from foveal.recipes.fields import Fields, flatten, overlay, to_settings
 from foveal.recipes.files import find_recipe, read_recipe
-from foveal.recipes.labelled_data import LabelledData, read_labelled
 from foveal.recipes.model_choice import locate_if_path, locate_model
+from foveal.recipes.pretraining import assemble_pretraining
+from foveal.recipes.run_data import Reader, read_run_data
 from foveal.recipes.run_folder import FINGERPRINT, RECIPE, RunFolder, default_folder
 from foveal.recipes.schema import Recipe
 from foveal.reporting.console import showing_notices
@@ -99,18 +100,21 @@ def _parse_alone(given: Fields) -> Recipe:
 
 
 def _train_here(given: Fields, hooks: Sequence[Hook], processes: int, place: Place) -> Run:
-    read = cache(read_labelled)
     early = overlay(_stored_fields(given.get("out")), given)
+    is_labelled = early.get("task") != "mae"
+    read = cache(partial(read_run_data, labelled=is_labelled))
     timeout = early.get("parallel.timeout", ParallelConfig().timeout)
     with showing_notices(place.rank == 0), joined(place, early.get("device"), timeout) as group:
         out = group.on_main(lambda: _choose_folder(given, read))
         # Stored with the run, so that it says where it last ran.
         given = given | {"devices": processes, "device": early.get("device", group.device.type)}
-        assemble = partial(assemble_classification, read, group)
+        assemble = partial(
+            assemble_classification if is_labelled else assemble_pretraining, read, group
+        )
         return conduct(Recipe, given, out, group, processes, hooks, assemble)
 
 
-def _choose_folder(given: Fields, read: Callable[[str, str | None], LabelledData]) -> Path:
+def _choose_folder(given: Fields, read: Reader) -> Path:
     if "out" in given:
         return Path(given["out"]).expanduser()
     data, val_data = given.get("data", DIGITS), given.get("val_data")

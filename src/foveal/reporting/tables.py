@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from foveal.errors import InputError
-from foveal.files import replacing
+from foveal.files import writing
 from foveal.reporting.text import printable, spreadsheet_cell
 
 Row = Sequence[str | float | None]
@@ -15,17 +15,13 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Row]) -> None:
     """An earlier file of that name stays as it is until the new one is complete."""
     if path.suffix.lower() != ".csv":
         raise InputError(f"{path} should end in .csv.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with (
-            replacing(path) as scratch,
-            scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-        ):
-            writer = csv.writer(file)
-            writer.writerow(header)
-            writer.writerows([spreadsheet_cell(_text(cell)) for cell in row] for row in rows)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.") from error
+    with (
+        writing(path) as scratch,
+        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        writer = csv.writer(file)
+        writer.writerow(header)
+        writer.writerows([spreadsheet_cell(_text(cell)) for cell in row] for row in rows)
 
 
 def print_rows(rows: Iterable[Row]) -> None:

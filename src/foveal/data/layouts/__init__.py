@@ -3,16 +3,24 @@
 from pathlib import Path
 
 from foveal.data.layouts.digits import DIGITS, read_digits
-from foveal.data.layouts.folders import read_class_folders
+from foveal.data.layouts.folders import read_class_folders, read_image_folders
 from foveal.data.layouts.idx import read_idx
 from foveal.data.samples import Samples
 from foveal.errors import InputError, suggestion
 
 
-def read_splits(data: str) -> dict[str, Samples]:
-    """The splits by name. Data with no split of its own is all "train"."""
+def read_splits(data: str, labelled: bool = True) -> dict[str, Samples]:
+    """The splits by name. Data with no split of its own is all "train".
+
+    Unless `labelled`, labels need not exist, and all images count as one class.
+    """
     if is_built_in(data):
-        return read_digits()
+        digits = read_digits()
+        return (
+            digits
+            if labelled
+            else {name: Samples.unlabelled(part.images) for name, part in digits.items()}
+        )
     path = Path(data).expanduser()
     if not path.exists():
         beside = [str(other) for other in path.parent.glob("*")]
@@ -22,7 +30,9 @@ def read_splits(data: str) -> dict[str, Samples]:
         )
     if not path.is_dir():
         raise InputError(f"The data '{data}' is a file. Give --data the folder that holds it.")
-    return read_idx(path) or read_class_folders(path)
+    return read_idx(path, labelled) or (read_class_folders if labelled else read_image_folders)(
+        path
+    )
 
 
 def is_built_in(data: str) -> bool:

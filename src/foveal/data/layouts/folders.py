@@ -46,6 +46,19 @@ def read_class_folders(root: Path) -> dict[str, Samples]:
     return splits
 
 
+def read_image_folders(root: Path) -> dict[str, Samples]:
+    """Every image, at any depth. Those under a val or test folder at the top stay apart."""
+    paths: dict[str, list[str]] = {}
+    for path in find_images(root):
+        relative = path.relative_to(root)
+        paths.setdefault(SPLIT_NAMES.get(relative.parts[0].lower(), "train"), []).append(
+            relative.as_posix()
+        )
+    if not paths:
+        raise InputError(f"{root} holds no images.")
+    return {name: Samples.unlabelled(ImageFiles.of(root, found)) for name, found in paths.items()}
+
+
 def find_images(folder: Path, avoid: Iterable[str] = ()) -> Iterator[Path]:
     """The images below a folder, once each and in a fixed order, following links.
 

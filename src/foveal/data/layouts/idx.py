@@ -18,7 +18,7 @@ _NAME = re.compile(r"(?P<split>.+)-(?P<kind>images|labels)[-.]idx\d-ubyte(\.gz)?
 _UNSIGNED_BYTES = b"\0\0\x08"
 
 
-def read_idx(folder: Path) -> dict[str, Samples]:
+def read_idx(folder: Path, labelled: bool) -> dict[str, Samples]:
     """The splits of the IDX files in a folder; nothing if it holds none."""
     files: dict[str, dict[str, Path]] = {}
     for path in sorted(folder.iterdir()):
@@ -29,21 +29,24 @@ def read_idx(folder: Path) -> dict[str, Samples]:
         name = {**SPLIT_NAMES, "t10k": "test"}.get(prefix.rpartition("-")[2], "train")
         if name in splits:
             raise InputError(f"{folder} holds several sets of IDX files; give each its own folder.")
-        splits[name] = _read_pair(pair)
+        splits[name] = _read_pair(pair, labelled)
     return splits
 
 
-def _read_pair(pair: dict[str, Path]) -> Samples:
-    for kind in ("images", "labels"):
+def _read_pair(pair: dict[str, Path], labelled: bool) -> Samples:
+    for kind in ("images", "labels") if labelled else ("images",):
         if kind not in pair:
             raise InputError(f"{next(iter(pair.values()))} has no {kind} file beside it.")
-    pixels, labels = _read_array(pair["images"], 3), _read_array(pair["labels"], 1)
-    if len(pixels) != len(labels):
+    images = ImageArray.of(str(pair["images"]), _read_array(pair["images"], 3))
+    if not labelled:
+        return Samples.unlabelled(images)
+    labels = _read_array(pair["labels"], 1)
+    if len(images) != len(labels):
         raise InputError(
-            f"{pair['images']} holds {len(pixels)} images, but {pair['labels'].name} holds "
+            f"{pair['images']} holds {len(images)} images, but {pair['labels'].name} holds "
             f"{len(labels)} labels."
         )
-    return Samples.named(ImageArray.of(str(pair["images"]), pixels), [str(n) for n in labels])
+    return Samples.named(images, [str(n) for n in labels])
 
 
 def _read_array(path: Path, dimensions: int) -> Pixels:

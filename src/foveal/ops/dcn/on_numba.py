@@ -53,7 +53,7 @@ def _aligned_zeros(size: int, dtype: Any) -> Any:
 
 
 @numba.njit(inline="always")
-def _split(place: Any, size: Any) -> tuple[int, Any]:
+def _split(place: Any, size: Any) -> tuple[Any, Any]:
     """The pixel at or before a place, on the bordered map, and the way from it to the next.
 
     A place that is not finite lands on the border too, and its NaN lives on in the fraction.

@@ -1,21 +1,22 @@
 """Batches to losses, scores and predictions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from torch import Tensor, nn
 from torch.nn import functional
 
-from foveal.data.normalize import Normalizer
 from foveal.protocols import Task
 
 
 class Classifier(Task):
-    """Scores and predicts, with the plain cross-entropy as its loss."""
+    """Scores a model, with the plain cross-entropy as its loss."""
 
     monitor = "top1"
     maximize = True
 
-    def __init__(self, normalize: Normalizer, columns: Tensor | None = None) -> None:
+    def __init__(
+        self, normalize: Callable[[Tensor], Tensor], columns: Tensor | None = None
+    ) -> None:
         """With `columns`, only those of the model's classes compete."""
         self.normalize = normalize
         self.columns = columns
@@ -46,9 +47,3 @@ class Classifier(Task):
             name: (1 if name == "loss" else 100) * total.item() / count
             for name, total in totals.items()
         }
-
-    def predict(self, model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Each image's class, chosen exactly as `score` does, and its probability."""
-        logits = self.logits(model, images)
-        labels = logits.argmax(1)
-        return labels, logits.softmax(1).gather(1, labels[:, None])[:, 0]

@@ -1,6 +1,7 @@
-"""The training and validation samples of a classification run."""
+"""The training and validation samples of a run."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import median
@@ -18,7 +19,7 @@ _IMAGES_MEASURED = 15
 
 
 @dataclass(frozen=True)
-class LabelledData:
+class RunData:
     """The samples as found, before any are held out."""
 
     train: Samples
@@ -43,21 +44,24 @@ class LabelledData:
         return cut_validation(self.train, val_share)
 
 
-def read_labelled(data: str, val_data: str | None) -> LabelledData:
-    splits = read_splits(data)
+Reader = Callable[[str, str | None], RunData]
+
+
+def read_run_data(data: str, val_data: str | None, labelled: bool = True) -> RunData:
+    splits = read_splits(data, labelled)
     if "train" not in splits:
         raise InputError(
             f"{data} has no training split, only {listing(splits)}. Add a train folder."
         )
     train = splits["train"]
-    if len(train.classes) < 2:
+    if labelled and len(train.classes) < 2:
         raise InputError(
             f"{data} has a single class, '{train.classes[0]}'. Give --data the folder that holds "
             "one subfolder for each of two or more classes."
         )
     if val_data is None:
-        return LabelledData(train, splits.get("val"))
-    others = read_splits(val_data)
+        return RunData(train, splits.get("val"))
+    others = read_splits(val_data, labelled)
     if "test" in others and "val" not in others:
         raise InputError(
             f"{val_data} has a test split but no validation split, and a test split never selects "
@@ -69,7 +73,7 @@ def read_labelled(data: str, val_data: str | None) -> LabelledData:
             f"{val_data} holds the training images, which say nothing about new ones. "
             "Leave out --val-data to have a share held out."
         )
-    return LabelledData(train, val)
+    return RunData(train, val)
 
 
 def typical_side(images: Images) -> int:

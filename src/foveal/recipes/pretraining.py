@@ -1,0 +1,139 @@
+"""Assembles a run of masked pre-training."""
+
+import numpy as np
+
+from foveal.data.config import Preprocessing
+from foveal.data.image_source import LARGEST_SMALL_IMAGE, ImageSource
+from foveal.data.layouts.digits import DIGITS
+from foveal.data.normalize import Normalizer
+from foveal.data.stream import SampleStream
+from foveal.engine.evaluation import Evaluator
+from foveal.engine.loop import Job
+from foveal.errors import InputError
+from foveal.group import Group
+from foveal.keys import derive, seed_generators
+from foveal.models.card import ModelCard
+from foveal.models.create import load_into
+from foveal.models.mae.autoencoder import MaskedAutoencoder
+from foveal.models.weight_files import read_tensors
+from foveal.recipes.choices import Workload, choose_run, samples_in_a_pass, schedule_of
+from foveal.recipes.conduct import Assembly, Start
+from foveal.recipes.fields import Fields, fill, prefer, to_fields
+from foveal.recipes.model_choice import ModelChoice, is_mae
+from foveal.recipes.run_data import Reader, typical_side
+from foveal.recipes.schema import Recipe
+from foveal.reporting.terminal import describe_model
+from foveal.settings import settled
+from foveal.tasks.mae.task import MaskedModelling
+
+_MOST_HELD_OUT = 2000
+
+
+def assemble_pretraining(read: Reader, group: Group, start: Start[Recipe]) -> Assembly:
+    recipe = fill(start.settings, {"data": DIGITS, "weights": "none"})
+    found = read(settled(recipe.data), recipe.val_data)
+    start.check_data(found.fingerprint)
+    few = float(f"{min(0.1, _MOST_HELD_OUT / len(found.train)):.2g}") if found.val is None else None
+    recipe = fill(recipe, {"val_share": found.choose_val_share(recipe.val_share or few)})
+    train, val = found.split(recipe.val_share)
+    typical_side(val.images)
+
+    choice = ModelChoice.of(
+        recipe.model, "none" if start.has_checkpoint else recipe.weights, "mae_base"
+    )
+    if not is_mae(choice.architecture.name):
+        raise InputError(f"'{choice.architecture.name}' has no decoder. Use mae_base or its like.")
+    if choice.card is not None:
+        recipe = prefer(
+            recipe,
+            start.given,
+            {f"mae.{name}": value for name, value in choice.card.task_args.items()},
+        )
+    recipe = _choose(recipe, choice, typical_side(train.images) <= LARGEST_SMALL_IMAGE)
+    preprocessing = recipe.part(Preprocessing)
+    card = ModelCard(
+        task="mae",
+        architecture=choice.architecture.name,
+        model_args=recipe.model_args | {"img_size": preprocessing.image_size, "decoder": True},
+        classes=(),
+        preprocessing=preprocessing,
+        task_args=recipe.mae.model_dump(),
+    )
+    model = _build_model(recipe, choice, card)
+
+    source = ImageSource(train.images, train.labels, preprocessing, recipe.augment)
+    val_source = ImageSource(val.images, np.arange(len(val)), preprocessing)
+    if not recipe.dry_run:
+        source.keep_in_memory()
+        val_source.keep_in_memory()
+    in_a_pass = samples_in_a_pass(preprocessing.image_size)
+    is_heavy = preprocessing.image_size > LARGEST_SMALL_IMAGE
+    workload = Workload(
+        len(train),
+        min(len(train), 256),
+        100,
+        1e-3 if not is_heavy else 1.5e-4,
+        is_heavy,
+        source.is_costly,
+        in_a_pass,
+    )
+    recipe = choose_run(recipe, workload, group, start.processes)
+
+    task = MaskedModelling(
+        Normalizer(preprocessing, channels_last=True), recipe.mae, model.patch_count
+    )
+    evaluator = Evaluator(
+        task, val_source, in_a_pass, 0 if val_source.fits_in_memory else settled(recipe.workers)
+    )
+    stream = SampleStream(len(train), recipe.seed, recipe.augment.repeats)
+    job = Job(
+        model, task, source, stream, evaluator, schedule_of(recipe, len(train)), card.model_dump()
+    )
+    facts = {
+        "data": f"{len(train)} train, {len(val)} val, without labels",
+        "model": describe_model(card.architecture, model),
+    }
+    return Assembly(recipe, job, found.fingerprint, facts)
+
+
+def _choose(recipe: Recipe, choice: ModelChoice, is_small: bool) -> Recipe:
+    fields = to_fields(choice.preprocessing() or Preprocessing()) | {
+        "model": choice.architecture.name,
+        "model_args": {
+            k: v for k, v in choice.stored_args().items() if k not in ("img_size", "decoder")
+        },
+        "augment.crop": "shift"
+        if recipe.augment.shift is not None
+        else "none"
+        if is_small and not recipe.augment.min_area
+        else "resized",
+        "augment.flip": 0.0 if is_small else 0.5,
+    }
+    if "img_size" in recipe.model_args:
+        fields["image_size"] = recipe.model_args["img_size"]
+    if is_small and choice.card is None:
+        fields["crop_ratio"] = 1.0
+    if (recipe.optimizer or "adamw") == "adamw":
+        fields["betas"] = (0.9, 0.95)
+    recipe = fill(recipe, fields)
+    further: dict[str, Fields] = {
+        "resized": {"augment.min_area": 0.2},
+        "shift": {"augment.shift": 2},
+    }
+    return fill(recipe, further.get(settled(recipe.augment.crop), {}))
+
+
+def _build_model(recipe: Recipe, choice: ModelChoice, card: ModelCard) -> MaskedAutoencoder:
+    seed_generators(derive(recipe.seed, "weights"))
+    model = choice.architecture.build(
+        card.model_args, choice.weights == "pretrained" and not choice.architecture.has_pretrained
+    )
+    assert isinstance(model, MaskedAutoencoder)
+    if not 0 < int(model.patch_count * (1 - recipe.mae.mask_ratio)) < model.patch_count:
+        raise InputError(
+            f"With {model.patch_count} patches, a mask_ratio of {recipe.mae.mask_ratio} "
+            "leaves none to see. Lower it, or the patch size."
+        )
+    if (file := (choice if recipe.dry_run else choice.fetched()).file) is not None:
+        load_into(model, card.architecture, read_tensors(file.path), choice.weights)
+    return model

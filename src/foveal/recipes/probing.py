@@ -1,0 +1,58 @@
+"""Spares a probe its backbone's forward passes when every epoch would repeat them."""
+
+import logging
+import math
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from foveal.data.features import FeatureSource
+from foveal.data.image_source import ImageSource
+from foveal.engine.config import Precision
+from foveal.engine.loop import Job
+from foveal.engine.precision import autocast
+from foveal.models.probe import Probe
+from foveal.recipes.schema import Recipe
+from foveal.settings import settled
+from foveal.tasks.classification.training import ClassifierTraining
+
+log = logging.getLogger(__name__)
+
+_FEATURE_BUDGET = 4 * 2**30
+
+
+def can_keep_features(recipe: Recipe, probe: Probe, samples: int) -> bool:
+    augment = recipe.augment
+    varies = augment.crop != "none" or augment.flip or augment.scales or augment.erase
+    varies = varies or augment.policy != "none" or augment.color_jitter
+    if varies or recipe.mix.is_on or recipe.distill.teacher:
+        return False
+    if 4 * samples * math.prod(probe.feature_shape) > _FEATURE_BUDGET:
+        log.info("The features would take more than 4 GiB, so they are computed in every epoch.")
+        return False
+    return True
+
+
+def on_features(job: Job, recipe: Recipe, device: torch.device) -> Job:
+    probe, task, evaluator = job.model, job.task, settled(job.evaluator)
+    assert isinstance(probe, Probe) and isinstance(task, ClassifierTraining)  # noqa: PT018
+    normalize, task.normalize = task.normalize, torch.nn.Identity()
+
+    def extract(precision: Precision, images: Tensor) -> Tensor:
+        with autocast(device, precision):
+            return probe.features(normalize(images.to(device)))
+
+    def kept(source: object, precision: Precision, is_training: bool) -> FeatureSource:
+        assert isinstance(source, ImageSource)
+        plain = ImageSource(source.images, source.labels, source.preprocessing)
+        return FeatureSource(plain, partial(extract, precision), evaluator.batch_size, is_training)
+
+    return replace(
+        job,
+        source=kept(job.source, settled(recipe.precision), is_training=True),
+        evaluator=replace(
+            evaluator, source=kept(evaluator.source, "fp32", is_training=False), workers=0
+        ),
+    )

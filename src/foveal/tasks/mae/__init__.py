@@ -1,0 +1,1 @@
+"""Predicting the hidden patches of unlabelled images."""
