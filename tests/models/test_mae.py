@@ -20,7 +20,7 @@ DECODER = {"decoder": True, "decoder_dim": 8, "decoder_depth": 2, "decoder_heads
 
 def loss_of(reconstruction, normalize_targets=False):
     task = MaskedModelling(
-        Normalizer(Preprocessing(), True), MaeConfig(normalize_targets=normalize_targets), 0
+        Normalizer(Preprocessing(), True), MaeConfig(normalize_targets=normalize_targets), 16
     )
     return task.errors(*reconstruction[:2]).mean()
 
@@ -184,3 +184,11 @@ def test_layer_decay_and_drop_path_work():
     assert [scales[model.get_parameter(name)] for name in names] == [1 / 8, 1 / 4, 1 / 2, 1, 1]
     images = torch.randn(16, 3, 16, 16)
     assert not torch.equal(model(images), model(images))
+
+
+def test_a_head_trained_on_the_class_token_is_not_put_on_the_mean():
+    torch.save(
+        foveal.create_model("vit_tiny_patch16_224", num_classes=5, **SIZES).state_dict(), "vit.pth"
+    )
+    sizes = {name: value for name, value in SIZES.items() if name != "img_size"}
+    assert foveal.load("mae_tiny", weights="vit.pth", image_size=16, model_args=sizes).classes == ()

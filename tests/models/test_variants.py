@@ -179,3 +179,16 @@ def test_they_train_and_resume_exactly(name, sizes, technique, photos):
     run = foveal.train(**recipe, out="unbroken")
     assert_same_run(foveal.train(out="broken"), run)
     assert foveal.load(run).evaluate(photos) == run.metrics
+
+
+@BOTH
+def test_a_model_cast_to_bf16_trains(name, sizes):
+    model = foveal.create_model(name, **sizes, drop_path_rate=0.5).bfloat16()
+    assert model(torch.randn(2, 3, 32, 32).bfloat16()).dtype == torch.bfloat16
+
+
+def test_published_weights_under_another_class_position_bring_a_notice(monkeypatch, caplog):
+    torch.save(foveal.create_model("vim_tiny", **VIM).state_dict(), "authors.pth")
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: "authors.pth")
+    foveal.create_model("vim_tiny", "pretrained", **VIM, class_token="first")
+    assert "class_token = middle" in caplog.text

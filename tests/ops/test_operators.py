@@ -152,3 +152,16 @@ def test_a_wrong_shape_or_type_is_named(make):
 def test_wrong_options_are_refused(options):
     with pytest.raises(foveal.InputError):
         foveal.ops.dcnv3(*GOLDENS["stride1"][0].inputs, **{"groups": 2} | options)
+
+
+@BOTH
+def test_forward_mode_derivatives_match_finite_differences(make):
+    case = small(make)
+    first, *rest = (tensor.double().contiguous() for tensor in case.inputs)
+    direction = torch.randn_like(first)
+
+    def call(x):
+        return case.call(x, *rest, backend=None)
+
+    slope = torch.func.jvp(call, (first,), (direction,))[1]
+    assert_near([slope], [call(first + direction) - call(first)], 1e-9)  # Both are linear in it.

@@ -78,23 +78,22 @@ def test_kernels_stay_inside_the_map(far):
 
 
 @runs_kernels
-def test_kernels_check_themselves_and_give_way_if_wrong(monkeypatch):
+def test_kernels_give_way_if_wrong(monkeypatch):
     from foveal.ops.dcn import on_triton
 
     device, forward = torch.device(DEVICE), on_triton.forward
     monkeypatch.setattr(backends, "_verdicts", {})
-    with torch.inference_mode():
-        assert backends.triton_is_sound("dcnv3", device, torch.float32)
     monkeypatch.setattr(on_triton, "forward", lambda *arguments: forward(*arguments).flip(1))
     with pytest.warns(UserWarning, match="results differ"):
-        assert not backends.triton_is_sound("dcnv3", device, torch.float16)
+        assert not backends.triton_is_sound("dcnv3", device, torch.float32)
 
 
-@pytest.mark.gpu
+@runs_kernels
 @pytest.mark.parametrize("operator", ["selective_scan", "dcnv3"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_the_gpu_passes_the_self_check(operator, dtype):
-    assert backends.triton_is_sound(operator, torch.device("cuda", 0), dtype)
+def test_kernels_pass_their_self_check(operator, dtype):
+    with torch.inference_mode():
+        assert backends.triton_is_sound(operator, torch.device(DEVICE), dtype)
 
 
 def test_a_kernel_that_cannot_run_is_given_up_with_a_warning(monkeypatch):
@@ -104,7 +103,8 @@ def test_a_kernel_that_cannot_run_is_given_up_with_a_warning(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("capability", "dtype"), [(80, "fp32"), (80, "fp16"), (90, "bf16")])
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("operator", ["scan", "dcn"])
 def test_compiles_for_ampere_and_hopper(operator, capability, dtype):
     from triton.backends.compiler import GPUTarget

@@ -185,9 +185,36 @@ def test_weights_without_a_decoder_say_so(photos, cli):
         (["mae-small", "--image-size", 30], "must tile"),
         (["--task", "mae", "--model", "small_cnn"], "has no decoder"),
         (["--mae.mask-ratio", 0.5], "unless task is mae"),
+        (["--probe", "linear"], "needs a trained backbone"),
         (["--weights", "runs/missing"], "do not exist"),
     ],
 )
 def test_bad_settings_are_refused(cli, photos, flags, cause):
     done = cli("train", *flags, "--data", photos)
     assert (done.status, cause in done.err, list(Path().iterdir())) == (2, True, [])
+
+
+@pytest.mark.parametrize("augment", [{"flip": 0}, {"crop": "none"}])
+def test_turning_a_probes_augmentation_off_turns_no_other_on(tmp_path, augment):
+    data = write_class_folders(tmp_path / "large", {"a": 3, "b": 3}, size=(80, 80))
+    plan = foveal.train(
+        **TINY, data=data, weights="none", probe="linear", augment=augment, dry_run=True
+    )
+    assert (plan.settings["augment.crop"], plan.settings["augment.flip"]) == ("none", 0)
+
+
+def test_a_plain_checkpoint_can_be_told_what_it_predicts(photos, caplog):
+    run = pretrain(photos, mae={"normalize_targets": True, "mask_ratio": 0.5})
+    torch.save(weights_of(run, "best"), "plain.pth")
+    options = {
+        "weights": "plain.pth",
+        "model_args": run.settings["model_args"],
+        "image_size": 16,
+        "crop_ratio": 1,
+    }
+    assert (
+        foveal.load("mae_tiny", **options, normalize_targets=True, mask_ratio=0.5).evaluate(photos)
+        == run.metrics
+    )
+    foveal.load("mae_tiny", **options)
+    assert "--normalize-targets" in caplog.text

@@ -35,7 +35,7 @@ def run(arguments: Sequence[str]) -> None:
         raise InputError("--features needs a file to write, as in --out features.npz")
 
     from foveal.recipes.runners import open_runner
-    from foveal.reporting.outputs import write_embeddings, write_picture
+    from foveal.reporting.outputs import write_embeddings, write_pictures
 
     runner = open_runner(command.source, options)
     predictions = runner.predictions(command.images)
@@ -43,10 +43,7 @@ def run(arguments: Sequence[str]) -> None:
         write_embeddings(out, runner.embeddings(command.images))
     elif not runner.opened.classes:
         out = out or Path("reconstructions")
-        print_rows(
-            (p.path, p.error if p.picture is None else str(write_picture(out, p.path, p.picture)))
-            for p in predictions
-        )
+        print_rows(write_pictures(out, ((p.path, p.error or p.picture) for p in predictions)))
     else:
         rows = ((p.path, p.label, p.confidence, p.error) for p in predictions)
         if out is None:

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import logging
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -16,6 +17,10 @@ from foveal.errors import InputError, first_line, suggestion
 from foveal.models.hub import reaching_hub
 from foveal.models.variants import VARIANTS
 
+log = logging.getLogger(__name__)
+
+# Arguments that change what weights mean without changing their names or shapes.
+_TRACELESS = ("class_token", "offset_scale", "post_norm")
 # Arguments of timm.create_model that would have a stored config read other files.
 _LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "cache_dir")
 
@@ -87,6 +92,14 @@ class _Ours(_Factory):
 
     def pretrained_classes(self) -> dict[str, str]:
         return _imagenet_classes("imagenet-1k") if self.has_pretrained else {}
+
+    def _build(self, options: dict[str, Any], pretrained: bool) -> nn.Module:
+        for name in _TRACELESS:
+            if pretrained and name in self._takes:
+                published = self._takes[name].default
+                if options.get(name, published) != published:
+                    log.warning(f"The weights are for {name} = {published}, and fit this badly.")
+        return super()._build(options, pretrained)
 
 
 class _Timm(Architecture):

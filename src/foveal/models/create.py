@@ -38,7 +38,7 @@ def create_model(
             options = {**card.backbone_args, "num_classes": len(card.classes), **options}
         else:
             options = card.model_args | options
-    model = architecture.build(options)
+    model = architecture.build(options, pretrained=weights == "pretrained")
     load_into(model, name, read_backbone(file), str(location))
     return model
 

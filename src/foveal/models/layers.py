@@ -23,7 +23,7 @@ class DropPath(nn.Module):
         is_kept = (
             torch.rand(branch.shape[0], *[1] * (branch.ndim - 1), device=branch.device) >= self.rate
         )
-        return branch * (is_kept / (1 - self.rate))
+        return branch * (is_kept.to(branch.dtype) / (1 - self.rate))
 
 
 class Mlp(nn.Module):

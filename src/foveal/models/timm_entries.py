@@ -61,7 +61,7 @@ def _entry(name: str) -> Callable[..., Any]:
         pretrained_cfg_overlay: dict[str, Any] | None = None,
         cache_dir: Any = None,
         features_only: bool = False,
-        out_indices: Any = 4,
+        out_indices: Any = None,
         **overrides: Any,
     ) -> Any:
         from timm.models._features import FeatureGetterNet
@@ -77,6 +77,8 @@ def _entry(name: str) -> Callable[..., Any]:
         weights = (config.get("file") or "pretrained") if pretrained else None
         model: Any = create_model(name, weights, **overrides)
         model.pretrained_cfg = model.default_cfg = config
+        if out_indices is None:
+            out_indices = min(4, len(model.feature_info))
         return FeatureGetterNet(model, out_indices, prune=False) if features_only else model
 
     create.__name__ = name

@@ -161,7 +161,7 @@ class VisionMamba(nn.Module):
         x, slots, _ = self._embed(images)
         for layer in self.layers:
             x = layer(x)
-        features: Tensor = self.norm_f(x[:, slots[0]])
+        features: Tensor = self.norm_f(x[:, slots[:1]][:, 0])
         return features
 
     def forward_intermediates(
@@ -177,7 +177,7 @@ class VisionMamba(nn.Module):
                 patches = (self.norm_f(x) if norm else x)[:, slots[1:]]
                 maps[index] = {"NCHW": patches.mT.unflatten(2, grid), "NLC": patches}[output_fmt]
         chosen = [maps[index] for index in wanted]
-        return chosen if intermediates_only else (self.norm_f(x[:, slots[0]]), chosen)
+        return chosen if intermediates_only else (self.norm_f(x[:, slots[:1]][:, 0]), chosen)
 
     def get_classifier(self) -> nn.Module:
         return self.head
@@ -198,10 +198,12 @@ class VisionMamba(nn.Module):
         table, wanted = stored.get("pos_embed"), self.pos_embed
         if table is None or table.shape == wanted.shape or table.shape[::2] != wanted.shape[::2]:
             return stored
+        if math.isqrt(table.shape[1] - 1) ** 2 != table.shape[1] - 1:
+            return stored
         log.info(f"The position table is resized to {self.side} patches a side.")
         return stored | {"pos_embed": self._resized(table, (self.side, self.side))}
 
-    def _embed(self, images: Tensor) -> tuple[Tensor, list[int], tuple[int, int]]:
+    def _embed(self, images: Tensor) -> tuple[Tensor, Tensor, tuple[int, int]]:
         """The sequence; the slots of the class token and of each patch; the grid's size."""
         patches = self.patch_embed(images)
         grid = (patches.shape[2], patches.shape[3])
@@ -213,10 +215,11 @@ class VisionMamba(nn.Module):
         x = _insert(patches.flatten(2).mT.to(token.dtype), token, slot)
         is_own_size = grid == (self.side, self.side)
         x = x + (self.pos_embed if is_own_size else self._resized(self.pos_embed, grid))
-        slots = [slot, *range(slot), *range(slot + 1, count + 1)]
+        places = torch.arange(count + 1, device=x.device)
+        slots = torch.cat([places[slot : slot + 1], places[:slot], places[slot + 1 :]])
         if self.training and self.random_token_order:
-            order = torch.randperm(count + 1)
-            x, slots = x[:, order], order.argsort()[slots].tolist()
+            order = torch.randperm(count + 1, device=x.device)
+            x, slots = x[:, order], order.argsort()[slots]
         return self.dropout(x), slots, grid
 
     def _class_slot(self, patches: int) -> int:

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from foveal.errors import InputError, first_line
 
@@ -28,14 +29,23 @@ def choose_backend(operator: str, asked: Backend | None, like: Tensor) -> Backen
             raise InputError(f"The numba backend runs on the CPU, but the input is on {device}.")
         if asked == "triton" and like.dtype == torch.float64:
             raise InputError("The triton backend takes float32, bfloat16 and float16.")
+        if asked != "reference" and _is_transformed():
+            raise InputError("Under torch.func or forward-mode derivatives, use the reference.")
         return asked
     if torch.compiler.is_exporting() or torch.jit.is_tracing() or like.numel() == 0:
+        return "reference"
+    if _is_transformed():
         return "reference"
     if device.type in ("cpu", "meta"):
         return "numba"
     if device.type == "cuda" and like.dtype != torch.float64:
         return "triton" if triton_is_sound(operator, device, like.dtype) else "reference"
     return "reference"
+
+
+def _is_transformed() -> bool:
+    """A custom operator has no forward-mode derivative, and would give zeros without a word."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 @torch.compiler.assume_constant_result
@@ -68,7 +78,7 @@ def _run_trial(operator: str, form: Any, device: torch.device, dtype: torch.dtyp
     unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
     with torch.inference_mode(False), torch.enable_grad(), unhooked:
         output, inputs = TRIALS[operator](form, device, dtype)
-        gradients = torch.autograd.grad(output.float().square().sum(), inputs)
+        gradients = torch.autograd.grad(output, inputs, output.detach().sign() / 16)
     return [tensor.detach().float() for tensor in (output, *gradients)]
 
 
@@ -76,7 +86,10 @@ def trial_inputs(
     device: torch.device, dtype: torch.dtype, *shapes: tuple[int, ...]
 ) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
-    return [torch.randn(s, generator=generator).to(device, dtype).requires_grad_() for s in shapes]
+    return [
+        torch.randn(s, generator=generator, device="cpu").to(device, dtype).requires_grad_()
+        for s in shapes
+    ]
 
 
 def check_tensors(operator: str, tensors: dict[str, Any]) -> None:

@@ -50,7 +50,7 @@ def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) ->
     # A checkpoint holds all weights, so those that the run began from need not still exist.
     weights = "none" if start.has_checkpoint else recipe.weights
     choice = ModelChoice.of(recipe.model, weights, "small_cnn" if is_small else "resnet18.a1_in1k")
-    recipe = _choose_method(_choose_model(recipe, choice), start.given)
+    recipe = _choose_method(_choose_model(recipe, choice), start)
     recipe = _choose_images(recipe, choice, side)
     if recipe.head_rows and not (start.has_checkpoint or choice.file):
         raise InputError("head_rows has no effect unless weights names a file or a folder.")
@@ -106,22 +106,23 @@ def _choose_model(recipe: Recipe, choice: ModelChoice) -> Recipe:
     )
 
 
-def _choose_method(recipe: Recipe, given: Fields) -> Recipe:
+def _choose_method(recipe: Recipe, start: Start[Recipe]) -> Recipe:
     """A probe looks at plain images, and an MAE encoder is fine-tuned as its authors did."""
+    augment, given = recipe.augment, start.given
     if recipe.probe != "none":
-        is_augmented = any(name.startswith("augment.") for name in given)
-        return recipe if is_augmented else fill(recipe, {"augment.crop": "none", "augment.flip": 0})
+        if recipe.weights == "none" and "weights" not in given:
+            raise InputError(
+                "A probe needs a trained backbone. Name one with --model or --weights."
+            )
+        crops = augment.min_area or augment.shift or augment.interpolation
+        return fill(recipe, {"augment.crop": None if crops else "none", "augment.flip": 0})
     if not is_mae(settled(recipe.model)) or recipe.weights == "none":
         return recipe
-    mixes = 1 not in (recipe.batch_size, recipe.micro_batch) and not any(
-        name.startswith("mix.") for name in given
-    )
-    mixing = {"mix.mixup": 0.8, "mix.cutmix": 1.0} if mixes else {}
-    return prefer(
-        fill(recipe, {"model_args": {"drop_path_rate": 0.1}}),
-        given,
-        {"layer_decay": 0.75, **mixing},
-    )
+    method: Fields = {"layer_decay": 0.75}
+    has_partners = recipe.micro_batch != 1 and recipe.batch_size != start.processes
+    if has_partners and not given.keys() & {"mix.mixup", "mix.cutmix", "mix.cutmix_sides"}:
+        method |= {"mix.mixup": 0.8, "mix.cutmix": 1.0}
+    return prefer(fill(recipe, {"model_args": {"drop_path_rate": 0.1}}), given, method)
 
 
 def _choose_images(recipe: Recipe, choice: ModelChoice, side: int) -> Recipe:
@@ -170,16 +171,19 @@ def _build_model(recipe: Recipe, choice: ModelChoice, card: ModelCard) -> nn.Mod
     # A dry run downloads nothing, but still hears of weights that don't exist.
     can_skip = recipe.dry_run and choice.architecture.has_pretrained
     options = {**card.model_args, "num_classes": len(card.classes) if recipe.probe == "none" else 0}
-    choice = choice if can_skip else choice.fetched()
     model = choice.architecture.build(options, choice.weights == "pretrained" and not can_skip)
+    choice = choice if can_skip else choice.fetched()
     if choice.file is not None:
         tensors, rows = read_backbone(choice.file), _head_rows(recipe, choice, card.classes)
-        if rows is not None:
+        if rows is not None and recipe.probe == "none":
             tensors = with_head_rows(model, tensors, rows)
         head: Head = "fresh" if choice.card and rows is None else "if it fits"
         load_into(model, card.architecture, tensors, choice.weights, head)
     if recipe.probe != "none":
-        count_outputs(model, card.architecture, card.preprocessing.image_size)
+        if not count_outputs(model, card.architecture, card.preprocessing.image_size):
+            raise InputError(
+                f"To be probed, '{card.architecture}' must give features when num_classes is 0."
+            )
         model = Probe(model, recipe.probe, card.preprocessing.image_size, len(card.classes))
     outputs = count_outputs(model, card.architecture, card.preprocessing.image_size)
     if outputs != len(card.classes):

@@ -72,8 +72,17 @@ def open_model(source: str, options: InferenceOptions) -> Opened:
         tensors = read_tensors(choice.file.path)
         module = _build_for(tensors, choice, args, size)
         load_into(module, architecture.name, tensors, choice.weights, head="required")
+    masking = options.model_dump(include={"mask_ratio", "normalize_targets"}, exclude_none=True)
     if not head_keys(module) and is_mae(architecture.name):
-        return Opened(module, preprocessing, True, (), task_args=card.task_args if card else {})
+        if card is None and has_decoder(module.state_dict()) and "normalize_targets" not in masking:
+            log.warning(
+                "The weights don't say what they predict, so it is taken to be plain pixels. "
+                "Facebook's main weights need --normalize-targets."
+            )
+        task_args = (card.task_args if card else {}) | masking
+        return Opened(module, preprocessing, True, (), task_args=task_args)
+    if masking:
+        raise InputError(f"{next(iter(masking))} has no effect on a classifier.")
     if choice.suits_channels_last:
         use_channels_last(module)
 

@@ -1,6 +1,6 @@
 """The settings of the commands that use a trained model."""
 
-from pydantic import JsonValue, NonNegativeInt, PositiveInt
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt
 
 from foveal.data.config import CropRatio, Interpolation
 from foveal.engine.config import Precision
@@ -27,6 +27,12 @@ class InferenceOptions(Settings):
 
     interpolation: Interpolation | None = None
     """Another filter than the model was stored with."""
+
+    mask_ratio: float | None = Field(default=None, gt=0, lt=1)
+    """For an autoencoder: another share of patches to hide than it was stored with."""
+
+    normalize_targets: bool | None = None
+    """For an autoencoder whose weights don't say: whether it predicts normalised patches."""
 
     device: str | None = None
     """cpu, cuda, cuda:N or mps."""

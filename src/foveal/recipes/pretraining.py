@@ -125,15 +125,8 @@ def _choose(recipe: Recipe, choice: ModelChoice, is_small: bool) -> Recipe:
 
 def _build_model(recipe: Recipe, choice: ModelChoice, card: ModelCard) -> MaskedAutoencoder:
     seed_generators(derive(recipe.seed, "weights"))
-    model = choice.architecture.build(
-        card.model_args, choice.weights == "pretrained" and not choice.architecture.has_pretrained
-    )
+    model = choice.architecture.build(card.model_args, choice.weights == "pretrained")
     assert isinstance(model, MaskedAutoencoder)
-    if not 0 < int(model.patch_count * (1 - recipe.mae.mask_ratio)) < model.patch_count:
-        raise InputError(
-            f"With {model.patch_count} patches, a mask_ratio of {recipe.mae.mask_ratio} "
-            "leaves none to see. Lower it, or the patch size."
-        )
     if (file := (choice if recipe.dry_run else choice.fetched()).file) is not None:
         load_into(model, card.architecture, read_tensors(file.path), choice.weights)
     return model

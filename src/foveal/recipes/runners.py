@@ -168,9 +168,8 @@ class Reconstructor(Runner):
                 "These weights have no decoder and no classifier, so there is nothing to draw or "
                 "score. They can be fine-tuned, probed, or asked for --features."
             )
-        return MaskedModelling(
-            self._normalize, MaeConfig.parse(self.opened.task_args), module.patch_count
-        )
+        config = MaeConfig.parse(self.opened.task_args)
+        return MaskedModelling(self._normalize, config, module.patch_count)
 
 
 def open_runner(source: str, options: InferenceOptions, group: Group | None = None) -> Runner:

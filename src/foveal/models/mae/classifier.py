@@ -72,5 +72,8 @@ class MaeClassifier(nn.Module):
         fresh = {
             k: v for k, v in own.items() if k.startswith("classifier.") and ".linear." not in k
         }
+        if not fresh.keys() <= stored.keys():
+            # A head that was trained on another kind of pooling would give nonsense on this one.
+            stored = {k: v for k, v in stored.items() if not k.startswith("classifier.")}
         spare = ("mae_decoder.", "encoder.norm_layer.", "classifier.")
         return fresh | {k: v for k, v in stored.items() if k in own or not k.startswith(spare)}

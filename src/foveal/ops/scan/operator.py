@@ -119,8 +119,8 @@ def _differentiate(ctx: Any, dy: Tensor, _dkept: Tensor) -> Any:
 def _trial(
     backend: Backend, device: torch.device, dtype: torch.dtype
 ) -> tuple[Tensor, list[Tensor]]:
-    sequence, projection = (2, 20, 2 * CHUNK + 5), (2, 16, 2 * CHUNK + 5)
-    shapes = (sequence, sequence, (20, 16), projection, projection, (20,), (20,))
+    sequence, projection = (2, 9, CHUNK + 5), (2, 16, CHUNK + 5)
+    shapes = (sequence, sequence, (9, 16), projection, projection, (9,), (9,))
     inputs = u, delta, A, B, C, D, bias = backends.trial_inputs(device, dtype, *shapes)
     scan = partial(selective_scan, u, delta, -A.abs(), B, C, D, None, bias, True, backend=backend)
     return scan() + scan(reverse=True), inputs

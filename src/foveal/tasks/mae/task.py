@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from foveal.data.normalize import Normalizer
+from foveal.errors import InputError
 from foveal.keys import derive_each, uniforms
 from foveal.protocols import Task
 from foveal.tasks.mae.config import MaeConfig
@@ -19,6 +20,11 @@ class MaskedModelling(Task):
     """A batch's "label" is each image's index, which fixes its mask outside training."""
 
     def __init__(self, normalize: Normalizer, config: MaeConfig, patch_count: int) -> None:
+        if not 0 < int(patch_count * (1 - config.mask_ratio)) < patch_count:
+            raise InputError(
+                f"With {patch_count} patches, a mask_ratio of {config.mask_ratio} leaves none to "
+                "see. Lower it, or the patch size."
+            )
         self.normalize = normalize
         self.config = config
         self.patch_count = patch_count
