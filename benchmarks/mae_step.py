@@ -32,4 +32,4 @@ if __name__ == "__main__":
         ),
         "Transformers": step_of(theirs, lambda out: out.loss),
     }
-    compare(f"MAE-Base step, batch {BATCH}", steps, 9)
+    compare(f"MAE-Base step, batch {BATCH}", steps, 25)

@@ -12,6 +12,7 @@ from foveal.engine.joining import first_host, place_in_job
 from tests.support import (
     TINY,
     Regression,
+    StopAt,
     assert_same_run,
     assert_same_weights,
     fit,
@@ -48,18 +49,9 @@ def stored(out, step, part):
 @pytest.mark.parametrize("how", ["input", "loss", "gradient"])
 def test_a_bad_step_leaves_no_trace_and_names_its_samples(optimizer, how):
     task, data = Spoilt({1, 4}, how), points(50)
-    model = mlp(nn.BatchNorm1d(16))
-    fit(
-        model,
-        task,
-        data,
-        optimizer=optimizer,
-        steps=5,
-        save_every=1,
-        keep_checkpoints=5,
-        ema={"decay": 0.5},
-        out="run",
-    )
+    settings = {"optimizer": optimizer, "steps": 5, "keep_checkpoints": 5, "ema": {"decay": 0.5}}
+    for step in (1, 3, 4, 5):  # Only a stop saves after a skipped step.
+        fit(mlp(nn.BatchNorm1d(16)), task, data, **settings, out="run", hooks=[StopAt(step)])
     assert_same_weights(stored("run", 1, "model"), dict(mlp(nn.BatchNorm1d(16)).state_dict()))
     for part in ("model", "optimizer", "average"):
         assert_same_weights(stored("run", 4, part), stored("run", 3, part))

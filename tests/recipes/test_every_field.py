@@ -152,7 +152,7 @@ def test_the_named_test_sets_the_field(field, test):
     suite = "".join(path.read_text() for path in (REPOSITORY / "tests").rglob("test_*.py"))
     (source,) = (block for block in suite.split("\n\n\n") if f"def {test}(" in block)
     name = field.rpartition(".")[2].replace("_", "[-_]")
-    assert re.search(rf"""(["., (]|--){name}["=]""", source)
+    assert re.search(rf"""(["'., (]|--){name}["'=]""", source)
 
 
 def outcome(fields):
