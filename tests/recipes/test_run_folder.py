@@ -119,3 +119,8 @@ def test_a_run_that_failed_at_once_keeps_its_recipe_unless_given_another(photos,
     assert (cli("resume", "run").status, cli("train", "--out", "run").status) == (1, 1)
     assert cli("resume", "run", "--lr", 0.1).status == 0
     assert foveal.load("run").classes == ("blue", "green", "red")
+
+
+def test_a_run_folder_may_bear_its_models_name(photos, cli):
+    foveal.train(**TINY, data=photos, steps=4, out="small_cnn", hooks=[StopAt(2)])
+    assert cli("resume", "small_cnn").status == 0

@@ -56,8 +56,9 @@ def train(
     asked = to_settings(Recipe, given) if not stored else _parse_alone(given)
     given |= {name: locate(given[name]) for name in ("data", "val_data") if name in given}
     given |= {name: locate_if_path(given[name]) for name in _TEACHER if name in given}
-    given.pop("model", None)
-    given |= locate_model(asked.model, asked.weights)
+    # A run folder may bear its model's name, which must not then be taken for the folder.
+    model = None if asked.model == stored.get("model") else given.pop("model", None)
+    given |= locate_model(model, asked.weights)
 
     if place := place_in_job():
         if asked.devices not in (None, place.size, place.local_size) and "devices" not in base:
