@@ -1,7 +1,9 @@
 import pytest
 import torch
 
+import foveal
 from foveal.cli import main
+from tests.referring_support import tiny_cgformer, write_mask_table, write_text_encoder
 from tests.support import Outcome, write_class_folders
 
 
@@ -40,3 +42,18 @@ def cli(capsys):
         return Outcome(status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def text_encoder(tmp_path_factory):
+    return write_text_encoder(tmp_path_factory.mktemp("text"))
+
+
+@pytest.fixture(scope="session")
+def segmenter(tmp_path_factory, text_encoder):
+    """A trained run, and its table. Tests must change neither."""
+    root = tmp_path_factory.mktemp("segmenter")
+    table = write_mask_table(root / "data")
+    torch.set_num_threads(1)
+    settings = tiny_cgformer(text_encoder) | {"steps": 60, "eval_every": 30, "lr": 0.01}
+    return foveal.train(**settings, data=table, out=root / "run"), table

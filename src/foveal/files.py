@@ -68,11 +68,16 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, to_json(value, indent=2) + "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json_value(path: Path) -> Any:
+    text = read_text(path)
     try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} cannot be read: {error}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    value = read_json_value(path)
     if not isinstance(value, dict):
         raise InputError(f"{path} should hold one JSON object.")
     return value

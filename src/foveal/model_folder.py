@@ -10,15 +10,20 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from foveal.files import read_json, replacing, require_format, write_json
+from foveal.files import read_json, replacing, require_format, write_json, write_text
 
 FORMAT = 1
 WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
+TOKENIZER = "tokenizer.json"
 
 
-def write_model_folder(folder: Path, weights: dict[str, Tensor], config: Mapping[str, Any]) -> None:
+def write_model_folder(
+    folder: Path, weights: dict[str, Tensor], config: Mapping[str, Any], files: Mapping[str, str]
+) -> None:
     folder.mkdir(exist_ok=True)
+    for name, text in files.items():
+        write_text(folder / name, text)
     with replacing(folder / WEIGHTS) as scratch:
         write_tensors(scratch, weights)
     write_json(folder / CONFIG, {"format": FORMAT, **config})

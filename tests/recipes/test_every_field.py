@@ -103,7 +103,15 @@ SAVING = "test_checkpoints_come_by_steps_and_by_the_clock_and_the_newest_stay"
 FAILING = "test_too_many_bad_steps_fail_the_run_and_spare_the_checkpoint"
 TIMM_TEACHER = "test_a_distillation_head_alone_learns_from_a_timm_teacher"
 TENSORBOARD = "test_tensorboard_reads_back_each_step_once"
+THREE_PARTS = "test_the_three_parts_have_their_own_rates_and_start_from_their_weights"
+SENTENCES = "test_the_text_length_and_the_categories_shape_the_run"
 SHOWN_BY = {
+    "backbone_multiplier": THREE_PARTS,
+    "text_multiplier": THREE_PARTS,
+    "referring.text_length": SENTENCES,
+    "categories": SENTENCES,
+    "exclude_categories": SENTENCES,
+    "columns": "test_other_column_names_are_given_by_flag",
     "out": "test_open_fields_keep_their_frozen_values",
     "extend": "test_a_finished_run_is_left_alone_unless_extended",
     "dry_run": "test_a_flag_beats_the_recipe_and_leaves_the_rest",

@@ -14,7 +14,7 @@ COMMANDS = {
     "train": "Train a model, or continue the run that the same command began.",
     "resume": "Continue a run from its folder.",
     "eval": "Score a model.",
-    "predict": "Label images, reconstruct them, or write their embeddings.",
+    "predict": "Label images, draw masks or reconstructions, or write embeddings.",
     "throughput": "Time a model on random images.",
     "recipes": "List the presets, or print one as TOML.",
 }

@@ -13,12 +13,24 @@ from pydantic import (
 
 from foveal.settings import PositiveShare, Settings, Share
 
+TaskName = Literal["classification", "mae", "referring"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 CropRatio = Annotated[float, Field(ge=0.25, le=1.5)]
 Fit = Literal["center", "squash"]
 EraseFill = Literal["noise", "colour", "mean"]
 Means = tuple[float, float, float]
 Spreads = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+
+
+class DataConfig(Settings):
+    """How to read the data."""
+
+    columns: dict[str, str] = {}  # noqa: RUF012
+    """A table's own names for image, label, split, text, mask or category, as in label=species."""
+    categories: tuple[str, ...] = ()
+    """In referring segmentation, keep only the objects of these categories."""
+    exclude_categories: tuple[str, ...] = ()
+    """In referring segmentation, leave out the objects of these categories."""
 
 
 class Preprocessing(Settings):
@@ -75,6 +87,9 @@ class AugmentConfig(Settings):
     @property
     def crops_at_random(self) -> bool:
         return self.crop in ("resized", "simple")
+
+    def size_at(self, step_key: int, image_size: int) -> int:
+        return self.scales[step_key % len(self.scales)] if self.scales else image_size
 
     @model_validator(mode="after")
     def _check_crop(self) -> Self:

@@ -1,5 +1,6 @@
 """Batches of uint8 images for the engine, augmented or as evaluation sees them."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,7 @@ from foveal.data.geometry import (
 )
 from foveal.data.images import Pixels, UnreadableImage, as_image
 from foveal.data.samples import ImageArray, Images, Indices
-from foveal.data.source import Loaded, Request, Source, stand_ins
-from foveal.errors import InputError
+from foveal.data.source import Loaded, Request, Source, first_readable
 from foveal.keys import Keys, seed_generators
 from foveal.settings import settled
 
@@ -76,7 +76,7 @@ class ImageSource(Source):
     def load(self, request: Request) -> Loaded:
         augment, preprocessing = self.augment, self.preprocessing
         if augment.scales:
-            size = augment.scales[request.step_key % len(augment.scales)]
+            size = augment.size_at(request.step_key, preprocessing.image_size)
             preprocessing = preprocessing.model_copy(update={"image_size": size})
         indices = request.indices.copy()
         unreadable: dict[int, str] = {}
@@ -119,16 +119,14 @@ class ImageSource(Source):
         self, index: int, key: int, preprocessing: Preprocessing, unreadable: dict[int, str]
     ) -> tuple[int, Pixels]:
         """The sample's view, or else that of a stand-in chosen by its key."""
-        for candidate in stand_ins(index, key, len(self)):
-            try:
-                return candidate, self._view(candidate, key, preprocessing)
-            except UnreadableImage as error:
-                if candidate == index:
-                    unreadable[index] = error.reason
-            if not self.is_training:
-                size = preprocessing.image_size
-                return index, np.zeros((size, size, 3), np.uint8)
-        raise InputError(f"No image can be read. {self.name(index)}: {unreadable[index]}.")
+        view = partial(self._view, key=key, preprocessing=preprocessing)
+        if self.is_training:
+            return first_readable(self, view, index, key, unreadable)
+        try:
+            return index, view(index)
+        except UnreadableImage as error:
+            unreadable[index] = error.reason
+            return index, np.zeros((*[preprocessing.image_size] * 2, 3), np.uint8)
 
     def _view(self, index: int, key: int, preprocessing: Preprocessing) -> Pixels:
         if index in self._unreadable:

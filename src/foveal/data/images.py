@@ -2,11 +2,13 @@
 
 import os
 import warnings
-from typing import TypeAlias
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from foveal.errors import InputError, first_line
 
@@ -21,6 +23,15 @@ SUFFIXES = (
 )
 # Pillow would also try EPS, a program that it hands to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class UnreadableImage(InputError):
@@ -38,14 +49,41 @@ def read_image(path: PathLike) -> Pixels:
 
 
 def open_image(path: PathLike) -> Image.Image:
+    with opening(path) as image:
+        image.load()
+        orientation = _orientation(image)
+        rgb = _as_rgb(image)
+        rgb.info = {"orientation": orientation}
+        return upright(rgb, rgb)
+
+
+def upright(stored: Image.Image, photo: Image.Image) -> Image.Image:
+    """Turn a picture as `open_image` turned this photo."""
+    turn = _TURNS.get(photo.info.get("orientation", 1))
+    return stored if turn is None else stored.transpose(turn)
+
+
+class Header(NamedTuple):
+    size: tuple[int, int]
+    stored_size: tuple[int, int]
+    """Before it is turned upright."""
+
+
+def read_header(path: PathLike) -> Header:
+    with opening(path) as image:
+        is_sideways = _orientation(image) in range(5, 9)
+        return Header(image.size[::-1] if is_sideways else image.size, image.size)
+
+
+@contextmanager
+def opening(path: PathLike) -> Iterator[Image.Image]:
+    """Whatever goes wrong with the file, then or within, is raised as UnreadableImage."""
     Image.init()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # About damaged metadata, once an epoch for each file.
             with Image.open(path, formats=[f for f in _FORMATS if f in Image.OPEN]) as image:
-                image.load()
-                ImageOps.exif_transpose(image, in_place=True)
-                return _as_rgb(image)
+                yield image
     except UnidentifiedImageError as error:
         if os.fspath(path).lower().endswith(NEEDS_PLUGIN):
             raise UnreadableImage(path, "this format needs a plug-in; save it as JPEG") from error
@@ -53,6 +91,11 @@ def open_image(path: PathLike) -> Image.Image:
     except Exception as error:  # Pillow's decoders raise nearly every kind.
         reason = getattr(error, "strerror", None) or first_line(error)
         raise UnreadableImage(path, reason) from error
+
+
+def _orientation(image: Image.Image) -> int:
+    """Pillow turns a TIFF by itself."""
+    return 1 if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
 def as_image(pixels: Pixels) -> Image.Image:

@@ -5,7 +5,7 @@ import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -162,7 +162,12 @@ class Samples:
         return len(self.labels)
 
     def take(self, indices: Indices) -> Self:
-        return type(self)(self.images.take(indices), self.labels[indices], self.classes)
+        return replace(self, images=self.images.take(indices), labels=self.labels[indices])
+
+    @property
+    def strata(self) -> Indices:
+        """The groups that each give their share to a validation split."""
+        return self.labels
 
     def counts(self) -> dict[str, int]:
         counts = np.bincount(self.labels, minlength=len(self.classes)).tolist()

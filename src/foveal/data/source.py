@@ -1,16 +1,19 @@
 """How the engine asks for samples, whatever they are and wherever they lie."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sized
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Iterator, Sized
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
 
+from foveal.data.images import UnreadableImage
 from foveal.errors import InputError
 from foveal.keys import Keys, seed_generators
+
+T = TypeVar("T")
 
 
 class Request(NamedTuple):
@@ -44,6 +47,20 @@ def stand_ins(index: int, key: int, count: int) -> Iterator[int]:
     """A sample, and then every sample in an order that its key decides."""
     yield index
     yield from ((key + attempt) % count for attempt in range(1, count + 1))
+
+
+def first_readable(
+    source: Source, read: Callable[[int], T], index: int, key: int, unreadable: dict[int, str]
+) -> tuple[int, T]:
+    """What `read` gives for the sample, or else for a stand-in. A failure goes in `unreadable`."""
+    for candidate in stand_ins(index, key, len(source)):
+        try:
+            return candidate, read(candidate)
+        except UnreadableImage as error:
+            if candidate == index:
+                is_own = str(error.args[0]) == source.name(index)
+                unreadable[index] = error.reason if is_own else str(error)
+    raise InputError(f"No image can be read. {source.name(index)}: {unreadable[index]}.")
 
 
 class DatasetSource(Source):

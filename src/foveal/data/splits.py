@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from foveal.data.samples import Samples
+from foveal.data.split_names import SPLIT_NAMES
 from foveal.errors import InputError, listing, suggestion
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ def cut_validation(samples: Samples, share: float) -> tuple[Samples, Samples]:
     """
     identities = samples.images.identities()
     by_class: dict[int, set[bytes]] = {}
-    for identity, label in zip(identities, samples.labels.tolist(), strict=True):
+    for identity, label in zip(identities, samples.strata.tolist(), strict=True):
         by_class.setdefault(label, set()).add(identity)
     held_out: set[bytes] = set()
     kept: set[bytes] = set()
@@ -42,7 +43,9 @@ def cut_validation(samples: Samples, share: float) -> tuple[Samples, Samples]:
 def split_to_score(splits: Mapping[str, Samples], name: str | None = None) -> Samples:
     """The split asked for, else val, else test, else every sample."""
     if name is None:
-        name = next(name for name in ("val", "test", "train") if name in splits)
+        name = next(name for name in ("val", "test", "train", *splits) if name in splits)
+    spellings = {known.lower(): known for known in splits}
+    name = spellings.get(SPLIT_NAMES.get(name.lower(), name.lower()), name)
     if name not in splits:
         raise InputError(
             f"The data has no split '{name}', only {listing(splits)}.{suggestion(name, splits)}"

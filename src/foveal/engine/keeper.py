@@ -28,6 +28,7 @@ class Keeper:
         out: Path,
         stepper: Stepper,
         model_config: Mapping[str, Any],
+        model_files: Mapping[str, str],
         keep: int,
     ) -> None:
         self.out = out
@@ -36,6 +37,7 @@ class Keeper:
         self.optimizer = stepper.optimizer
         self.average = stepper.average
         self.model_config = model_config
+        self.model_files = model_files
         self.writer = CheckpointWriter(out, keep)
         self.saved_step = 0
         self.saved_at = time.monotonic()
@@ -108,4 +110,4 @@ class Keeper:
 
     def _write_model(self, name: str, weights: Tensors) -> None:
         if self.group.is_main:
-            write_model_folder(self.out / name, weights, self.model_config)
+            write_model_folder(self.out / name, weights, self.model_config, self.model_files)

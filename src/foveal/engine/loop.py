@@ -54,6 +54,8 @@ class Job:
     schedule: Schedule
     model_config: Mapping[str, Any] = field(default_factory=dict)
     """What config.json should say of the model."""
+    model_files: Mapping[str, str] = field(default_factory=dict)
+    """The text of any other files that its folder should hold, by name."""
 
 
 class Stop(NamedTuple):
@@ -116,7 +118,9 @@ class Loop:
             self.journal, self.guard, self.feed, partial(self.hooks.tell, "on_log")
         )
         self.selection = Selection(job.task, config.patience)
-        self.keeper = Keeper(out, self.stepper, job.model_config, config.keep_checkpoints)
+        self.keeper = Keeper(
+            out, self.stepper, job.model_config, job.model_files, config.keep_checkpoints
+        )
         self._parts: dict[str, Stateful] = {
             "guard": self.guard,
             "journal": self.journal,

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -35,7 +35,9 @@ class Architecture(ABC):
 
     def build(self, options: Mapping[str, Any], pretrained: bool = False) -> nn.Module:
         if pretrained and not self.has_pretrained:
-            raise InputError(f"'{self.name}' has no pretrained weights. Use --weights none.")
+            raise InputError(
+                f"'{self.name}' has no pretrained weights. Give --weights a file, a run, or none."
+            )
         try:
             return self._build(dict(options), pretrained)
         except InputError:
@@ -84,11 +86,14 @@ class _Ours(_Factory):
         self._variant = VARIANTS[name]
         super().__init__(name, partial(self._variant.factory(), **self._variant.options))
         self.weights_location = self._variant.weights
-        self.has_pretrained = self.weights_location is not None
+        self.has_pretrained = self.weights_location is not None or self._variant.segments
 
     def preprocessing(self) -> Preprocessing | None:
         size, ratio = self._variant.image_size, self._variant.crop_ratio
-        return None if size is None else Preprocessing(image_size=size, crop_ratio=ratio)
+        if size is None:
+            return None
+        whole = {"fit": "squash", "interpolation": "bilinear"} if self._variant.segments else {}
+        return Preprocessing.parse({"image_size": size, "crop_ratio": ratio, **whole})
 
     def pretrained_classes(self) -> dict[str, str]:
         return _imagenet_classes("imagenet-1k") if self.has_pretrained else {}
@@ -99,7 +104,12 @@ class _Ours(_Factory):
                 published = self._takes[name].default
                 if options.get(name, published) != published:
                     log.warning(f"The weights are for {name} = {published}, and fit this badly.")
-        return super()._build(options, pretrained)
+        model = super()._build(options, pretrained)
+        if pretrained and self._variant.segments:
+            from foveal.models.cgformer.parts import load_pretrained_parts
+
+            load_pretrained_parts(cast(Any, model), self.name, options)
+        return model
 
 
 class _Timm(Architecture):

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any, NamedTuple
 
+_CGFORMER = "cgformer.CGFormer"
+
 
 class Variant(NamedTuple):
     family: str
@@ -16,6 +18,13 @@ class Variant(NamedTuple):
     """The authors' weights, from ImageNet-1k."""
     telltale: tuple[str, int] | None = None
     """How a tensor's name ends, and its length: a quick test before building the model."""
+
+    backbone_weights: str | None = None
+    """For a model that is put together from pretrained parts: where its Swin's weights are."""
+
+    @property
+    def segments(self) -> bool:
+        return self.family == _CGFORMER
 
     def factory(self) -> Any:
         module, _, name = self.family.partition(".")
@@ -80,6 +89,28 @@ def _mae(
     )
 
 
+def _cgformer(size: str, width: int, depth: int, window: int) -> Variant:
+    options = {
+        "embed_dim": width,
+        "depths": (2, 2, depth, 2),
+        "num_heads": tuple(width // 32 * 2**stage for stage in range(4)),
+        "window_size": window,
+    }
+    return Variant(
+        _CGFORMER,
+        options,
+        480,
+        1.0,
+        telltale=("backbone.norm0.bias", width),
+        backbone_weights=f"hf:timm/swin_{size}_patch4_window{window}_{32 * window}.ms_in22k",
+    )
+
+
+_SMALL_CGFORMER = {
+    "backbone": "resnet18.a1_in1k",
+    "text_encoder": "sentence-transformers/all-MiniLM-L6-v2",
+    "token_dim": 48,
+}
 _POST = {"post_norm": True, "layer_scale": 1e-5}
 _WIDE = {**_POST, "offset_scale": 2.0}
 
@@ -91,6 +122,11 @@ VARIANTS = {
     "vim_small_stride8": _vim(384, 8, "small", "ft_81p6acc"),
     "vim_base": _vim(768, 16, "base", "81p9acc"),
     "vim_base_stride8": _vim(768, 8, "base", None),
+    "cgformer_small": Variant(_CGFORMER, _SMALL_CGFORMER, 192, 1.0),
+    "cgformer_swin_t": _cgformer("tiny", 96, 6, 7),
+    "cgformer_swin_s": _cgformer("small", 96, 18, 7),
+    "cgformer_swin_b": _cgformer("base", 128, 18, 12),
+    "cgformer_swin_l": _cgformer("large", 192, 18, 12),
     "mae_tiny": _mae("facebook", 192, 12, 3),
     "mae_small": _mae("facebook", 384, 12, 6),
     "mae_base": _mae("facebook", 768, 12, 12, hub="base"),

@@ -116,6 +116,10 @@ class OptimConfig(Settings):
     offset_multiplier: PositiveFloat = 1.0
     """A factor on the rate of InternImage's offset layers and centre gates."""
 
+    backbone_multiplier: PositiveFloat = 1.0
+    """A factor on the rate of CGFormer's backbone, but not of the layers that hear the words."""
+    text_multiplier: PositiveFloat = 1.0
+    """A factor on the rate of CGFormer's text encoder."""
     freeze: tuple[str, ...] = ()
     """Patterns of parameters not to train."""
 

@@ -12,7 +12,12 @@ from foveal.optim.config import OptimConfig
 
 # In Vim the mixer does the work of attention.
 _ATTENTION = [f"{above}{name}" for above in ("", "*.") for name in ("attn", "attention", "mixer")]
-_OFFSETS = ("*.dcn.offset", "*.dcn.center_feature_scale_proj_*")
+_SWIN = ("patch_embed", "layers.*.blocks", "layers.*.downsample", "norm?")
+_PARTS = {
+    "offset_multiplier": ("deformable layers", ("*.dcn.offset", "*.dcn.center_feature_scale_*")),
+    "backbone_multiplier": ("backbone", tuple(f"backbone.{name}" for name in (*_SWIN, "body"))),
+    "text_multiplier": ("text encoder", ("text_encoder",)),
+}
 
 
 def freeze(model: nn.Module, config: OptimConfig) -> None:
@@ -47,12 +52,12 @@ def parameter_groups(model: nn.Module, config: OptimConfig) -> list[dict[str, An
         for name in _select(trained, [pattern], "lr_multipliers"):
             scales[name] *= factor
 
-    if config.offset_multiplier != 1:
-        offsets = [name for name in trained if any(_matches(name, p) for p in _OFFSETS)]
-        if not offsets:
-            raise InputError("offset_multiplier has no effect: the model has no deformable layers.")
-        scales |= {name: scales[name] * config.offset_multiplier for name in offsets}
-
+    for field, (part, patterns) in _PARTS.items():
+        if (factor := getattr(config, field)) != 1:
+            names = [name for name in scales if any(_matches(name, p) for p in patterns)]
+            if not trained.keys() & names:
+                raise InputError(f"{field} has no effect: the model trains no {part}.")
+            scales |= {name: scales[name] * factor for name in names}
     members: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, weight in trained.items():
         decay = 0.0 if name in spared else config.weight_decay

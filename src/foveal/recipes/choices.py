@@ -91,6 +91,11 @@ def samples_in_a_pass(image_size: int) -> int:
     return max(1, min(256, _PIXELS_IN_A_PASS // image_size**2))
 
 
+def masks_in_a_pass(image_size: int) -> int:
+    """A mask head works at the image's full size, and takes some four times the memory."""
+    return samples_in_a_pass(2 * image_size)
+
+
 def schedule_of(settings: RunSettings, samples: int) -> Schedule:
     batch_size = settled(settings.batch_size)
     peak = settled(settings.lr) * (batch_size / settings.lr_batch if settings.lr_batch else 1)

@@ -9,6 +9,7 @@ from torch import nn
 from foveal.data.config import Preprocessing
 from foveal.data.image_source import LARGEST_SMALL_IMAGE, ImageSource
 from foveal.data.layouts.digits import DIGITS
+from foveal.data.splits import match_classes
 from foveal.data.stream import SampleStream
 from foveal.engine.evaluation import Evaluator
 from foveal.engine.loop import Job
@@ -24,7 +25,13 @@ from foveal.recipes.choices import Workload, choose_run, samples_in_a_pass, sche
 from foveal.recipes.class_subset import read_rows
 from foveal.recipes.conduct import Assembly, Start
 from foveal.recipes.fields import Fields, fill, prefer, to_fields
-from foveal.recipes.model_choice import ModelChoice, count_outputs, is_mae, use_channels_last
+from foveal.recipes.model_choice import (
+    ModelChoice,
+    count_outputs,
+    is_mae,
+    segments,
+    use_channels_last,
+)
 from foveal.recipes.objective import build_task, open_teacher, teacher_fingerprint
 from foveal.recipes.probing import can_keep_features, on_features
 from foveal.recipes.run_data import Reader, typical_side
@@ -44,12 +51,15 @@ def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) ->
     recipe = fill(recipe, {"val_share": found.choose_val_share(recipe.val_share)})
     train, val = found.split(recipe.val_share)
 
+    val = match_classes(val, train.classes)
     side = typical_side(train.images)
     typical_side(val.images)
     is_small = side <= LARGEST_SMALL_IMAGE and recipe.weights != "pretrained"
     # A checkpoint holds all weights, so those that the run began from need not still exist.
     weights = "none" if start.has_checkpoint else recipe.weights
     choice = ModelChoice.of(recipe.model, weights, "small_cnn" if is_small else "resnet18.a1_in1k")
+    if segments(choice.architecture.name):
+        raise InputError(f"'{choice.architecture.name}' draws masks, so its task is referring.")
     recipe = _choose_method(_choose_model(recipe, choice), start)
     recipe = _choose_images(recipe, choice, side)
     if recipe.head_rows and not (start.has_checkpoint or choice.file):

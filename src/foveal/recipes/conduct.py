@@ -67,6 +67,7 @@ class Start(NamedTuple, Generic[Kind]):
     settings: Kind
     given: Fields
     """Those of the settings that the user or the stored run has set."""
+    out: Path
     processes: int
     has_checkpoint: bool
     check_data: Callable[[dict[str, Any]], None]
@@ -104,7 +105,7 @@ def conduct(
                 )
 
         settings, job, fingerprint, facts = assemble(
-            Start(asked, fields, processes, has_checkpoint, check_data)
+            Start(asked, fields, out, processes, has_checkpoint, check_data)
         )
         resolved = to_fields(settings)
         before = to_fields(asked)
@@ -140,7 +141,7 @@ def conduct(
         if group.size > 1:
             group.gather(None)  # Nobody goes on to read the folder before it is complete.
 
-    show_ending(out, summary, is_loadable=bool(job.model_config))
+    show_ending(out, summary, job.model_config.get("task"))
     if loop.stop and loop.stop.signal_number and not loop.is_finished:
         raise Stopped(loop.stop.signal_number)
     settled_fields = without_folder_fields(resolved)

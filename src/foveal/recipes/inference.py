@@ -1,7 +1,7 @@
 """A trained model, opened to evaluate and predict."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,12 @@ from torch import nn
 
 from foveal.data.images import PathLike
 from foveal.data.layouts import read_splits
+from foveal.data.queries import Paths, find_queries
 from foveal.data.splits import split_to_score
 from foveal.recipes.fields import flatten
 from foveal.recipes.options import InferenceOptions
-from foveal.recipes.runners import Prediction, Runner, open_runner
+from foveal.recipes.runners import open_runner
+from foveal.recipes.runners.base import Prediction, Runner
 
 
 class Model:
@@ -32,19 +34,24 @@ class Model:
         """The class names, in the order of the logits; none after pre-training alone."""
         return self._runner.opened.classes
 
-    def predict(self, paths: PathLike | Iterable[PathLike]) -> list[Prediction]:
-        """One prediction for each file, and for each image below each folder."""
-        return list(self._runner.predictions(paths))
+    def predict(self, paths: Paths, text: str | Sequence[str] = ()) -> list[Prediction]:
+        """One prediction for each file, each image below a folder and each row of a table.
 
-    def embed(self, paths: PathLike | Iterable[PathLike]) -> dict[str, NDArray[np.float32]]:
+        A model that draws masks gives one for each image and each sentence in `text`.
+        """
+        texts = [text] if isinstance(text, str) else text
+        takes_text = self._runner.opened.task == "referring"
+        return list(self._runner.predictions(find_queries(paths, texts, takes_text, {})))
+
+    def embed(self, paths: Paths) -> dict[str, NDArray[np.float32]]:
         """Each image's features, by its path. One that cannot be read is named and left out."""
-        return self._runner.embeddings(paths)
+        return self._runner.embeddings(find_queries(paths, (), False, {}))
 
     def evaluate(
         self, data: PathLike, split: str | None = None, classes: PathLike | None = None
     ) -> dict[str, float]:
         """The scores of `foveal eval`: on `split`, else val, else test, else every sample."""
-        samples = split_to_score(read_splits(os.fspath(data), labelled=bool(self.classes)), split)
+        samples = split_to_score(read_splits(os.fspath(data), self._runner.opened.task), split)
         return self._runner.score(samples, None if classes is None else os.fspath(classes))
 
 

@@ -23,6 +23,10 @@ def is_mae(architecture: str) -> bool:
     return architecture in VARIANTS and VARIANTS[architecture].family == "mae.build"
 
 
+def segments(architecture: str) -> bool:
+    return architecture in VARIANTS and VARIANTS[architecture].segments
+
+
 def is_model_folder(model: str) -> bool:
     path = Path(model).expanduser()
     return path.is_dir() and find_model_folder(path) is not None

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from foveal.data.config import Preprocessing
+from foveal.data.config import Preprocessing, TaskName
 from foveal.errors import InputError
 from foveal.heads import head_keys
 from foveal.model_folder import CONFIG
+from foveal.models.cgformer.parts import find_text
 from foveal.models.create import load_into
 from foveal.models.mae.layouts import has_decoder
 from foveal.models.probe import Probe
@@ -23,10 +25,12 @@ from foveal.recipes.model_choice import (
     count_outputs,
     is_mae,
     is_model_folder,
+    segments,
     use_channels_last,
 )
 from foveal.recipes.options import InferenceOptions
 from foveal.reporting.text import figures
+from foveal.tasks.referring.config import ReferringConfig
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +44,9 @@ class Opened:
     knows_classes: bool = True
     titles: dict[str, str] = field(default_factory=dict)
     """Plain names for classes that are codes, as ImageNet's are."""
+    task: TaskName = "classification"
     task_args: dict[str, Any] = field(default_factory=dict)
+    tokenizer: Tokenizer | None = None
 
     def title(self, label: int) -> str:
         return self.titles.get(self.classes[label], self.classes[label])
@@ -66,13 +72,17 @@ def open_model(source: str, options: InferenceOptions) -> Opened:
         )
     args = choice.stored_args() | architecture.size_options(size) | options.model_args
 
+    masking = options.model_dump(include={"mask_ratio", "normalize_targets"}, exclude_none=True)
+    if masking and not is_mae(architecture.name):
+        raise InputError(f"{next(iter(masking))} has no effect on '{architecture.name}'.")
+    if segments(architecture.name):
+        return _open_segmenter(choice, args, preprocessing)
     if choice.file is None:
         module = architecture.build(args, pretrained=True)
     else:
         tensors = read_tensors(choice.file.path)
         module = _build_for(tensors, choice, args, size)
         load_into(module, architecture.name, tensors, choice.weights, head="required")
-    masking = options.model_dump(include={"mask_ratio", "normalize_targets"}, exclude_none=True)
     if not head_keys(module) and is_mae(architecture.name):
         if card is None and has_decoder(module.state_dict()) and "normalize_targets" not in masking:
             log.warning(
@@ -80,7 +90,7 @@ def open_model(source: str, options: InferenceOptions) -> Opened:
                 "Facebook's main weights need --normalize-targets."
             )
         task_args = (card.task_args if card else {}) | masking
-        return Opened(module, preprocessing, True, (), task_args=task_args)
+        return Opened(module, preprocessing, True, (), task="mae", task_args=task_args)
     if masking:
         raise InputError(f"{next(iter(masking))} has no effect on a classifier.")
     if choice.suits_channels_last:
@@ -95,6 +105,22 @@ def open_model(source: str, options: InferenceOptions) -> Opened:
         raise InputError(f"The pretrained '{source}' has no known classes. Train it on some first.")
     numbers = tuple(str(label) for label in range(outputs))
     return Opened(module, preprocessing, choice.suits_channels_last, numbers, knows_classes=False)
+
+
+def _open_segmenter(
+    choice: ModelChoice, args: dict[str, Any], preprocessing: Preprocessing
+) -> Opened:
+    name, card = choice.architecture.name, choice.card
+    if choice.file is None:
+        raise InputError(f"Only the parts of '{name}' are pretrained. Train it on masks first.")
+    if preprocessing.crop_ratio != 1:
+        raise InputError("crop_ratio has no effect on masks, which cover the whole image.")
+    config = ReferringConfig.parse(card.task_args if card else {})
+    text = find_text(name, args, choice.file, config.text_length)
+    module = choice.architecture.build(args | {"text_encoder": text.config})
+    load_into(module, name, read_tensors(choice.file.path), choice.weights)
+    use_channels_last(module)
+    return Opened(module, preprocessing, True, (), task="referring", tokenizer=text.tokenizer)
 
 
 def _build_for(

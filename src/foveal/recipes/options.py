@@ -2,7 +2,7 @@
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt
 
-from foveal.data.config import CropRatio, Interpolation
+from foveal.data.config import CropRatio, DataConfig, Interpolation
 from foveal.engine.config import Precision
 from foveal.settings import Location, Settings
 
@@ -63,7 +63,18 @@ class ScoringConfig(Settings):
     """The number of processes to start on this machine."""
 
 
-class EvalOptions(ScoringConfig, InferenceOptions):
+class EvalOptions(ScoringConfig, DataConfig, InferenceOptions):
+    pass
+
+
+class AnswerConfig(Settings):
+    """The questions and their answers."""
+
+    columns: dict[str, str] = {}  # noqa: RUF012
+    """A table's own names for its image and text columns, as in image=file."""
+
+
+class PredictOptions(AnswerConfig, InferenceOptions):
     pass
 
 

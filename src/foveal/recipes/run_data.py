@@ -3,15 +3,17 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from statistics import median
 from typing import Any
 
+from foveal.data.config import DataConfig, TaskName
 from foveal.data.images import UnreadableImage
 from foveal.data.layouts import read_splits
 from foveal.data.samples import Images, Samples
-from foveal.data.splits import cut_validation, match_classes, split_to_score
+from foveal.data.splits import cut_validation, split_to_score
 from foveal.errors import InputError, listing
+from foveal.recipes.fields import Fields
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +41,7 @@ class RunData:
 
     def split(self, val_share: float | None) -> tuple[Samples, Samples]:
         if self.val is not None:
-            return self.train, match_classes(self.val, self.train.classes)
+            return self.train, self.val
         assert val_share is not None
         return cut_validation(self.train, val_share)
 
@@ -47,21 +49,27 @@ class RunData:
 Reader = Callable[[str, str | None], RunData]
 
 
-def read_run_data(data: str, val_data: str | None, labelled: bool = True) -> RunData:
-    splits = read_splits(data, labelled)
+def reader_for(fields: Fields) -> Reader:
+    """Reads data as a recipe with these fields would, and each data set once."""
+    own = {name: value for name, value in fields.items() if name in DataConfig.model_fields}
+    return cache(partial(_read, fields.get("task", "classification"), DataConfig.parse(own)))
+
+
+def _read(task: TaskName, config: DataConfig, data: str, val_data: str | None) -> RunData:
+    splits = read_splits(data, task, config)
     if "train" not in splits:
         raise InputError(
             f"{data} has no training split, only {listing(splits)}. Add a train folder."
         )
     train = splits["train"]
-    if labelled and len(train.classes) < 2:
+    if task == "classification" and len(train.classes) < 2:
         raise InputError(
             f"{data} has a single class, '{train.classes[0]}'. Give --data the folder that holds "
             "one subfolder for each of two or more classes."
         )
     if val_data is None:
         return RunData(train, splits.get("val"))
-    others = read_splits(val_data, labelled)
+    others = read_splits(val_data, task, config)
     if "test" in others and "val" not in others:
         raise InputError(
             f"{val_data} has a test split but no validation split, and a test split never selects "

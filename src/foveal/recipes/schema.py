@@ -4,13 +4,23 @@ from typing import Any, Literal, Self, TypeVar
 
 from pydantic import Field, JsonValue, PositiveInt, model_validator
 
-from foveal.data.config import AugmentConfig, CropRatio, Fit, Interpolation, Means, Spreads
+from foveal.data.config import (
+    AugmentConfig,
+    CropRatio,
+    DataConfig,
+    Fit,
+    Interpolation,
+    Means,
+    Spreads,
+    TaskName,
+)
 from foveal.engine.config import EngineConfig
 from foveal.optim.config import OptimConfig
 from foveal.reporting.config import TrackConfig
 from foveal.settings import Location, Settings
 from foveal.tasks.classification.config import ClassificationConfig
 from foveal.tasks.mae.config import MaeConfig
+from foveal.tasks.referring.config import ReferringConfig
 
 Part = TypeVar("Part", bound=Settings)
 
@@ -31,11 +41,11 @@ class FolderConfig(Settings):
 class InputConfig(Settings):
     """The data and the model."""
 
-    task: Literal["classification", "mae"] = "classification"
-    """Learn labels, or pre-train on unlabelled images as a masked autoencoder."""
+    task: TaskName = "classification"
+    """Learn labels, pre-train as a masked autoencoder, or draw the mask that a sentence means."""
 
     data: Location | None = None
-    """Class folders, with or without split folders, or IDX files; the built-in digits if open."""
+    """A folder, a table or an archive, whose layout is found; built-in data if open."""
 
     val_data: Location | None = None
     """Validation data, if it lies elsewhere."""
@@ -108,25 +118,30 @@ class RunSettings(FolderConfig, EngineConfig, OptimConfig):
         return kind.model_validate({name: getattr(self, name) for name in kind.model_fields})
 
 
-class Recipe(InputConfig, RunSettings, ImageConfig, ClassificationConfig):
+class Recipe(InputConfig, DataConfig, RunSettings, ImageConfig, ClassificationConfig):
     """The fields of `foveal train`. Those left open are chosen from the data and the hardware.
 
     Nested fields take a dictionary: `Recipe(data="photos", augment={"flip": 0})`.
     """
 
     mae: MaeConfig = MaeConfig()
+    referring: ReferringConfig = ReferringConfig()
 
     @model_validator(mode="after")
     def _check_task(self) -> Self:
-        if self.task == "mae":
+        if self.task != "classification":
             others = (*ClassificationConfig.model_fields, "probe", "head_rows", "channels_last")
-            self.refuse_unused("in masked pre-training", *others)
-            if self.augment.erase or self.augment.scales:
-                raise ValueError(
-                    "masked pre-training takes neither augment.erase nor augment.scales"
-                )
-        else:
+            where = "masked pre-training" if self.task == "mae" else "referring segmentation"
+            self.refuse_unused(f"in {where}", *others)
+        if self.task != "mae":
             self.refuse_unused("unless task is mae", "mae")
+        elif self.augment.erase or self.augment.scales:
+            raise ValueError("masked pre-training takes neither augment.erase nor augment.scales")
+        if self.task == "referring":
+            self._check_referring()
+        else:
+            own = ("referring", "categories", "exclude_categories")
+            self.refuse_unused("unless task is referring", *own, "backbone_multiplier")
         if self.probe != "none":
             self.refuse_unused(
                 "on a probe",
@@ -138,6 +153,18 @@ class Recipe(InputConfig, RunSettings, ImageConfig, ClassificationConfig):
             if self.parallel.strategy == "fsdp":
                 raise ValueError("a probe trains too little to shard; use ddp")
         return self
+
+    def _check_referring(self) -> None:
+        harmless = {"flip", "scales", "repeats"} | (
+            {"crop"} if self.augment.crop == "none" else set()
+        )
+        for name in self.augment.model_dump(exclude_defaults=True, exclude=harmless):
+            raise ValueError(
+                f"augment.{name} could contradict a sentence; referring segmentation takes "
+                "only augment.flip, augment.scales and augment.repeats"
+            )
+        if self.crop_ratio not in (None, 1) or self.fit == "center":
+            raise ValueError("referring segmentation sees whole images: crop_ratio 1, fit squash")
 
     def __init__(self, /, **fields: Any) -> None:
         with type(self).plain_errors():

@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+from foveal.data.config import DataConfig, TaskName
 from foveal.data.layouts import read_splits
 from foveal.data.samples import Samples
 from foveal.data.splits import split_to_score
@@ -12,7 +13,7 @@ from foveal.engine.launch import launch
 from foveal.errors import InputError
 from foveal.recipes.files import read_recipe
 from foveal.recipes.options import EvalOptions
-from foveal.recipes.run_data import read_run_data
+from foveal.recipes.run_data import reader_for
 from foveal.recipes.run_folder import RECIPE, RunFolder
 from foveal.recipes.runners import open_runner
 from foveal.reporting.console import showing_notices
@@ -33,23 +34,26 @@ def _score_here(source: str, options: EvalOptions, place: Place) -> dict[str, fl
         joined(place, options.device, ParallelConfig().timeout) as group,
     ):
         runner = open_runner(source, options, group)
-        metrics = runner.score(
-            _samples(source, options, bool(runner.opened.classes)), options.classes
-        )
+        metrics = runner.score(_samples(source, options, runner.opened.task), options.classes)
     return metrics if group.is_main else None
 
 
-def _samples(source: str, options: EvalOptions, labelled: bool) -> Samples:
+def _samples(source: str, options: EvalOptions, task: TaskName) -> Samples:
+    reading = options.model_dump(include=set(DataConfig.model_fields), exclude_defaults=True)
     if options.data is not None:
-        return split_to_score(read_splits(options.data, labelled), options.split)
+        splits = read_splits(options.data, task, DataConfig.parse(reading))
+        return split_to_score(splits, options.split)
     path = Path(source).expanduser()
     run = next((run for run in (path, path.parent) if RunFolder(run).holds_run), None)
     stored = read_recipe(run / RECIPE) if run and path.is_dir() else {}
     if run is None or "data" not in stored:
         raise InputError(f"{source} is not a run with data of its own. Give --data.")
+    if reading:
+        raise InputError(f"With {next(iter(reading))}, name the data to read with --data.")
     if options.split not in (None, "train", "val"):
-        return split_to_score(read_splits(stored["data"], labelled), options.split)
-    found = read_run_data(stored["data"], stored.get("val_data"), labelled)
+        config = DataConfig.parse({k: stored[k] for k in DataConfig.model_fields if k in stored})
+        return split_to_score(read_splits(stored["data"], task, config), options.split)
+    found = reader_for(stored)(stored["data"], stored.get("val_data"))
     # Cut from other data, the held-out share could hold images that the run trained on.
     RunFolder(run).require_same_data(found.fingerprint, "Name the images to score with --data.")
     train, val = found.split(stored.get("val_share"))

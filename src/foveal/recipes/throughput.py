@@ -18,7 +18,13 @@ from foveal.engine.step import MicroBatch, Stepper
 from foveal.errors import InputError, first_line
 from foveal.group import Group
 from foveal.optim.config import OptimConfig
-from foveal.recipes.model_choice import ModelChoice, count_outputs, locate_model, use_channels_last
+from foveal.recipes.model_choice import (
+    ModelChoice,
+    count_outputs,
+    locate_model,
+    segments,
+    use_channels_last,
+)
 from foveal.recipes.options import ThroughputOptions
 from foveal.tasks.classification.task import Classifier
 
@@ -28,6 +34,8 @@ _WARMUP_PASSES = 2
 def measure_throughput(source: str, options: ThroughputOptions) -> dict[str, float | None]:
     located = locate_model(source, None)
     choice = ModelChoice.of(located.get("model"), located.get("weights", "none"))
+    if segments(choice.architecture.name):
+        raise InputError("throughput times classifiers, and this model draws masks.")
     size = options.image_size or (choice.preprocessing() or Preprocessing()).image_size
     stored = choice.card.backbone_args if choice.card else {}
     args = stored | choice.architecture.size_options(size) | options.model_args

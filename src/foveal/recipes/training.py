@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from foveal.data.layouts import locate
 from foveal.data.layouts.digits import DIGITS
+from foveal.data.layouts.shapes import SHAPES
 from foveal.engine.config import ParallelConfig
 from foveal.engine.joining import Place, joined, place_in_job
 from foveal.engine.launch import launch
@@ -20,11 +21,18 @@ from foveal.recipes.fields import Fields, flatten, overlay, to_settings
 from foveal.recipes.files import find_recipe, read_recipe
 from foveal.recipes.model_choice import locate_if_path, locate_model
 from foveal.recipes.pretraining import assemble_pretraining
-from foveal.recipes.run_data import Reader, read_run_data
+from foveal.recipes.referring import assemble_referring
+from foveal.recipes.run_data import Reader, reader_for
 from foveal.recipes.run_folder import FINGERPRINT, RECIPE, RunFolder, default_folder
 from foveal.recipes.schema import Recipe
+from foveal.recipes.task_choice import implied_task
 from foveal.reporting.console import showing_notices
 
+_ASSEMBLERS = {
+    "classification": assemble_classification,
+    "mae": assemble_pretraining,
+    "referring": assemble_referring,
+}
 _TEACHER = ("distill.teacher", "distill.weights")
 
 
@@ -53,6 +61,7 @@ def train(
         base = {} if recipe is None else read_recipe(find_recipe(os.fspath(recipe)))
     given = overlay(base, flatten(fields))
     stored = _stored_fields(given.get("out"))
+    given |= {} if stored else implied_task(given)
     asked = to_settings(Recipe, given) if not stored else _parse_alone(given)
     given |= {name: locate(given[name]) for name in ("data", "val_data") if name in given}
     given |= {name: locate_if_path(given[name]) for name in _TEACHER if name in given}
@@ -95,30 +104,28 @@ def _stored_fields(out: object) -> Fields:
 
 def _parse_alone(given: Fields) -> Recipe:
     """The fields needed before the run is opened. The others may lean on stored ones."""
-    early = ("out", "dry_run", "data", "val_data", "model", "weights", "devices", "device")
+    early = ("out", "dry_run", "data", "val_data", "model", "weights", "devices", "device", "task")
     known = set(Recipe.field_names())
     return to_settings(Recipe, {k: v for k, v in given.items() if k in early or k not in known})
 
 
 def _train_here(given: Fields, hooks: Sequence[Hook], processes: int, place: Place) -> Run:
     early = overlay(_stored_fields(given.get("out")), given)
-    is_labelled = early.get("task") != "mae"
-    read = cache(partial(read_run_data, labelled=is_labelled))
+    read = reader_for(early)
     timeout = early.get("parallel.timeout", ParallelConfig().timeout)
     with showing_notices(place.rank == 0), joined(place, early.get("device"), timeout) as group:
         out = group.on_main(lambda: _choose_folder(given, read))
         # Stored with the run, so that it says where it last ran.
         given = given | {"devices": processes, "device": early.get("device", group.device.type)}
-        assemble = partial(
-            assemble_classification if is_labelled else assemble_pretraining, read, group
-        )
+        assemble = partial(_ASSEMBLERS[early.get("task", "classification")], read, group)
         return conduct(Recipe, given, out, group, processes, hooks, assemble)
 
 
 def _choose_folder(given: Fields, read: Reader) -> Path:
     if "out" in given:
         return Path(given["out"]).expanduser()
-    data, val_data = given.get("data", DIGITS), given.get("val_data")
+    built_in = SHAPES if given.get("task") == "referring" else DIGITS
+    data, val_data = given.get("data", built_in), given.get("val_data")
 
     def has_our_data(run: Path) -> bool:
         stored = read_recipe(run / RECIPE)

@@ -1,6 +1,6 @@
 """Predictions that are arrays: pictures and embeddings."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,24 +13,17 @@ from foveal.errors import InputError
 from foveal.files import writing
 
 
-def write_pictures(folder: Path, results: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, str]]:
-    """Takes each source with its pixels or its error; yields it with its file or that error."""
+def write_pictures(folder: Path, stem: str, pictures: Mapping[str, NDArray[Any]]) -> list[str]:
+    """Each as a PNG named by the stem and its key, and numbered so that it replaces nothing."""
     if folder.suffix and not folder.is_dir():
         raise InputError(f"This model draws pictures, so --out must be a folder, not {folder}.")
-    has_drawn = False
-    for source, result in results:
-        if isinstance(result, str):
-            yield source, result
-            continue
-        # Numbered, so that it replaces nothing.
-        names = (f"{Path(source).stem}{f'-{n}' if n > 1 else ''}.png" for n in count(1))
-        path = next(folder / name for name in names if not (folder / name).exists())
+    stems = (f"{stem}-{n}" if n > 1 else stem for n in count(1))
+    choices = ([folder / f"{stem}{ending}.png" for ending in pictures] for stem in stems)
+    paths = next(paths for paths in choices if not any(path.exists() for path in paths))
+    for path, pixels in zip(paths, pictures.values(), strict=True):
         with writing(path) as scratch:
-            Image.fromarray(result).save(scratch, "PNG")
-        has_drawn = True
-        yield source, str(path)
-    if not has_drawn:
-        raise InputError("No image could be read.")
+            Image.fromarray(pixels).save(scratch, "PNG")
+    return [str(path) for path in paths]
 
 
 def write_embeddings(path: Path, embeddings: Mapping[str, NDArray[Any]]) -> None:

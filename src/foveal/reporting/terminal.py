@@ -36,10 +36,11 @@ def show_plan(facts: Mapping[str, str], chosen: Mapping[str, Any]) -> None:
             log.info(f"{'' if index else topic:8}{line}")
 
 
-def show_ending(out: Path, summary: Mapping[str, Any], is_loadable: bool) -> None:
+def show_ending(out: Path, summary: Mapping[str, Any], task: str | None) -> None:
+    """`task` is None for a user's own, whose model the commands cannot open."""
     run, steps = shlex.quote(str(out)), summary["steps"]
     if summary["status"] == "stopped":
-        how = f"foveal resume {run}" if is_loadable else f"run the script again with out={run}"
+        how = f"foveal resume {run}" if task else f"run the script again with out={run}"
         log.warning(f"Stopped by {summary['reason']} and saved at step {steps}. To go on: {how}")
         return
     took = duration(sum(summary["timings"].values()))
@@ -51,8 +52,9 @@ def show_ending(out: Path, summary: Mapping[str, Any], is_loadable: bool) -> Non
         origin = f"{'the average ' if summary['best_weights'] == 'ema' else ''}at step {step}"
         log.info(f"best    {scores}  on {count} validation samples, {origin}")
     log.info(f"model   {out / 'best'}")
-    if is_loadable:
-        log.info(f"next    foveal predict {run} IMAGES")
+    if task:
+        text = " --text SENTENCE" if task == "referring" else ""
+        log.info(f"next    foveal predict {run} IMAGES{text}")
 
 
 class ProgressDisplay(Hook):

@@ -1,44 +1,99 @@
 """Finds out how a data set is laid out, and reads its splits."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
+from foveal.data.config import DataConfig, TaskName
 from foveal.data.layouts.digits import DIGITS, read_digits
 from foveal.data.layouts.folders import read_class_folders, read_image_folders
 from foveal.data.layouts.idx import read_idx
+from foveal.data.layouts.referring import holds_masks, keep_categories, read_referents
+from foveal.data.layouts.shapes import SHAPES, read_shapes
+from foveal.data.problems import Problems
 from foveal.data.samples import Samples
 from foveal.errors import InputError, suggestion
 
-
-def read_splits(data: str, labelled: bool = True) -> dict[str, Samples]:
-    """The splits by name. Data with no split of its own is all "train".
-
-    Unless `labelled`, labels need not exist, and all images count as one class.
-    """
-    if is_built_in(data):
-        digits = read_digits()
-        return (
-            digits
-            if labelled
-            else {name: Samples.unlabelled(part.images) for name, part in digits.items()}
-        )
-    path = Path(data).expanduser()
-    if not path.exists():
-        beside = [str(other) for other in path.parent.glob("*")]
-        raise InputError(
-            f"The data '{data}' does not exist. Give --data a folder with one subfolder of "
-            f"images per class.{suggestion(str(path), beside)}"
-        )
-    if not path.is_dir():
-        raise InputError(f"The data '{data}' is a file. Give --data the folder that holds it.")
-    return read_idx(path, labelled) or (read_class_folders if labelled else read_image_folders)(
-        path
-    )
+_PLAIN = DataConfig()
 
 
-def is_built_in(data: str) -> bool:
-    return data == DIGITS
+class Found(NamedTuple):
+    layout: str
+    splits: dict[str, Samples]
+    """Data with no split of its own is all "train"."""
+    problems: Problems
+
+
+def read_splits(
+    data: str, task: TaskName = "classification", config: DataConfig = _PLAIN
+) -> dict[str, Samples]:
+    found = find_data(data, task, config)
+    found.problems.announce()
+    return found.splits
+
+
+def find_data(data: str, task: TaskName, config: DataConfig) -> Found:
+    """For masked pre-training labels need not exist, and all images count as one class."""
+    problems = Problems()
+    read = _read_referring if task == "referring" else _read_images
+    layout, splits = read(data, task, config, problems)
+    if config.columns and "table" not in layout:
+        raise InputError(f"columns has no effect on {data}, which is {layout}.")
+    if not any(splits.values()):
+        raise InputError(f"{data} holds no usable sample.\n{problems.in_brief()}".strip())
+    return Found(layout, {name: split for name, split in splits.items() if split}, problems)
+
+
+def has_masks(data: str, config: DataConfig) -> bool:
+    return data == SHAPES or (data != DIGITS and holds_masks(_existing(data), config))
 
 
 def locate(data: str) -> str:
     """A name for the data that holds from any working directory."""
-    return data if is_built_in(data) else str(Path(data).expanduser().resolve())
+    return data if data in (DIGITS, SHAPES) else str(Path(data).expanduser().resolve())
+
+
+def _read_referring(
+    data: str, task: TaskName, config: DataConfig, problems: Problems
+) -> tuple[str, Mapping[str, Samples]]:
+    if data == DIGITS:
+        raise InputError(f"{DIGITS} has no masks. {SHAPES} has.")
+    layout, splits = (
+        ("built in", read_shapes())
+        if data == SHAPES
+        else read_referents(_existing(data), config, problems)
+    )
+    return layout, keep_categories(splits, config)
+
+
+def _read_images(
+    data: str, task: TaskName, config: DataConfig, problems: Problems
+) -> tuple[str, Mapping[str, Samples]]:
+    if config.categories or config.exclude_categories:
+        raise InputError("Categories are chosen only in referring segmentation.")
+    labelled = task == "classification"
+    if data == DIGITS:
+        digits = read_digits()
+        return "built in", {
+            name: part if labelled else Samples.unlabelled(part.images)
+            for name, part in digits.items()
+        }
+    if data == SHAPES:
+        raise InputError(f"{SHAPES} is for referring segmentation: foveal train cgformer-small")
+    path = _existing(data)
+    if not path.is_dir():
+        raise InputError(f"The data '{data}' is a file. Give --data the folder that holds it.")
+    if splits := read_idx(path, labelled):
+        return "IDX files", splits
+    return "folders", (read_class_folders if labelled else read_image_folders)(path)
+
+
+def _existing(data: str) -> Path:
+    path = Path(data).expanduser()
+    if not path.exists():
+        beside = [DIGITS, SHAPES, *(str(other) for other in path.parent.glob("*"))]
+        raise InputError(
+            f"The data '{data}' does not exist. Give --data a folder with one subfolder of "
+            f"images per class, or a table.{suggestion(str(path), beside)}"
+        )
+    return path

@@ -7,19 +7,10 @@ from pathlib import Path
 
 from foveal.data.images import SUFFIXES
 from foveal.data.samples import ImageFiles, Samples, normal_name
+from foveal.data.split_names import SPLIT_NAMES
 from foveal.errors import InputError, listing
 
 log = logging.getLogger(__name__)
-
-SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
 
 
 def read_class_folders(root: Path) -> dict[str, Samples]:

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from foveal.data.images import Pixels
-from foveal.data.layouts.folders import SPLIT_NAMES, is_hidden
+from foveal.data.layouts.folders import is_hidden
 from foveal.data.samples import ImageArray, Samples
+from foveal.data.split_names import SPLIT_NAMES
 from foveal.errors import InputError
 
 _NAME = re.compile(r"(?P<split>.+)-(?P<kind>images|labels)[-.]idx\d-ubyte(\.gz)?", re.IGNORECASE)

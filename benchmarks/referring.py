@@ -1,0 +1,22 @@
+"""Does a trained cgformer-small listen? Scores unseen scenes with true and swapped sentences.
+
+foveal train cgformer-small --out runs/shapes && python benchmarks/referring.py runs/shapes
+"""
+
+import sys
+from dataclasses import replace
+
+from foveal.data.layouts.shapes import read_shapes
+from foveal.recipes.options import InferenceOptions
+from foveal.recipes.runners import open_runner
+
+if __name__ == "__main__":
+    runner, scenes = open_runner(sys.argv[1], InferenceOptions()), read_shapes()["test"]
+    # A scene's four objects lie together, and each takes the sentences of the next.
+    swapped = tuple(
+        each._replace(sentences=scenes.objects[index - index % 4 + (index + 1) % 4].sentences)
+        for index, each in enumerate(scenes.objects)
+    )
+    for name, data in {"own": scenes, "another's": replace(scenes, objects=swapped)}.items():
+        scores = runner.score(data, None)
+        print(f"{name} sentence: mIoU {scores['miou']:.1f} over {scores['count']} sentences")

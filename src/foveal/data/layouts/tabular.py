@@ -1,0 +1,93 @@
+"""Tables that name image files: what every kind of them has in common."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from foveal.data.problems import Problems
+from foveal.data.split_names import SPLIT_NAMES, split_named_in
+from foveal.data.table_files import FileFinder
+from foveal.data.tables import Columns, Row, is_table, read_table
+from foveal.errors import InputError, listing
+
+_FILE_ROLES = {"image": ("im", "photo", "jp"), "mask": ("mask", "seg", "label", "ann")}
+_LONE_TABLES = ("labels", "metadata", "annotations", "data")
+
+
+class Entry(NamedTuple):
+    table: Path
+    row: Row
+    files: dict[str, str]
+    """By role, from the table's folder."""
+
+    @property
+    def place(self) -> str:
+        return f"line {self.row.line} of {self.table.name}"
+
+
+def find_tables(path: Path) -> dict[Path, str]:
+    """The table itself, or a folder's tables, each with the split of rows that name none."""
+    if not path.is_dir():
+        return {path: "train"} if is_table(path) else {}
+    tables = [file for file in sorted(path.iterdir()) if file.name[0] != "." and is_table(file)]
+    by_split = {table: name for table in tables if (name := split_named_in(table.stem))}
+    if "train" in by_split.values():
+        if len(set(by_split.values())) < len(by_split):
+            raise InputError(f"{path} has two tables for one split. Name one: {listing(by_split)}.")
+        return by_split
+    tables = [table for table in tables if table.suffix.lower() != ".txt"]
+    lone = [table for table in tables if table.stem.lower() in _LONE_TABLES] or tables
+    return {lone[0]: "train"} if len(lone) == 1 else {}
+
+
+def read_entries(
+    tables: Mapping[Path, str], columns: Columns, problems: Problems
+) -> dict[str, list[Entry]]:
+    """The rows whose files exist, by split."""
+    if unknown := sorted(columns.named.keys() - {*columns.required, *columns.optional}):
+        roles = listing((*columns.required, *columns.optional))
+        raise InputError(f"columns has no use for '{unknown[0]}' here. It takes {roles}.")
+    splits: dict[str, list[Entry]] = {}
+    for table, default in tables.items():
+        try:
+            by_split = _by_split(table, default, columns, problems)
+        except InputError:
+            # Competitions ship an unlabelled test table, which is no reason not to train.
+            if default != "test":
+                raise
+            problems.note(table, "it cannot be read as a test split, so it is left out")
+            continue
+        for name, rows in by_split.items():
+            splits.setdefault(name, []).extend(_with_files(table, name, rows, columns, problems))
+    return {name: entries for name, entries in splits.items() if entries}
+
+
+def _by_split(
+    table: Path, default: str, columns: Columns, problems: Problems
+) -> dict[str, list[Row]]:
+    splits: dict[str, list[Row]] = {}
+    for row in read_table(table, columns):
+        name = row.text("split") if "split" in row.cells else default
+        if row.fault or not name:
+            problems.note(table, f"line {row.line} is left out: {row.fault or 'it has no split'}")
+        else:
+            splits.setdefault(SPLIT_NAMES.get(name.lower(), name), []).append(row)
+    return splits
+
+
+def _with_files(
+    table: Path, split: str, rows: Sequence[Row], columns: Columns, problems: Problems
+) -> Iterator[Entry]:
+    finders = {
+        role: FileFinder(table, [row.text(role) for row in rows], (split, *hints))
+        for role, hints in _FILE_ROLES.items()
+        if role in columns.required
+    }
+    for row in rows:
+        files = {role: finder.find(row.text(role)) or "" for role, finder in finders.items()}
+        entry = Entry(table, row, files)
+        if role := next((role for role, file in files.items() if not file), None):
+            lack = f"names this {role}, which is missing" if row.text(role) else f"has no {role}"
+            problems.note(table.parent / (row.text(role) or table.name), f"{entry.place} {lack}")
+        else:
+            yield entry

@@ -1,0 +1,65 @@
+"""What to predict on: files, the images below folders, and the rows of tables."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from foveal.data.images import PathLike
+from foveal.data.layouts.folders import find_images
+from foveal.data.samples import ImageFiles, Images
+from foveal.data.table_files import FileFinder
+from foveal.data.tables import Columns, is_table, read_table
+from foveal.errors import InputError, listing
+
+Paths: TypeAlias = PathLike | Iterable[PathLike]
+
+
+class Queries(NamedTuple):
+    images: Images
+    texts: Sequence[str] = ()
+    """A sentence for each image, if the model takes one."""
+
+
+def find_queries(
+    paths: Paths, texts: Sequence[str], takes_text: bool, columns: Mapping[str, str]
+) -> Queries:
+    """Each of `texts` is asked of each image. Without any, tables bring their own."""
+    if texts and not takes_text:
+        raise InputError("text has no effect, because this model takes no sentence.")
+    if not all(text.strip() for text in texts):
+        raise InputError("A sentence is empty. Say what to find, as in 'the man in red'.")
+    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    roles = ("image", "text") if takes_text and not texts else ("image",)
+    files, sentences = list[str](), list[str]()
+    for path in (Path(path).expanduser() for path in given):
+        for file, own in _entries(path, Columns(roles, (), columns)):
+            asked = texts or own
+            files += [file] * max(1, len(asked))
+            sentences += asked
+    if given and not files:
+        raise InputError(f"There are no images in {listing(given)}.")
+    return Queries(ImageFiles.of(Path(), files), sentences)
+
+
+def _entries(path: Path, columns: Columns) -> Iterator[tuple[str, Sequence[str]]]:
+    if not os.path.lexists(path):
+        raise InputError(f"{path} does not exist. Give image files, folders or tables.")
+    if is_table(path):
+        yield from _rows(path, columns)
+    elif "text" in columns.required:
+        raise InputError("Say what to find with --text, or give a table of image and text.")
+    else:
+        yield from ((str(file), ()) for file in (find_images(path) if path.is_dir() else [path]))
+
+
+def _rows(table: Path, columns: Columns) -> Iterator[tuple[str, Sequence[str]]]:
+    """A missing file keeps its place, so that the answers line up with the rows."""
+    cells = [row.text("image") for row in read_table(table, columns)]
+    finder = FileFinder(table, cells, (table.stem, "im"))
+    for row in read_table(table, columns):
+        lacking = [role for role in columns.required if not row.texts(role)]
+        if row.fault or lacking:
+            raise InputError(f"{table}, line {row.line}: {row.fault or f'no {lacking[0]}'}.")
+        cell = row.text("image")
+        yield str(table.parent / (finder.find(cell) or cell)), row.texts("text")

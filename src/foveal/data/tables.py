@@ -1,0 +1,208 @@
+"""The one reader of tables: CSV, TSV, JSON Lines and plain lists, however they were saved."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from foveal.data.images import SUFFIXES
+from foveal.data.limits import TABLE_BYTES, require_size
+from foveal.errors import InputError, listing
+from foveal.files import read_text
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".lst")
+# For each role, the usual names of its column, best first.
+USUAL_NAMES = {
+    "image": (
+        "imagepath imgpath filepath path filename imagefile imagename imgname file fname "
+        "image img photo picture imageid imgid id"
+    ),
+    "label": (
+        "label labels classname labelname class classes category categories target tags tag "
+        "classid labelid categoryid species breed y"
+    ),
+    "split": "split subset set partition",
+    "text": "text sentence sentences sent expression phrase prompt query caption description",
+    "mask": "mask maskpath maskfile maskfilename maskname segmentation",
+    "category": "category class label",
+}
+_DELIMITERS = ",;\t|"
+_LINES_ABOVE_HEADER = 20
+_BLANKS = " \t\r\n\xa0\u200b\u202f\u3000\ufeff"
+
+
+class Row(NamedTuple):
+    line: int
+    cells: dict[str, tuple[str, ...] | str]
+    """By role. Only JSON can hold a list."""
+    fault: str | None = None
+
+    def text(self, role: str) -> str:
+        cell = self.cells.get(role, "")
+        return cell if isinstance(cell, str) else " ".join(cell)
+
+    def texts(self, role: str) -> tuple[str, ...]:
+        cell = self.cells.get(role, "")
+        return tuple(filter(None, (cell,) if isinstance(cell, str) else cell))
+
+
+class Columns(NamedTuple):
+    """The roles that a reader wants, and the user's own names for any of them."""
+
+    required: Sequence[str]
+    optional: Sequence[str]
+    named: Mapping[str, str]
+
+    def match(self, header: Sequence[str]) -> dict[str, int] | None:
+        """Each role's position, or None if this is not the header."""
+        keys, places = [_key(cell) for cell in header], dict[str, int]()
+        for role in sorted((*self.required, *self.optional), key=lambda r: r not in self.named):
+            names = [_key(self.named[role])] if role in self.named else USUAL_NAMES[role].split()
+            free = (keys.index(name) for name in names if name in keys)
+            if (place := next((p for p in free if p not in places.values()), None)) is not None:
+                places[role] = place
+            elif role in self.required or role in self.named:
+                return None
+        return places
+
+    def refusal(self, path: Path, header: Iterable[str]) -> InputError:
+        roles = [role for role in self.optional if role in self.named]
+        wanted = [self.named.get(role, role) for role in (*self.required, *roles)]
+        example = " ".join(f"{role}=NAME" for role in self.required)
+        return InputError(
+            f"{path} should have columns for {listing(wanted)}, but has: "
+            f"{listing(header, 12) or 'nothing'}. Name yours with --columns {example}."
+        )
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in TABLE_SUFFIXES and path.is_file()
+
+
+def read_table(path: Path, columns: Columns) -> Iterator[Row]:
+    """Every cell stays text, so that 007, NA and None are what they seem."""
+    require_size(path, TABLE_BYTES)
+    text = read_text(path)
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file. Save the table as CSV.")
+    if text.lstrip(_BLANKS).startswith(("{", "[")) and path.suffix.lower() not in (".csv", ".tsv"):
+        return _json_rows(path, text, columns)
+    opening = "".join(islice(_lines(text), 10 * _LINES_ABOVE_HEADER))
+    tops = {
+        d: list(islice(_records(path, opening, d, False), _LINES_ABOVE_HEADER)) for d in _DELIMITERS
+    }
+    tops = dict(sorted(tops.items(), key=lambda top: -max((len(r) for _, r in top[1]), default=0)))
+    for delimiter, records in tops.items():
+        for line, header in records:
+            # A title can be a column's name, but the header is as wide as what follows it.
+            is_title = len(header) == 1 and all(len(other) > 1 for _, other in records[-1:])
+            if not is_title and (places := columns.match(header)) is not None:
+                return _delimited_rows(path, text, delimiter, places, line, header)
+    first = next(iter(tops.values()))
+    if not columns.named and any(_names_an_image(" ".join(cells)) for _, cells in first[:3]):
+        return _listed_rows(path, text, columns.required, tops)
+    widest = max((cells for _, cells in first), key=len, default=[])
+    raise columns.refusal(path, widest)
+
+
+def _delimited_rows(
+    path: Path, text: str, delimiter: str, places: dict[str, int], after: int, header: list[str]
+) -> Iterator[Row]:
+    keys = [_key(name) for name in header]
+    if doubled := [header[place] for place in places.values() if keys.count(keys[place]) > 1]:
+        raise InputError(f"{path} has two columns named '{doubled[0]}'. Rename one.")
+    for line, cells in _records(path, text, delimiter):
+        if line > after and cells != header:
+            found = {role: cells[at] if at < len(cells) else "" for role, at in places.items()}
+            fault = f"it has more cells than the header; quote any that holds '{delimiter}'"
+            yield Row(line, {**found}, fault if len(cells) > len(header) else None)
+
+
+def _listed_rows(
+    path: Path, text: str, roles: Sequence[str], tops: Mapping[str, list[tuple[int, list[str]]]]
+) -> Iterator[Row]:
+    """With no header, the cells come in the order of the roles."""
+    for delimiter, records in tops.items():
+        fitting = [len(cells) == len(roles) > 1 and _is_image(cells[0]) for _, cells in records]
+        if 2 * sum(fitting) >= len(fitting):
+            header = [f"{path} {role}" for role in roles]
+            places = {role: place for place, role in enumerate(roles)}
+            yield from _delimited_rows(path, text, delimiter, places, 0, header)
+            return
+    for line, content in enumerate(_lines(text), 1):
+        if content := content.strip(_BLANKS):
+            whole = _is_image(content) or len(roles) == 1
+            cells = [content] if whole else content.rsplit(None, len(roles) - 1)
+            yield Row(line, dict(zip(roles, (cell.strip('"') for cell in cells), strict=False)))
+
+
+def _json_rows(path: Path, text: str, columns: Columns) -> Iterator[Row]:
+    has_matched, keys = False, list[str]()
+    for line, content in enumerate(_lines(text), 1):
+        if not content.strip(_BLANKS):
+            continue
+        try:
+            record = json.loads(content.strip(_BLANKS), parse_int=str, parse_float=str)
+        except (ValueError, RecursionError):
+            record = None
+        if not isinstance(record, dict):
+            raise InputError(f"{path}, line {line}, is not one JSON object. Give one to a line.")
+        keys, values = list(record), list(record.values())
+        if (places := columns.match(keys)) is None:
+            yield Row(line, {}, f"it lacks one of {listing(columns.required)}")
+        else:
+            has_matched = True
+            yield Row(line, {role: _json_cell(values[place]) for role, place in places.items()})
+    if not has_matched:
+        raise columns.refusal(path, keys)
+
+
+def _json_cell(value: Any) -> tuple[str, ...] | str:
+    if isinstance(value, list):
+        return tuple(str(_json_cell(item)) for item in value)
+    if isinstance(value, bool):
+        return json.dumps(value)
+    return value.strip(_BLANKS) if isinstance(value, str) else ""
+
+
+def _records(
+    path: Path, text: str, delimiter: str, is_whole: bool = True
+) -> Iterator[tuple[int, list[str]]]:
+    """The records that are not blank, each with its first line, and without empty last cells."""
+    # An open quote takes in all that follows it, this last line too.
+    lines = _lines(text + ("\n\0\n" if is_whole else ""))
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
+    try:
+        for record in reader:
+            cells = [cell.strip(_BLANKS) for cell in record]
+            if any("\0" in cell for cell in cells):
+                if cells != ["\0"]:
+                    raise csv.Error("a quote is never closed")
+                return
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if is_whole:
+            raise InputError(f"{path}, line {line}: {error}. Look for a stray quote.") from error
+
+
+def _lines(text: str) -> Iterator[str]:
+    return (line[0] for line in re.finditer(r"[^\r\n]*(?:\r+\n|\r|\n)|[^\r\n]+", text))
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def _is_image(cell: str) -> bool:
+    return cell.lower().endswith(SUFFIXES)
+
+
+def _names_an_image(line: str) -> bool:
+    return any(suffix in line.lower() for suffix in SUFFIXES)

@@ -1,0 +1,68 @@
+"""Where a CGFormer's tokenizer, text encoder and backbone come from."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tokenizers import Tokenizer
+
+from foveal.errors import InputError
+from foveal.files import read_text
+from foveal.model_folder import TOKENIZER
+from foveal.models.architectures import find_architecture
+from foveal.models.cgformer.model import CGFormer
+from foveal.models.text import (
+    BERT,
+    fetch_tokenizer,
+    parse_tokenizer,
+    pretrained_text_tensors,
+    text_config,
+    with_length,
+)
+from foveal.models.variants import VARIANTS
+from foveal.models.weight_files import WeightFile, find_weights, read_tensors
+from foveal.models.weights import in_own_layout, load_weights
+
+
+class Text(NamedTuple):
+    config: dict[str, Any]
+    tokenizer: Tokenizer
+
+
+def find_text(variant: str, args: Mapping[str, Any], file: WeightFile | None, length: int) -> Text:
+    """A model folder holds both. Otherwise they come from the text encoder's name."""
+    if file is not None and file.card is not None and file.card.task == "referring":
+        path = file.path.with_name(TOKENIZER)
+        tokenizer = with_length(parse_tokenizer(read_text(path), path), length)
+        return Text(file.card.model_args["text_encoder"], tokenizer)
+    name = _text_encoder(variant, args)
+    config = text_config(name)
+    if length > (most := config.get("max_position_embeddings", length)):
+        raise InputError(f"'{name}' takes {most} tokens at most. Lower referring.text_length.")
+    return Text(config, fetch_tokenizer(name, length))
+
+
+def load_pretrained_parts(
+    model: CGFormer, variant: str, args: Mapping[str, Any], backbone: WeightFile | None = None
+) -> None:
+    """What joins the two, and the decoder, stay fresh."""
+    name = _text_encoder(variant, args)
+    model.text_encoder.load_state_dict(pretrained_text_tensors(name, model.text_encoder))
+    if backbone is not None:
+        origin, tensors = str(backbone.path), read_tensors(backbone.path)
+    elif model.backbone_name != "swin":
+        origin = model.backbone_name
+        tensors = find_architecture(origin).build({}, pretrained=True).state_dict()
+    else:
+        origin = VARIANTS[variant].backbone_weights or ""
+        if not origin:
+            raise InputError("Name this Swin's weights with --weights.")
+        tensors = read_tensors(find_weights(origin).path)
+    tensors = in_own_layout(model.backbone, tensors)
+    load_weights(model.backbone, model.backbone.from_classifier(tensors), origin, "required")
+
+
+def _text_encoder(variant: str, args: Mapping[str, Any]) -> str:
+    name = {"text_encoder": BERT, **VARIANTS[variant].options, **args}["text_encoder"]
+    if not isinstance(name, str):
+        raise InputError("text_encoder should be a Transformers model's name, or its folder.")
+    return name

@@ -1,0 +1,79 @@
+"""Any Transformers text encoder, and its tokenizer."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from foveal.errors import InputError, first_line, listing
+from foveal.models.transformers_parts import fetch_config, fetching, locate, parse_config
+
+BERT = "google-bert/bert-base-uncased"
+
+
+def text_config(name: str) -> dict[str, Any]:
+    """The library's defaults are this BERT's, so the published model builds with no network."""
+    if name in (BERT, BERT.partition("/")[2]):
+        return {"model_type": "bert"}
+    config = fetch_config(name)
+    if "text_config" in config:  # The text half of a model such as CLIP.
+        return {"model_type": f"{config['model_type']}_text_model", **config["text_config"]}
+    return config
+
+
+def build_text_encoder(source: str | Mapping[str, Any]) -> Any:
+    config = parse_config(text_config(source) if isinstance(source, str) else source)
+    kind, options = _encoder_class(config)
+    return kind(config, **options).train()
+
+
+def pretrained_text_tensors(name: str, encoder: Any) -> dict[str, Tensor]:
+    kind, options = _encoder_class(encoder.config)
+    with fetching(name):
+        model, report = kind.from_pretrained(
+            locate(name), config=encoder.config, output_loading_info=True, **options
+        )
+    if report["missing_keys"]:
+        raise InputError(f"'{name}' has no weights for {listing(sorted(report['missing_keys']))}.")
+    return dict(model.state_dict())
+
+
+def fetch_tokenizer(name: str, length: int) -> Tokenizer:
+    """It pads to `length`, and cuts a longer sentence before its end token."""
+    with fetching(name) as library:
+        wrapper = library.AutoTokenizer.from_pretrained(locate(name), trust_remote_code=False)
+    tokenizer: Tokenizer | None = getattr(wrapper, "backend_tokenizer", None)
+    # Without its files, Transformers makes one that knows nothing but its special tokens.
+    if tokenizer is None or tokenizer.get_vocab_size() <= len(wrapper.all_special_ids):
+        raise InputError(f"'{name}' has no tokenizer that can be stored as tokenizer.json.")
+    padding = wrapper.pad_token or wrapper.eos_token
+    tokenizer.enable_padding(pad_id=tokenizer.token_to_id(padding), pad_token=padding)
+    return with_length(tokenizer, length)
+
+
+def parse_tokenizer(text: str, origin: object) -> Tokenizer:
+    try:
+        return Tokenizer.from_str(text)
+    except Exception as error:  # The library raises nothing narrower.
+        raise InputError(f"{origin} is damaged: {first_line(error)}") from error
+
+
+def with_length(tokenizer: Tokenizer, length: int) -> Tokenizer:
+    tokenizer.enable_truncation(length)
+    tokenizer.enable_padding(**(tokenizer.padding or {}) | {"length": length})
+    return tokenizer
+
+
+def _encoder_class(config: Any) -> tuple[Any, dict[str, Any]]:
+    from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING, MODEL_MAPPING
+
+    known: list[Any] = [
+        m for m in (MODEL_FOR_TEXT_ENCODING_MAPPING, MODEL_MAPPING) if type(config) in m
+    ]
+    if not known or known[0][type(config)].main_input_name != "input_ids":
+        raise InputError(f"A model of type '{config.model_type}' does not encode text.")
+    kind = known[0][type(config)]
+    has_pooler = "add_pooling_layer" in inspect.signature(kind.__init__).parameters
+    return kind, {"add_pooling_layer": False} if has_pooler else {}

@@ -1,0 +1,143 @@
+"""Assembles a run of referring segmentation."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from foveal.data.config import Preprocessing
+from foveal.data.layouts.shapes import SHAPES
+from foveal.data.normalize import Normalizer
+from foveal.data.referents import Referents
+from foveal.data.referring_source import ObjectSource, SentenceSource
+from foveal.data.stream import SampleStream
+from foveal.engine.evaluation import Evaluator
+from foveal.engine.loop import Job
+from foveal.errors import InputError
+from foveal.group import Group
+from foveal.keys import derive, seed_generators
+from foveal.model_folder import TOKENIZER, find_model_folder
+from foveal.models.card import ModelCard
+from foveal.models.cgformer import CGFormer
+from foveal.models.cgformer.parts import Text, find_text, load_pretrained_parts
+from foveal.models.create import load_into
+from foveal.models.weight_files import find_weights, read_backbone
+from foveal.recipes.choices import Workload, choose_run, masks_in_a_pass, schedule_of
+from foveal.recipes.conduct import Assembly, Start
+from foveal.recipes.fields import Fields, fill, prefer, to_fields
+from foveal.recipes.model_choice import ModelChoice, segments, use_channels_last
+from foveal.recipes.run_data import Reader, typical_side
+from foveal.recipes.schema import Recipe
+from foveal.reporting.terminal import describe_model
+from foveal.settings import settled
+from foveal.tasks.referring.task import Referring
+
+_SAMPLES_TO_SEE = 3200
+_LEAST_SIDE = 64
+
+
+def assemble_referring(read: Reader, group: Group, start: Start[Recipe]) -> Assembly:
+    recipe = fill(start.settings, {"data": SHAPES})
+    found = read(settled(recipe.data), recipe.val_data)
+    start.check_data(found.fingerprint)
+    recipe = fill(recipe, {"val_share": found.choose_val_share(recipe.val_share)})
+    train, val = found.split(recipe.val_share)
+    assert isinstance(train, Referents) and isinstance(val, Referents)  # noqa: PT018
+
+    weights = "none" if start.has_checkpoint else recipe.weights or "pretrained"
+    choice = ModelChoice.of(recipe.model, weights, "cgformer_small")
+    if not segments(name := choice.architecture.name):
+        raise InputError(f"'{name}' draws no masks. Use cgformer_small, or cgformer_swin_b.")
+    if choice.file and choice.card and choice.card.task != "referring":
+        # A classifier lends its weights to the backbone, but not its settings.
+        choice = replace(choice, file=choice.file._replace(card=None))
+    recipe = _choose(recipe, start.given, choice, typical_side(train.images))
+    text = _find_text(recipe, choice, start.out if start.has_checkpoint else None)
+    preprocessing = recipe.part(Preprocessing)
+    size = preprocessing.image_size
+    card = ModelCard(
+        task="referring",
+        architecture=name,
+        model_args=recipe.model_args | {"img_size": size, "text_encoder": text.config},
+        classes=(),
+        preprocessing=preprocessing,
+        task_args={"text_length": recipe.referring.text_length},
+    )
+    model = _build_model(recipe, choice, card)
+    recipe = choose_run(recipe, _workload(len(train), size, name), group, start.processes)
+
+    task = Referring(Normalizer(preprocessing, channels_last=True))
+    sentences = SentenceSource(val, preprocessing, text.tokenizer)
+    job = Job(
+        model,
+        task,
+        ObjectSource(train, preprocessing, text.tokenizer, recipe.augment),
+        SampleStream(len(train), recipe.seed, recipe.augment.repeats),
+        Evaluator(task, sentences, masks_in_a_pass(size), settled(recipe.workers)),
+        schedule_of(recipe, len(train)),
+        card.model_dump(),
+        {TOKENIZER: text.tokenizer.to_str()},
+    )
+    held_out = " held out from it" if found.val is None else ""
+    facts = {
+        "data": f"{len(train)} objects to train on, {len(sentences)} val sentences{held_out}",
+        "model": describe_model(name, model),
+    }
+    return Assembly(recipe, job, found.fingerprint, facts)
+
+
+def _choose(recipe: Recipe, given: Fields, choice: ModelChoice, side: int) -> Recipe:
+    fields = to_fields(settled(choice.preprocessing()))
+    if choice.card is None and choice.architecture.name == "cgformer_small":
+        fields["image_size"] = min(fields["image_size"], max(side, _LEAST_SIDE))
+    if "img_size" in recipe.model_args:
+        fields["image_size"] = recipe.model_args["img_size"]
+    stored = choice.stored_args()
+    fields |= {
+        "model": choice.architecture.name,
+        "model_args": {k: v for k, v in stored.items() if k not in ("img_size", "text_encoder")},
+        "weights": choice.weights,
+        "augment.crop": "none",
+        "augment.flip": 0.0,
+    }
+    method: Fields = {"schedule.shape": "polynomial"}
+    if choice.card is not None:
+        method |= {f"referring.{name}": value for name, value in choice.card.task_args.items()}
+    return prefer(fill(recipe, fields), given, method)
+
+
+def _find_text(recipe: Recipe, choice: ModelChoice, run: Path | None) -> Text:
+    """A run that has saved a model goes on with that one's tokenizer, and needs no network."""
+    saved = find_model_folder(run) if run else None
+    file = find_weights(str(saved)) if saved else choice.file
+    if run and not saved and recipe.weights not in ("none", "pretrained"):
+        file = find_weights(settled(recipe.weights))
+    length = recipe.referring.text_length
+    return find_text(choice.architecture.name, recipe.model_args, file, length)
+
+
+def _build_model(recipe: Recipe, choice: ModelChoice, card: ModelCard) -> CGFormer:
+    seed_generators(derive(recipe.seed, "weights"))
+    model = choice.architecture.build(card.model_args)
+    assert isinstance(model, CGFormer)
+    tensors = read_backbone(choice.file) if choice.file else {}
+    if any("text_encoder." in key for key in tensors):
+        load_into(model, card.architecture, tensors, choice.weights)
+    elif choice.weights != "none" and not recipe.dry_run:
+        load_pretrained_parts(model, card.architecture, recipe.model_args, choice.file)
+    use_channels_last(model)
+    return model
+
+
+def _workload(samples: int, size: int, architecture: str) -> Workload:
+    is_small = architecture == "cgformer_small"
+    epochs = min(100, math.ceil(_SAMPLES_TO_SEE / samples)) if is_small else 50
+    return Workload(
+        samples,
+        min(samples, 8 if is_small else 64),
+        epochs,
+        1e-3 if is_small else 1e-4,
+        is_heavy=True,
+        needs_workers=True,
+        cpu_micro_batch=masks_in_a_pass(size),
+        epochs_between_evaluations=max(1, epochs // 10) if samples < 1000 else 1,
+    )

@@ -1,0 +1,112 @@
+"""What the runners of all tasks share."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from foveal.data.image_source import ImageSource
+from foveal.data.images import Pixels
+from foveal.data.loader import load_batches
+from foveal.data.masks import Bitmap
+from foveal.data.normalize import Normalizer
+from foveal.data.queries import Queries
+from foveal.data.samples import Samples
+from foveal.data.source import Request, Source
+from foveal.engine.evaluation import Evaluator
+from foveal.engine.parallel import Whole
+from foveal.engine.precision import autocast
+from foveal.group import Group
+from foveal.keys import derive, seed_generators, sparing_generators
+from foveal.models.features import embed
+from foveal.protocols import Task
+from foveal.recipes.choices import choose_workers, samples_in_a_pass
+from foveal.recipes.opening import Opened
+from foveal.recipes.options import InferenceOptions
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """An image that cannot be read has an `error`, and no answer."""
+
+    path: str
+    label: str | None = None
+    confidence: float | None = None
+    error: str | None = None
+    picture: Pixels | None = field(default=None, repr=False, compare=False)
+    """What a model draws where a classifier would give a label."""
+    text: str | None = None
+    mask: Bitmap | None = field(default=None, repr=False, compare=False)
+    """What `text` refers to, at the image's own size."""
+
+
+class Runner(ABC):
+    in_a_pass = staticmethod(samples_in_a_pass)
+
+    def __init__(self, opened: Opened, options: InferenceOptions, group: Group) -> None:
+        self.opened = opened
+        self._group = group
+        self._normalize = Normalizer(opened.preprocessing, opened.channels_last)
+        self._batch_size = options.batch_size or self.in_a_pass(opened.preprocessing.image_size)
+        self._workers = choose_workers(group) if options.workers is None else options.workers
+        self._precision = options.precision
+        opened.module.to(group.device).eval()
+
+    @abstractmethod
+    def score(self, samples: Samples, subset: str | None) -> dict[str, float]: ...
+
+    @abstractmethod
+    def predictions(self, queries: Queries) -> Iterator[Prediction]: ...
+
+    def embeddings(self, queries: Queries) -> dict[str, NDArray[np.float32]]:
+        found = {}
+        for index, features, error in self._each(
+            self._plain(queries),
+            lambda batch: embed(self.opened.module, self._normalize(batch["image"])).float(),
+        ):
+            path = queries.images.name(index)
+            if error is None:
+                found[path] = features
+            else:
+                log.warning(f"{path} cannot be read and is left out: {error}.")
+        return found
+
+    def _plain(self, queries: Queries) -> ImageSource:
+        images = queries.images
+        return ImageSource(images, np.arange(len(images)), self.opened.preprocessing)
+
+    def _evaluate(self, task: Task, source: Source) -> dict[str, float]:
+        evaluator = Evaluator(
+            task, source, self._batch_size, self._workers, precision=self._precision
+        )
+        metrics, unreadable = evaluator(Whole(self.opened.module, self._group))
+        for name, reason in unreadable.items():
+            log.warning(f"{name} cannot be read and is skipped: {reason}.")
+        return metrics
+
+    def _each(
+        self, source: Source, work: Callable[[Mapping[str, Tensor]], Tensor]
+    ) -> Iterator[tuple[int, Any, str | None]]:
+        """Each sample's index, its row of what `work` makes of its batch, and its error if any."""
+        device, starts = self._group.device, range(0, len(source), self._batch_size)
+        requests = (
+            Request(indices, indices.astype(np.uint64))
+            for start in starts
+            for indices in [np.arange(start, min(start + self._batch_size, len(source)))]
+        )
+        with closing(load_batches(source, requests, self._workers, device)) as batches:
+            for start, (batch, unreadable) in zip(starts, batches, strict=True):
+                with torch.no_grad(), autocast(device, self._precision), sparing_generators(device):
+                    seed_generators(derive(0, "prediction", start), device)
+                    rows = work(batch).cpu().numpy()
+                for index, row in enumerate(rows, start):
+                    yield index, row, unreadable.get(index)

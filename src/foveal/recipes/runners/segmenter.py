@@ -1,0 +1,50 @@
+"""Runs a model that draws the mask of what a sentence refers to."""
+
+from collections.abc import Iterator, Mapping
+from typing import NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from foveal.data.queries import Queries
+from foveal.data.referents import Referents
+from foveal.data.referring_source import SentenceSource, tokenize
+from foveal.data.samples import Samples
+from foveal.errors import InputError
+from foveal.recipes.choices import masks_in_a_pass
+from foveal.recipes.runners.base import Prediction, Runner
+from foveal.reporting.pictures import overlay
+from foveal.settings import settled
+from foveal.tasks.referring.task import Referring, mask_at
+
+
+class Segmenter(Runner):
+    in_a_pass = staticmethod(masks_in_a_pass)
+
+    def score(self, samples: Samples, subset: str | None) -> dict[str, float]:
+        if subset is not None:
+            raise InputError("classes has no effect on masks. Use --categories.")
+        assert isinstance(samples, Referents)
+        source = SentenceSource(samples, self.opened.preprocessing, settled(self.opened.tokenizer))
+        return self._evaluate(Referring(self._normalize), source)
+
+    def predictions(self, queries: Queries) -> Iterator[Prediction]:
+        task, tokenizer = Referring(self._normalize), settled(self.opened.tokenizer)
+
+        def segment(batch: Mapping[str, Tensor]) -> Tensor:
+            words = tokenize(tokenizer, [queries.texts[index] for index in batch["label"].tolist()])
+            words = {name: tensor.to(self._group.device) for name, tensor in words.items()}
+            return task.segment(self.opened.module, {**batch, **words})[0]
+
+        for index, logits, error in self._each(self._plain(queries), segment):
+            path, text = queries.images.name(index), queries.texts[index]
+            if error is not None or np.isnan(logits).any():
+                yield Prediction(path, error=error or "the model gives NaN", text=text)
+            else:
+                image = np.asarray(queries.images.open(index))
+                mask = mask_at(torch.from_numpy(logits), image.shape[:2]).numpy()
+                yield Prediction(path, picture=overlay(image, mask), text=text, mask=mask)
+
+    def embeddings(self, queries: Queries) -> NoReturn:
+        raise InputError("This model's features depend on a sentence, so images have no embedding.")

@@ -1,0 +1,1 @@
+"""The mask of the object that a sentence refers to."""
