@@ -156,7 +156,7 @@ def test_what_would_do_harm_or_nothing_is_refused(settings, fields, message):
 def test_other_column_names_are_given_by_flag(settings):
     table = settings["data"]
     table.write_text(table.read_text().replace("image,text", "shot,what", 1))
-    with pytest.raises(foveal.InputError, match="has: shot, what, mask.*--columns"):
+    with pytest.raises(foveal.InputError, match=r"has: shot, what, mask.*--columns"):
         foveal.train(**settings, steps=1)
     run = foveal.train(**settings, steps=1, columns={"image": "shot", "text": "what"})
     assert run.metrics["count"] == 9

@@ -17,6 +17,7 @@ COMMANDS = {
     "predict": "Label images, draw masks or reconstructions, or write embeddings.",
     "throughput": "Time a model on random images.",
     "recipes": "List the presets, or print one as TOML.",
+    "migrate": "Turn a command or YAML file of Vim, InternImage, MAE or CGFormer into a recipe.",
 }
 
 

@@ -102,7 +102,8 @@ def read_table(path: Path, columns: Columns) -> Iterator[Row]:
             if not is_title and (places := columns.match(header)) is not None:
                 return _delimited_rows(path, text, delimiter, places, line, header)
     first = next(iter(tops.values()))
-    if not columns.named and any(_names_an_image(" ".join(cells)) for _, cells in first[:3]):
+    is_list = len(columns.required) < 3 and not columns.named
+    if is_list and any(_names_an_image(" ".join(cells)) for _, cells in first[:1]):
         return _listed_rows(path, text, columns.required, tops)
     widest = max((cells for _, cells in first), key=len, default=[])
     raise columns.refusal(path, widest)

@@ -2,7 +2,7 @@
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt
 
-from foveal.data.config import CropRatio, DataConfig, Interpolation
+from foveal.data.config import CropRatio, DataConfig, Interpolation, Means, Spreads
 from foveal.engine.config import Precision
 from foveal.settings import Location, Settings
 
@@ -28,6 +28,10 @@ class InferenceOptions(Settings):
     interpolation: Interpolation | None = None
     """Another filter than the model was stored with."""
 
+    mean: Means | None = None
+    """For weights that don't record it: what is subtracted from red, green and blue."""
+    std: Spreads | None = None
+    """For weights that don't record it: what divides them after that."""
     mask_ratio: float | None = Field(default=None, gt=0, lt=1)
     """For an autoencoder: another share of patches to hide than it was stored with."""
 

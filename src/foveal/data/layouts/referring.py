@@ -5,7 +5,6 @@ from itertools import islice
 from pathlib import Path
 
 from foveal.data.config import DataConfig
-from foveal.data.images import SUFFIXES
 from foveal.data.layouts.coco import find_instances, find_refs, read_instances, read_refer
 from foveal.data.layouts.mask_table import read_mask_tables
 from foveal.data.layouts.tabular import find_tables
@@ -24,8 +23,7 @@ def holds_masks(path: Path, config: DataConfig) -> bool:
     try:
         tables = list(find_tables(path))[:1]
         rows = (row for table in tables for row in read_table(table, Columns(roles, (), named)))
-        # A list of paths and labels has no header to tell it apart, but names no second picture.
-        return any(row.text("mask").lower().endswith(SUFFIXES) for row in islice(rows, 20))
+        return any(row.cells for row in islice(rows, 20))
     except InputError:
         return False
 

@@ -15,11 +15,12 @@ class LanguageAwareConvNet(nn.Module):
         super().__init__()
         if ":" in name or not timm.is_model(name):
             raise ValueError(f"the backbone must be swin or a timm name, not '{name}'")
-        self.body: Any = timm.create_model(name, features_only=True, out_indices=(-4, -3, -2, -1))
+        body: Any = timm.create_model(name, features_only=True, out_indices=(-4, -3, -2, -1))
+        self.body: Any = body
         is_chain = type(self.body).__name__ == "FeatureListNet"
         if not is_chain or getattr(self.body, "output_fmt", "NCHW") != "NCHW":
             raise ValueError(f"'{name}' is not a chain of convolutional stages, as a ResNet is")
-        self.widths: list[int] = self.body.feature_info.channels()
+        self.widths: list[int] = body.feature_info.channels()
         self.listeners = nn.ModuleList(
             Listener(width, text_width, heads, is_last=stage == 3)
             for stage, (width, heads) in enumerate(zip(self.widths, fusion_heads, strict=True))

@@ -1,0 +1,128 @@
+"""CGFormer's YAML file, whose sections mean nothing, and the flags of its train.py."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import PurePath
+from typing import Any
+
+from foveal.errors import InputError, suggestion
+from foveal.recipes.fields import Fields
+from foveal.recipes.migration import sheet as why
+from foveal.recipes.migration.sheet import Flag, Sheet, parse_flags
+from foveal.recipes.migration.timm_settings import rounded
+from foveal.recipes.migration.yaml_files import pairs, read_yaml, typed
+
+KEYS = {
+    "swin_type": "base",
+    "swin_pretrain": "",
+    "window12": False,
+    "bert": "bert-base-uncased",
+    "mha": "8-8-8-8",
+    "input_size": 480,
+    "word_len": 20,
+    "num_token": 2,
+    "token_dim": 512,
+    "sync_bn": True,
+    "workers": 32,
+    "batch_size": 64,
+    "epochs": 50,
+    "lr_backbone": 5e-5,
+    "lr_text_encoder": 5e-5,
+    "lr": 1e-4,
+    "weight_decay": 1e-4,
+    "amsgrad": True,
+    "manual_seed": None,
+    "print_freq": 100,
+    "exp_name": "",
+    "output_folder": "",
+    "weight": "",
+}
+_IN_PLACE = "the refer layout is read in place, with no database: give --data refer/refcoco"
+_LAUNCH_KEYS = ("dist_url", "dist_backend", "multiprocessing_distributed", "world_size", "rank")
+REASONS = {
+    **dict.fromkeys(("dataset", "train_lmdb", "val_lmdb", "test_lmdb", "mask_root"), _IN_PLACE),
+    **dict.fromkeys(("train_split", "val_split"), "a run trains on train and validates on val"),
+    **dict.fromkeys(("word_dim", "vis_dim"), "it follows from the text encoder and token_dim"),
+    **dict.fromkeys(("dropout", "fusion_drop"), "the dropouts are fixed at the published values"),
+    **dict.fromkeys(_LAUNCH_KEYS, why.LAUNCH),
+    "workers_val": "validation uses as many workers as training",
+    "batch_size_val": "validation's batch follows from the image size",
+    "start_epoch": why.START,
+    "save_freq": why.SAVE_EVERY,
+    "resume": why.RESUME,
+    "evaluate": "a run always validates",
+    "test_split": "give it to foveal eval --split",
+    "visualize": "foveal predict draws masks and overlays",
+    "swin_pretrain": "weight holds the backbone too",
+}
+_SIZES = {name: name[0] for name in ("tiny", "small", "base", "large")}
+
+
+def recognises(values: Mapping[str, Any]) -> bool:
+    """Its keys are in lower case, and InternImage's in capitals."""
+    return any(key.rpartition(".")[2] in KEYS | REASONS for key in values)
+
+
+def translate(words: Sequence[str], processes: int) -> tuple[Sheet, Fields]:
+    sheet = _sheet(words)
+    rate, workers = sheet["lr"], sheet.given("workers")
+    if rate <= 0:
+        raise InputError("lr must be above 0.")
+    folder = [part for key in ("output_folder", "exp_name") if (part := sheet[key])]
+    if sheet.given("manual_seed") is None:
+        sheet.remark("manual_seed", "it is 0 where the original would draw one")
+    return sheet, {
+        "task": "referring",
+        **_model(sheet),
+        "out": str(PurePath(*folder)) if folder else None,
+        "image_size": sheet["input_size"],
+        "referring.text_length": sheet["word_len"],
+        "epochs": sheet["epochs"],
+        "batch_size": sheet["batch_size"],
+        "seed": sheet["manual_seed"],
+        "workers": workers and math.ceil(workers / processes),
+        "log_every": sheet.given("print_freq"),
+        "parallel.sync_batchnorm": sheet["sync_bn"],
+        "optimizer": "adamw",
+        "amsgrad": sheet["amsgrad"],
+        "lr": rate,
+        "backbone_multiplier": rounded(sheet["lr_backbone"] / rate),
+        "text_multiplier": rounded(sheet["lr_text_encoder"] / rate),
+        "weight_decay": sheet["weight_decay"],
+        "decay_all": sheet["weight_decay"] > 0,
+        "schedule.shape": "polynomial",
+        "schedule.warmup_steps": 0,
+    }
+
+
+def _sheet(words: Sequence[str]) -> Sheet:
+    flags = parse_flags({"--config": Flag(str), "--opts": Flag(str, is_list=True)}, words)
+    if "--config" not in flags:
+        raise InputError("CGFormer's train.py needs --config FILE.yaml.")
+    values = read_yaml(flags["--config"][0]) | pairs(flags.get("--opts", ((),))[0])
+    names = {spelling: spelling.rpartition(".")[2] for spelling in values}
+    unknown = {
+        key: f"CGFormer has no such key.{suggestion(key, KEYS | REASONS)}".removesuffix(".")
+        for key in names.values() - (KEYS | REASONS).keys()
+    }
+    sheet = Sheet(KEYS, REASONS | unknown)
+    for spelling, key in names.items():
+        sheet.give(key, typed(spelling, values[spelling], KEYS.get(key)), spelling)
+    return sheet
+
+
+def _model(sheet: Sheet) -> Fields:
+    letter = sheet.choose("swin_type", _SIZES, "b")
+    weights = sheet["weight"] or sheet["swin_pretrain"] or "pretrained"
+    has_window12 = sheet["window12"] or "window12" in weights
+    if weights == "pretrained":
+        sheet.remark("window12", "timm's Swin is used, with a window of 12 from Swin-B up")
+        has_window12 = letter in "bl"
+    args = {
+        "window_size": 12 if has_window12 else 7,
+        "text_encoder": sheet["bert"],
+        "token_dim": sheet["token_dim"],
+        "num_tokens": sheet["num_token"],
+        "fusion_heads": typed("mha", (sheet["mha"] or "1-1-1-1").split("-"), [8]),
+    }
+    return {"model": f"cgformer_swin_{letter}", "model_args": args, "weights": weights}

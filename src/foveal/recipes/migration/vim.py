@@ -1,0 +1,213 @@
+"""The flags of Vision Mamba's main.py."""
+
+import re
+from collections.abc import Sequence
+
+from foveal.recipes.fields import Fields
+from foveal.recipes.migration import sheet as why
+from foveal.recipes.migration import timm_settings as timm
+from foveal.recipes.migration.sheet import Flag, Sheet, sheet_of
+
+FLAGS = {
+    "--batch-size": 64,
+    "--epochs": 300,
+    "--bce-loss": False,
+    "--unscale-lr": False,
+    "--model": "deit_base_patch16_224",
+    "--input-size": 224,
+    "--drop": 0.0,
+    "--drop-path": 0.1,
+    "--model-ema": Flag(bool, True, off="--no-model-ema"),
+    "--model-ema-decay": 0.99996,
+    "--model-ema-force-cpu": False,
+    "--opt": "adamw",
+    "--opt-eps": 1e-8,
+    "--opt-betas": Flag(float, is_list=True),
+    "--clip-grad": Flag(float),
+    "--momentum": 0.9,
+    "--weight-decay": 0.05,
+    "--sched": "cosine",
+    "--lr": 5e-4,
+    "--lr-noise": Flag(float, is_list=True),
+    "--lr-noise-pct": 0.67,
+    "--lr-noise-std": 1.0,
+    "--warmup-lr": 1e-6,
+    "--min-lr": 1e-5,
+    "--decay-epochs": 30.0,
+    "--warmup-epochs": 5,
+    "--cooldown-epochs": 10,
+    "--patience-epochs": 10,
+    "--decay-rate": Flag(float, 0.1, aliases=("--dr",)),
+    "--color-jitter": 0.3,
+    "--aa": "rand-m9-mstd0.5-inc1",
+    "--smoothing": 0.1,
+    "--train-interpolation": "bicubic",
+    "--repeated-aug": Flag(bool, True, off="--no-repeated-aug"),
+    "--train-mode": Flag(bool, True, off="--no-train-mode"),
+    "--ThreeAugment": False,
+    "--src": False,
+    "--reprob": 0.25,
+    "--remode": "pixel",
+    "--recount": 1,
+    "--resplit": False,
+    "--mixup": 0.8,
+    "--cutmix": 1.0,
+    "--cutmix-minmax": Flag(float, is_list=True),
+    "--mixup-prob": 1.0,
+    "--mixup-switch-prob": 0.5,
+    "--mixup-mode": "batch",
+    "--teacher-model": "regnety_160",
+    "--teacher-path": "",
+    "--distillation-type": "none",
+    "--distillation-alpha": 0.5,
+    "--distillation-tau": 1.0,
+    "--cosub": False,
+    "--finetune": "",
+    "--attn-only": False,
+    "--data-path": "",
+    "--data-set": "IMNET",
+    "--inat-category": "name",
+    "--output_dir": "",
+    "--device": "cuda",
+    "--seed": 0,
+    "--resume": "",
+    "--start_epoch": 0,
+    "--eval": False,
+    "--eval-crop-ratio": 0.875,
+    "--dist-eval": False,
+    "--num_workers": 10,
+    "--pin-mem": Flag(bool, True, off="--no-pin-mem"),
+    "--distributed": False,
+    "--world_size": 1,
+    "--dist_url": "env://",
+    "--if_amp": Flag(bool, False, off="--no_amp"),
+    "--if_continue_inf": Flag(bool, False, off="--no_continue_inf"),
+    "--if_nan2num": Flag(bool, False, off="--no_nan2num"),
+    "--if_random_cls_token_position": Flag(bool, False, off="--no_random_cls_token_position"),
+    "--if_random_token_rank": Flag(bool, False, off="--no_random_token_rank"),
+    "--local-rank": Flag(int, 0, aliases=("--local_rank",)),
+}
+_REASONS = {
+    **dict.fromkeys(("--distributed", "--world_size", "--dist_url", "--local-rank"), why.LAUNCH),
+    **dict.fromkeys(("--lr-noise", "--lr-noise-pct", "--lr-noise-std"), "the rate has no noise"),
+    "--cooldown-epochs": "the original never runs its cool-down either",
+    "--patience-epochs": "the rate depends on the step alone, so there is no plateau schedule",
+    "--color-jitter": "the policy of --aa displaces it, in the original too",
+    "--resplit": why.UNSPLIT,
+    "--data-set": why.LAYOUT,
+    "--inat-category": why.LAYOUT,
+    "--resume": why.RESUME,
+    "--start_epoch": why.START,
+    "--eval": why.EVALUATE,
+    "--dist-eval": "evaluation is always shared out, and counts each image once",
+    "--pin-mem": why.PINNED,
+    "--if_random_cls_token_position": (
+        "the middle position overrides it in every published model; for a random one, set "
+        'model_args.class_token = "random"'
+    ),
+}
+_SCHEDULE = "--sched --warmup-epochs --warmup-lr --min-lr --decay-epochs --decay-rate"
+_MIXING = "--mixup --cutmix --cutmix-minmax --mixup-prob --mixup-switch-prob --mixup-mode"
+
+
+def translate(words: Sequence[str], processes: int) -> tuple[Sheet, Fields]:
+    sheet = sheet_of(FLAGS, words, _REASONS)
+    batch = sheet["--batch-size"] * processes
+    peak = sheet["--lr"] * (1 if sheet["--unscale-lr"] else batch / 512)
+    return sheet, {
+        **_model(sheet),
+        "data": sheet.given("--data-path"),
+        "out": sheet.given("--output_dir"),
+        "epochs": sheet["--epochs"],
+        "batch_size": batch,
+        "seed": sheet["--seed"],
+        "device": sheet.given("--device"),
+        "workers": sheet.given("--num_workers"),
+        "precision": "fp16" if sheet["--if_amp"] else "fp32",
+        "train_mode": None if sheet["--train-mode"] else False,
+        **_non_finite(sheet),
+        **timm.optimizer(sheet, "--opt", "--opt-eps", "--opt-betas", "--momentum"),
+        "weight_decay": sheet["--weight-decay"],
+        "clip": sheet["--clip-grad"],
+        **timm.schedule(sheet, peak, 1, _SCHEDULE.split()),
+        **_average(sheet),
+        **_images(sheet),
+        **timm.mixing(sheet, _MIXING.split()),
+        **_loss(sheet),
+    }
+
+
+def _model(sheet: Sheet) -> Fields:
+    name, args = sheet["--model"], {"drop_path_rate": sheet["--drop-path"]}
+    if vim := re.match(r"vim_(tiny|small|base)_patch16_(stride8_)?224", name):
+        name = f"vim_{vim[1]}{'_stride8' if vim[2] else ''}"
+        if sheet["--if_random_token_rank"]:
+            args["random_token_order"] = True
+    if sheet["--drop"]:
+        args["drop_rate"] = sheet["--drop"]
+    if sheet["--attn-only"] and vim:
+        sheet.remark("--attn-only", "the mixers train too, which the original's pattern misses")
+    return {
+        "model": name,
+        "model_args": args,
+        "weights": sheet["--finetune"] or "none",
+        "attention_only": sheet["--attn-only"] or None,
+    }
+
+
+def _non_finite(sheet: Sheet) -> Fields:
+    flags = {name: sheet.given(name) for name in ("--if_continue_inf", "--if_nan2num")}
+    if flags["--if_nan2num"]:
+        sheet.remark(
+            "--if_nan2num", "the step is skipped, as a loss set to 0 keeps its NaN gradient"
+        )
+    if any(flags.values()):
+        return {"guard.non_finite": "skip"}
+    return {"guard.non_finite": "stop" if False in flags.values() else None}
+
+
+def _average(sheet: Sheet) -> Fields:
+    if not sheet["--model-ema"] or not sheet["--model-ema-decay"]:
+        return {}
+    on_cpu = sheet["--model-ema-force-cpu"] or None
+    return {"ema.decay": sheet["--model-ema-decay"], "ema.warmup": False, "ema.on_cpu": on_cpu}
+
+
+def _images(sheet: Sheet) -> Fields:
+    fields = {"image_size": sheet["--input-size"], "interpolation": "bicubic"}
+    fields |= timm.crop(sheet["--input-size"])
+    fields |= {"augment.repeats": 3 if sheet["--repeated-aug"] else None}
+    if fields["augment.crop"] == "resized":
+        fields["crop_ratio"] = sheet["--eval-crop-ratio"]
+        if sheet["--ThreeAugment"] and sheet["--src"]:
+            fields |= {"augment.crop": "simple", "augment.min_area": None}
+        elif sheet.given("--train-interpolation"):
+            chosen = sheet.choose("--train-interpolation", timm.FILTERS, "bicubic")
+            fields["augment.interpolation"] = chosen
+    if sheet["--ThreeAugment"]:
+        return fields | {"augment.policy": "three", "augment.color_jitter": sheet["--color-jitter"]}
+    fields |= timm.colours(sheet, "--aa", "--color-jitter")
+    return fields | timm.erasing(sheet, "--reprob", "--remode", "--recount")
+
+
+def _loss(sheet: Sheet) -> Fields:
+    fields = {"label_smoothing": sheet["--smoothing"], "cosub": sheet["--cosub"] or None}
+    if sheet["--bce-loss"]:
+        if sheet["--smoothing"]:
+            sheet.remark("--smoothing", "it becomes 0, as with --bce-loss it makes every target 1")
+        fields |= {"loss": "bce", "label_smoothing": 0.0}
+    kinds = {"none": "none", "soft": "soft", "hard": "hard"}
+    kind = sheet.choose("--distillation-type", kinds, "none")
+    if kind == "none" or not sheet["--distillation-alpha"]:
+        return fields
+    if sheet["--cosub"]:
+        sheet.remark("--cosub", "it is added to distillation, which the original would drop")
+    if sheet["--distillation-alpha"] == 1:
+        fields["label_smoothing"] = 0.0
+    return fields | {
+        "distill.kind": kind,
+        "distill.teacher": sheet["--teacher-model"],
+        "distill.weights": sheet["--teacher-path"] or "pretrained",
+        "distill.alpha": sheet["--distillation-alpha"],
+        "distill.temperature": sheet["--distillation-tau"] if kind == "soft" else None,
+    }
