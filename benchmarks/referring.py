@@ -18,5 +18,5 @@ if __name__ == "__main__":
         for index, each in enumerate(scenes.objects)
     )
     for name, data in {"own": scenes, "another's": replace(scenes, objects=swapped)}.items():
-        scores = runner.score(data, None)
+        scores = runner.score(data, None).metrics
         print(f"{name} sentence: mIoU {scores['miou']:.1f} over {scores['count']} sentences")

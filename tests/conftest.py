@@ -15,6 +15,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FOVEAL_CACHE", str(tmp_path / ".cache"))
     # The suite runs on several processes, and tiny models gain nothing from threads.
     torch.set_num_threads(1)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

@@ -8,11 +8,13 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:  # Imported on use, so that data can be listed and checked without it.
+    import torch
 
 Keys: TypeAlias = NDArray[np.uint64]
 
@@ -34,8 +36,10 @@ def uniforms(keys: Keys, purpose: str, count: int) -> NDArray[np.float64]:
     return (bits >> np.uint64(11)) * 2.0**-53
 
 
-def seed_generators(key: int, device: torch.device | None = None) -> None:
+def seed_generators(key: int, device: "torch.device | None" = None) -> None:
     """Seed the global generators, for code that takes none: dropout, timm, a user's Dataset."""
+    import torch
+
     random.seed(key)
     np.random.seed(key % 2**32)
     # torch.manual_seed visits every backend and costs 200 times as much.
@@ -47,8 +51,10 @@ def seed_generators(key: int, device: torch.device | None = None) -> None:
 
 
 @contextmanager
-def sparing_generators(device: torch.device) -> Iterator[None]:
+def sparing_generators(device: "torch.device") -> Iterator[None]:
     """Give the global generators back as they were, or a caller's later draws would repeat."""
+    import torch
+
     python, numpy = random.getstate(), np.random.get_state()
     devices = [] if device.type == "cpu" else [device]
     try:

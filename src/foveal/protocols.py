@@ -20,6 +20,8 @@ class Task(ABC):
 
     maximize: bool = False
     """Whether a higher `monitor` is better."""
+    unsummed: tuple[str, ...] = ()
+    """Keys of `score` that reach `summarize` with all their rows, for metrics that are no sums."""
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Any) -> Tensor | Mapping[str, Tensor]:

@@ -12,7 +12,7 @@ from foveal.data.config import AugmentConfig, Preprocessing
 from foveal.data.erasing import draw_erasures, erase
 from foveal.data.geometry import simple_crop
 from foveal.data.image_source import ImageSource
-from foveal.data.samples import ImageArray
+from foveal.data.stores.arrays import ImageArray
 from foveal.data.stream import SampleStream
 from foveal.keys import derive_each, seed_generators
 

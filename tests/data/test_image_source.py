@@ -11,8 +11,8 @@ from foveal.data.geometry import evaluation_view, resized_crop_box
 from foveal.data.image_source import ImageSource
 from foveal.data.layouts import read_splits
 from foveal.data.normalize import Normalizer
-from foveal.data.samples import ImageArray
 from foveal.data.source import Request
+from foveal.data.stores.arrays import ImageArray
 from foveal.keys import derive_each
 from tests.support import write_class_folders
 

@@ -31,7 +31,7 @@ def test_clutter_is_ignored_and_each_image_is_found_once(tmp_path, caplog):
     (tmp_path / "a" / "other").symlink_to(tmp_path / "b")
     (tmp_path / "a" / "again.png").symlink_to(tmp_path / "a" / "0.png")
     assert counts(tmp_path) == {"train": {"a": 3, "b": 2}}
-    assert "empty holds no images" in caplog.text
+    assert "empty: this class folder holds no images" in caplog.text
 
 
 def test_a_folder_of_links_to_images_elsewhere_is_read(tmp_path):

@@ -106,6 +106,7 @@ def with_palette(indices, colours, **options):
 MASKS = {
     "0/1": Image.fromarray(BOX.astype(np.uint8)),
     "0/255": Image.fromarray(BOX * np.uint8(255)),
+    "labels and 255": Image.fromarray(np.where(np.arange(16) > 1, BOX, BOX * 255).astype(np.uint8)),
     "one bit": Image.fromarray(BOX),
     "16 bits": Image.fromarray(BOX * np.uint16(65535)),
     "colour": Image.fromarray(BOX[..., None] * np.uint8([0, 128, 0])),
@@ -174,7 +175,16 @@ def test_training_draws_a_sentence_and_a_scale_and_never_flips_under_left(tmp_pa
 
 
 def test_sentences_that_a_mirror_would_make_false_are_known():
-    sided = ["LEFTMOST cow", "guy on rt", "rigth dog", "donut at 3 oclock", "chat à gauche", "左"]
+    sided = [
+        "LEFTMOST cow",
+        "guy on rt",
+        "rigth dog",
+        "letf",
+        "sixth from end",
+        "donut at 3 oclock",
+        "chat à gauche",
+        "左",
+    ]
     assert not any(map(can_mirror, sided))
     assert all(map(can_mirror, ["the man in red", "top shelf", "nearest zebra"]))
 

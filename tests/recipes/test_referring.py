@@ -51,8 +51,20 @@ def test_it_learns_and_its_scores_equal_numpys(segmenter, cli):
     assert json.loads(only_dogs.out)["count"] == 3
 
 
+def test_a_split_that_the_filter_empties_is_not_replaced_by_another(segmenter, settings, cli):
+    table = settings["data"]
+    table.write_text(table.read_text().replace("dog,val", "cat,val"))
+    done = cli("eval", segmenter[0].path, "--data", table, "--categories", "dog")
+    assert "val split has no sample left" in done.err
+
+
+def test_a_stored_text_encoder_is_not_swapped_in_silence(segmenter, settings):
+    with pytest.raises(foveal.InputError, match="has its own"):
+        foveal.train(**settings | {"weights": segmenter[0].path})
+
+
 @pytest.mark.slow
-def test_three_processes_score_and_train_as_one(segmenter, settings, cli):
+def test_three_processes_score_as_one_and_resume_to_the_same_bits(segmenter, settings, cli):
     run, table = segmenter
     flags = ("eval", run.path, "--batch-size", 2, "--json")
     scores = json.loads(cli(*flags, "--devices", 3).out)

@@ -27,10 +27,20 @@ class DataConfig(Settings):
 
     columns: dict[str, str] = {}  # noqa: RUF012
     """A table's own names for image, label, split, text, mask or category, as in label=species."""
+    multi_label: bool | None = None
+    """Whether an image can have several labels; if open, whether a cell lists several."""
+    label_separator: str | None = Field(default=None, min_length=1)
+    """What stands between the labels in a table's cell, if it is not ; or |."""
     categories: tuple[str, ...] = ()
     """In referring segmentation, keep only the objects of these categories."""
     exclude_categories: tuple[str, ...] = ()
     """In referring segmentation, leave out the objects of these categories."""
+
+    @model_validator(mode="after")
+    def _check_labels(self) -> Self:
+        if self.multi_label is False:
+            self.refuse_unused("unless multi_label is on", "label_separator")
+        return self
 
 
 class Preprocessing(Settings):

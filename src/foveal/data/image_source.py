@@ -19,8 +19,9 @@ from foveal.data.geometry import (
     simple_crop,
 )
 from foveal.data.images import Pixels, UnreadableImage, as_image
-from foveal.data.samples import ImageArray, Images, Indices
 from foveal.data.source import Loaded, Request, Source, first_readable
+from foveal.data.stores.arrays import ImageArray
+from foveal.data.stores.base import Images, Indices
 from foveal.keys import Keys, seed_generators
 from foveal.settings import settled
 

@@ -1,25 +1,32 @@
 """The one image reader that training, evaluation and prediction share."""
 
+import io
 import os
+import stat
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import import_module
+from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from foveal.data.limits import IMAGE_BYTES, PIXELS, too_large
 from foveal.errors import InputError, first_line
 
 Pixels: TypeAlias = NDArray[np.uint8]
 PathLike: TypeAlias = str | os.PathLike[str]
 
-NEEDS_PLUGIN = (".heic", ".heif", ".jxl")
+_HEIF = (".heic", ".heif")
+UNSUPPORTED = (".jxl", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".psd", ".exr", ".svg")
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".gif", ".bmp"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2"),
-    *NEEDS_PLUGIN,
+    *_HEIF,
 )
 # Pillow would also try EPS, a program that it hands to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF")
@@ -45,11 +52,23 @@ class UnreadableImage(InputError):
 
 def read_image(path: PathLike) -> Pixels:
     """The image as training sees it: upright uint8 RGB of shape (height, width, 3)."""
-    return np.array(open_image(path))
+    return np.array(decode_image(read_file(path), path))
 
 
-def open_image(path: PathLike) -> Image.Image:
-    with opening(path) as image:
+def read_file(path: PathLike) -> bytes:
+    try:
+        facts = os.stat(path)  # noqa: PTH116
+        if facts.st_size > IMAGE_BYTES:
+            raise UnreadableImage(path, too_large(facts.st_size, IMAGE_BYTES))
+        if not stat.S_ISREG(facts.st_mode):
+            raise UnreadableImage(path, "it is not a file")
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise UnreadableImage(path, error.strerror or first_line(error)) from error
+
+
+def decode_image(content: bytes, name: PathLike) -> Image.Image:
+    with opening(name, content) as image:
         image.load()
         orientation = _orientation(image)
         rgb = _as_rgb(image)
@@ -58,7 +77,7 @@ def open_image(path: PathLike) -> Image.Image:
 
 
 def upright(stored: Image.Image, photo: Image.Image) -> Image.Image:
-    """Turn a picture as `open_image` turned this photo."""
+    """Turn a picture as `decode_image` turned this photo."""
     turn = _TURNS.get(photo.info.get("orientation", 1))
     return stored if turn is None else stored.transpose(turn)
 
@@ -76,21 +95,41 @@ def read_header(path: PathLike) -> Header:
 
 
 @contextmanager
-def opening(path: PathLike) -> Iterator[Image.Image]:
+def opening(path: PathLike, content: bytes | None = None) -> Iterator[Image.Image]:
     """Whatever goes wrong with the file, then or within, is raised as UnreadableImage."""
-    Image.init()
+    file = path if content is None else io.BytesIO(content)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # About damaged metadata, once an epoch for each file.
-            with Image.open(path, formats=[f for f in _FORMATS if f in Image.OPEN]) as image:
+            with Image.open(file, formats=_formats()) as image:
+                if image.width * image.height > PIXELS:
+                    raise Image.DecompressionBombError
                 yield image
     except UnidentifiedImageError as error:
-        if os.fspath(path).lower().endswith(NEEDS_PLUGIN):
-            raise UnreadableImage(path, "this format needs a plug-in; save it as JPEG") from error
-        raise UnreadableImage(path, "it is empty or not an image") from error
+        raise UnreadableImage(path, _why_unknown(os.fspath(path), content or b"")) from error
+    except Image.DecompressionBombError as error:
+        raise UnreadableImage(path, f"it is above the limit of {PIXELS:,} pixels") from error
     except Exception as error:  # Pillow's decoders raise nearly every kind.
         reason = getattr(error, "strerror", None) or first_line(error)
         raise UnreadableImage(path, reason) from error
+
+
+@cache
+def _formats() -> list[str]:
+    # Pillow refuses twice this number, and by default a phone's 200 megapixels.
+    if Image.MAX_IMAGE_PIXELS is not None:
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, PIXELS // 2)
+    with suppress(ImportError):
+        import_module("pillow_heif").register_heif_opener()
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]
+
+
+def _why_unknown(name: str, content: bytes) -> str:
+    is_heif = name.lower().endswith(_HEIF) or content[4:12] in (b"ftypheic", b"ftypheix")
+    if is_heif and "HEIF" not in _formats():
+        return "HEIC needs a plug-in: pip install pillow-heif, or save it as JPEG"
+    return "it is empty or not an image"
 
 
 def _orientation(image: Image.Image) -> int:

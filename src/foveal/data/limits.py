@@ -4,12 +4,19 @@ from pathlib import Path
 
 from foveal.errors import InputError
 
-TABLE_BYTES = 2**31
+PIXELS = 500_000_000
+IMAGE_BYTES = 2**31
+TABLE_BYTES = 2**30
+ARRAY_BYTES = 2**34
+"""What a compressed file of arrays, which is read whole, may expand to."""
 
 
-def require_size(path: Path, limit: int) -> None:
-    size = path.stat().st_size
+def too_large(size: int, limit: int) -> str:
+    return f"it holds {size / 2**30:.1f} GiB, and the limit is {limit // 2**30}"
+
+
+def require_size(path: Path, limit: int, size: int | None = None) -> None:
+    """`size` is what the file would expand to."""
+    size = path.stat().st_size if size is None else size
     if size > limit:
-        raise InputError(
-            f"{path} has {size / 2**30:.1f} GiB, and the limit is {limit // 2**30}. Split it."
-        )
+        raise InputError(f"{path} is not read: {too_large(size, limit)}. Split it.")

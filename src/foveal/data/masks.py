@@ -17,6 +17,8 @@ from foveal.data.images import UnreadableImage, opening
 
 Bitmap: TypeAlias = NDArray[np.bool_]
 
+_MOST_LABELS = 3
+
 
 class Mask(ABC):
     @abstractmethod
@@ -109,6 +111,7 @@ def _foreground(image: Image.Image) -> Bitmap:
     else:
         values = np.asarray(image if len(image.getbands()) == 1 else image.convert("RGB"))
         values = values.max(2) if values.ndim == 3 else values
-    # Small numbers are labels. Large ones are white, perhaps with soft edges or JPEG's ripples.
-    highest = float(values.max())
-    return np.asarray(values > (highest / 2 if highest > 127 else 0))
+    levels = np.unique(values)
+    if len(levels) > _MOST_LABELS and levels[-1] > 127:  # Soft edges, or JPEG's ripples.
+        return np.asarray(values > levels[-1] / 2)
+    return np.asarray(values > (levels[0] if len(levels) > 1 else 0))

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from foveal.data.images import PathLike
-from foveal.data.layouts.folders import find_images
-from foveal.data.samples import ImageFiles, Images
+from foveal.data.listing import find_images
+from foveal.data.problems import Problems
+from foveal.data.stores.base import Images
+from foveal.data.stores.files import ImageFiles
 from foveal.data.table_files import FileFinder
 from foveal.data.tables import Columns, is_table, read_table
 from foveal.errors import InputError, listing
@@ -19,6 +21,7 @@ class Queries(NamedTuple):
     images: Images
     texts: Sequence[str] = ()
     """A sentence for each image, if the model takes one."""
+    top_k: int = 1
 
 
 def find_queries(
@@ -31,26 +34,34 @@ def find_queries(
         raise InputError("A sentence is empty. Say what to find, as in 'the man in red'.")
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     roles = ("image", "text") if takes_text and not texts else ("image",)
-    files, sentences = list[str](), list[str]()
-    for path in (Path(path).expanduser() for path in given):
-        for file, own in _entries(path, Columns(roles, (), columns)):
-            asked = texts or own
-            files += [file] * max(1, len(asked))
-            sentences += asked
-    if given and not files:
+    sentences, problems = list[str](), Problems()
+
+    def files() -> Iterator[str]:
+        for path in (Path(path).expanduser() for path in given):
+            for file, own in _entries(path, Columns(roles, (), columns), problems):
+                sentences.extend(texts or own)
+                yield from [file] * max(1, len(texts or own))
+
+    images = ImageFiles.of(Path(), files())
+    problems.announce()
+    if given and not len(images):
         raise InputError(f"There are no images in {listing(given)}.")
-    return Queries(ImageFiles.of(Path(), files), sentences)
+    return Queries(images, sentences)
 
 
-def _entries(path: Path, columns: Columns) -> Iterator[tuple[str, Sequence[str]]]:
+def _entries(
+    path: Path, columns: Columns, problems: Problems
+) -> Iterator[tuple[str, Sequence[str]]]:
     if not os.path.lexists(path):
         raise InputError(f"{path} does not exist. Give image files, folders or tables.")
     if is_table(path):
         yield from _rows(path, columns)
     elif "text" in columns.required:
         raise InputError("Say what to find with --text, or give a table of image and text.")
+    elif path.is_dir():
+        yield from ((f"{path}/{file}", ()) for file in find_images(path, problems))
     else:
-        yield from ((str(file), ()) for file in (find_images(path) if path.is_dir() else [path]))
+        yield str(path), ()
 
 
 def _rows(table: Path, columns: Columns) -> Iterator[tuple[str, Sequence[str]]]:

@@ -10,7 +10,8 @@ from PIL import Image
 
 from foveal.data.images import upright
 from foveal.data.masks import Bitmap, Mask
-from foveal.data.samples import Images, Indices, Samples
+from foveal.data.samples import Samples
+from foveal.data.stores.base import Images, Indices
 from foveal.errors import InputError
 
 UNCATEGORISED = "objects"

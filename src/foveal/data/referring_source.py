@@ -22,8 +22,9 @@ from foveal.keys import uniforms
 # What a mirror would make false: sides, with the typos of RefCOCO's players and in some other
 # languages; places in a row; clock faces and writing. Of other scripts nothing is known.
 _SIDED = re.compile(
-    r"le?f+t|lef|rig?h|rigt|\b(l|r|rt|rite|lhs|rhs)\b|\b(east|west)|(north|south)[ -]?[ew]"
-    r"|first|second|third|fourth|fifth|last|clock|\d|says|reads|letter|word|writ|text|number"
+    r"le?f+t|lef|letf|ri?g?ht|rig[ht]|\b(l|r|lt|rt|rite|lhs|rhs)\b|\b(east|west)"
+    r"|(north|south)[ -]?[ew]|first|second|third|(four|fif|six|seven|eigh|nin|ten)th|last"
+    r"|clock|\d|says|reads|letter|word|writ|text|number"
     r"|link|recht|gauche|droit|izquierd|derech|sinistr|destr|esquerd|direit|[^\x00-\x7f]",
     re.IGNORECASE,
 )

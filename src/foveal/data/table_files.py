@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from foveal.data.images import SUFFIXES
-from foveal.data.samples import normal_name
+from foveal.data.names import normal_name
 from foveal.errors import InputError, listing
 
 _CELLS_TRIED = 50

@@ -34,11 +34,17 @@ _LINES_ABOVE_HEADER = 20
 _BLANKS = " \t\r\n\xa0\u200b\u202f\u3000\ufeff"
 
 
+class MissingColumns(InputError):
+    pass
+
+
 class Row(NamedTuple):
     line: int
     cells: dict[str, tuple[str, ...] | str]
     """By role. Only JSON can hold a list."""
     fault: str | None = None
+    others: dict[str, str] | None = None
+    """The cells that have no role, by their column's name, if they were asked for."""
 
     def text(self, role: str) -> str:
         cell = self.cells.get(role, "")
@@ -55,6 +61,7 @@ class Columns(NamedTuple):
     required: Sequence[str]
     optional: Sequence[str]
     named: Mapping[str, str]
+    with_others: bool = False
 
     def match(self, header: Sequence[str]) -> dict[str, int] | None:
         """Each role's position, or None if this is not the header."""
@@ -68,11 +75,11 @@ class Columns(NamedTuple):
                 return None
         return places
 
-    def refusal(self, path: Path, header: Iterable[str]) -> InputError:
+    def refusal(self, path: Path, header: Iterable[str]) -> MissingColumns:
         roles = [role for role in self.optional if role in self.named]
         wanted = [self.named.get(role, role) for role in (*self.required, *roles)]
         example = " ".join(f"{role}=NAME" for role in self.required)
-        return InputError(
+        return MissingColumns(
             f"{path} should have columns for {listing(wanted)}, but has: "
             f"{listing(header, 12) or 'nothing'}. Name yours with --columns {example}."
         )
@@ -100,7 +107,9 @@ def read_table(path: Path, columns: Columns) -> Iterator[Row]:
             # A title can be a column's name, but the header is as wide as what follows it.
             is_title = len(header) == 1 and all(len(other) > 1 for _, other in records[-1:])
             if not is_title and (places := columns.match(header)) is not None:
-                return _delimited_rows(path, text, delimiter, places, line, header)
+                return _delimited_rows(
+                    path, text, delimiter, places, line, header, columns.with_others
+                )
     first = next(iter(tops.values()))
     is_list = len(columns.required) < 3 and not columns.named
     if is_list and any(_names_an_image(" ".join(cells)) for _, cells in first[:1]):
@@ -110,16 +119,26 @@ def read_table(path: Path, columns: Columns) -> Iterator[Row]:
 
 
 def _delimited_rows(
-    path: Path, text: str, delimiter: str, places: dict[str, int], after: int, header: list[str]
+    path: Path,
+    text: str,
+    delimiter: str,
+    places: dict[str, int],
+    after: int,
+    header: list[str],
+    with_others: bool = False,
 ) -> Iterator[Row]:
     keys = [_key(name) for name in header]
     if doubled := [header[place] for place in places.values() if keys.count(keys[place]) > 1]:
         raise InputError(f"{path} has two columns named '{doubled[0]}'. Rename one.")
+    spare = {
+        n: at for at, n in enumerate(header) if with_others and n and at not in places.values()
+    }
+    fault = f"it has more cells than the header; quote any that holds '{delimiter}'"
     for line, cells in _records(path, text, delimiter):
         if line > after and cells != header:
             found = {role: cells[at] if at < len(cells) else "" for role, at in places.items()}
-            fault = f"it has more cells than the header; quote any that holds '{delimiter}'"
-            yield Row(line, {**found}, fault if len(cells) > len(header) else None)
+            others = {name: "".join(cells[at : at + 1]) for name, at in spare.items()} or None
+            yield Row(line, {**found}, fault if len(cells) > len(header) else None, others)
 
 
 def _listed_rows(

@@ -23,6 +23,8 @@ from foveal.protocols import Task
 class Scores(NamedTuple):
     metrics: dict[str, float]
     unreadable: dict[str, str]
+    rows: dict[str, Tensor]
+    """The task's unsummed rows, and under "index" the sample that each belongs to."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Evaluator:
 
         sums, unreadable = [], {}
         batches = load_batches(self.source, requests, self.workers, group.device)
-        with _evaluating(placed.model), closing(batches), sparing_generators(group.device):
+        with evaluating(placed.model), closing(batches), sparing_generators(group.device):
             for request, loaded in zip(requests, batches, strict=True):
                 sums.append(self._sum_rows(placed, request, loaded))
                 unreadable.update(loaded.unreadable)
@@ -55,12 +57,22 @@ class Evaluator:
         for their_sums, theirs in group.gather((dict(zip(own, sums, strict=False)), unreadable)):
             by_start.update(their_sums)
             unreadable.update(theirs)
-        totals = _add([by_start[start] for start in starts])
+        totals = self._join([by_start[start] for start in starts])
         count = len(self.source) - len(unreadable)
         if count == 0:
             raise InputError(f"Nothing can be scored. {self.source.name(0)}: {unreadable[0]}.")
         metrics = {"count": count, "skipped": len(unreadable), **self.task.summarize(totals, count)}
-        return Scores(metrics, {self.source.name(i): why for i, why in sorted(unreadable.items())})
+        rows = {name: totals[name] for name in self.task.unsummed if name in totals}
+        rows["index"] = torch.from_numpy(np.delete(np.arange(len(self.source)), list(unreadable)))
+        reasons = {self.source.name(index): why for index, why in sorted(unreadable.items())}
+        return Scores(metrics, reasons, rows)
+
+    def _join(self, parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+        columns = {name: [part[name] for part in parts] for name in parts[0]}
+        return {
+            name: torch.cat(column) if name in self.task.unsummed else torch.stack(column).sum(0)
+            for name, column in columns.items()
+        }
 
     def _request(self, start: int, stop: int) -> Request:
         indices = np.arange(start, min(stop, len(self.source)))
@@ -77,15 +89,19 @@ class Evaluator:
                 raise
         else:
             readable = torch.from_numpy(~np.isin(request.indices, list(loaded.unreadable)))
+            own = {name: _rows(name, value, count)[readable] for name, value in rows.items()}
             return {
-                name: _rows(name, value, count)[readable].sum(0) for name, value in rows.items()
+                name: value if name in self.task.unsummed else value.double().sum(0)
+                for name, value in own.items()
             }
         start = int(request.indices[0])
         halves = [
             self._request(start + a, start + b) for a, b in ((0, count // 2), (count // 2, count))
         ]
         batches = load_batches(self.source, halves, 0, device)
-        return _add([self._sum_rows(placed, *half) for half in zip(halves, batches, strict=True)])
+        return self._join(
+            [self._sum_rows(placed, *half) for half in zip(halves, batches, strict=True)]
+        )
 
 
 def _rows(name: str, value: Tensor, count: int) -> Tensor:
@@ -94,16 +110,12 @@ def _rows(name: str, value: Tensor, count: int) -> Tensor:
             f"The task's score gave {len(value)} rows of '{name}' for {count} samples. "
             "Return one row per sample."
         )
-    value = value.cpu().double()
+    value = value.cpu()
     return value.expand(count) if value.ndim == 0 else value
 
 
-def _add(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    return {name: torch.stack([part[name] for part in parts]).sum(0) for name in parts[0]}
-
-
 @contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from foveal.data.source import Source
 from foveal.data.stream import SampleStream
 from foveal.engine.blocks import checkpoint_activations
 from foveal.engine.config import EngineConfig
-from foveal.engine.evaluation import Evaluator
+from foveal.engine.evaluation import Evaluator, evaluating
 from foveal.engine.feed import Feed
 from foveal.engine.fitting import Fitter
 from foveal.engine.guard import Guard
@@ -56,6 +56,8 @@ class Job:
     """What config.json should say of the model."""
     model_files: Mapping[str, str] = field(default_factory=dict)
     """The text of any other files that its folder should hold, by name."""
+    inspect: Callable[[nn.Module, Mapping[str, Tensor]], None] | None = None
+    """Called on every process with each new best model, and its unsummed validation rows."""
 
 
 class Stop(NamedTuple):
@@ -209,16 +211,17 @@ class Loop:
             evaluator = replace(
                 evaluator, batch_size=min(evaluator.batch_size, self.feed.micro_batch)
             )
-        scores, line = {}, {"step": step, "epoch": self._epoch(step)}
+        scores, rows, line = {}, {}, {"step": step, "epoch": self._epoch(step)}
         for name, applied in self._weights().items():
             with applied():
-                scores[name], unreadable = evaluator(self.placed)
+                scores[name], unreadable, rows[name] = evaluator(self.placed)
             prefix = "val_" if name == "raw" else f"val_{name}_"
             line |= {prefix + metric: value for metric, value in scores[name].items()}
         if unreadable and self.selection.best_step is None:
             log.warning(f"Validation skips what cannot be read: {listing(unreadable)}.")
         if winner := self.selection.offer(step, scores):
             self._keep_as_best(winner)
+            self._inspect(winner, rows[winner])
         self.recorder.seconds["evaluation"] += time.perf_counter() - started
         self.recorder.write(line)
 
@@ -234,6 +237,12 @@ class Loop:
     def _keep_as_best(self, weights: str) -> None:
         with self._weights()[weights]():
             self.keeper.keep_as_best()
+
+    def _inspect(self, weights: str, rows: Mapping[str, Tensor]) -> None:
+        if self.job.inspect is not None:
+            with self._weights()[weights](), evaluating(self.placed.model):
+                self.job.inspect(self.placed.model, rows)
+                self.placed.release()
 
     def _confer(self) -> bool:
         """Compare notes with the other processes. Returns whether it is time to save."""

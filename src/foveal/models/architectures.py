@@ -1,4 +1,4 @@
-"""What a model's name stands for: one of foveal's, one of timm's, or the user's own."""
+"""What a model's name stands for: one of foveal's, timm's, Transformers', or the user's own."""
 
 import importlib
 import inspect
@@ -14,7 +14,10 @@ from torch import nn
 
 from foveal.data.config import Preprocessing
 from foveal.errors import InputError, first_line, suggestion
+from foveal.models import hub_backbone
+from foveal.models.card import ModelCard
 from foveal.models.hub import reaching_hub
+from foveal.models.transformers_parts import fetch_config
 from foveal.models.variants import VARIANTS
 
 log = logging.getLogger(__name__)
@@ -23,6 +26,7 @@ log = logging.getLogger(__name__)
 _TRACELESS = ("class_token", "offset_scale", "post_norm")
 # Arguments of timm.create_model that would have a stored config read other files.
 _LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "cache_dir")
+_TIMM_LAYOUT = ("classifier", "first_conv", "fixed_input_size")
 
 
 class Architecture(ABC):
@@ -57,6 +61,14 @@ class Architecture(ABC):
 
     def pretrained_classes(self) -> dict[str, str]:
         """The classes of its published weights: each one's folder name, and its plain name."""
+        return {}
+
+    def self_contained(self, args: dict[str, Any]) -> dict[str, Any]:
+        """With whatever else a model folder must hold to be built with no network."""
+        return args
+
+    def config_for_peers(self, card: ModelCard) -> dict[str, Any]:
+        """More entries for config.json, with which another library can open the folder."""
         return {}
 
     @abstractmethod
@@ -121,7 +133,7 @@ class _Timm(Architecture):
             known = [*VARIANTS, *timm.list_models()]
             raise InputError(
                 f"There is no model '{name}'.{suggestion(name, known)} Give one of foveal's, any "
-                "timm name, or package.module:factory."
+                "timm name, hf:ORG/NAME, or package.module:factory."
             )
         try:
             self._published = timm.get_pretrained_cfg(name)
@@ -157,6 +169,23 @@ class _Timm(Architecture):
         subset = self._published and infer_imagenet_subset(self._published.to_dict())
         return _imagenet_classes(subset) if subset else {}
 
+    def config_for_peers(self, card: ModelCard) -> dict[str, Any]:
+        if card.probe != "none":
+            return {}
+        own, published = card.preprocessing, self._published and self._published.to_dict()
+        layout = {k: v for k, v in (published or {}).items() if k in _TIMM_LAYOUT}
+        return {
+            "num_classes": len(card.classes),
+            "label_names": card.classes,
+            "pretrained_cfg": {
+                **layout,
+                "input_size": (3, own.image_size, own.image_size),
+                "crop_pct": own.crop_ratio,
+                "crop_mode": own.fit,
+                **own.model_dump(include={"interpolation", "mean", "std"}),
+            },
+        }
+
     def _build(self, options: dict[str, Any], pretrained: bool) -> nn.Module:
         import timm
 
@@ -166,6 +195,20 @@ class _Timm(Architecture):
             return timm.create_model(self.name, **options)
         with reaching_hub(f"the pretrained weights of '{self.name}'"):
             return timm.create_model(self.name, pretrained=True, **options)
+
+
+class _Transformers(Architecture):
+    has_pretrained = True
+
+    def preprocessing(self) -> Preprocessing:
+        return hub_backbone.published_preprocessing(self.name)
+
+    def self_contained(self, args: dict[str, Any]) -> dict[str, Any]:
+        return args if "config" in args else args | {"config": fetch_config(self.name)}
+
+    def _build(self, options: dict[str, Any], pretrained: bool) -> nn.Module:
+        origin = self.name if pretrained else None
+        return hub_backbone.HubClassifier(origin, **self.self_contained(options))
 
 
 def _imagenet_classes(subset: str) -> dict[str, str]:
@@ -183,6 +226,8 @@ def find_architecture(name: str) -> Architecture:
     """This imports the code that a user's own name points to, so never pass it a stored one."""
     if name in VARIANTS:
         return _Ours(name)
+    if name.startswith("hf:"):
+        return _Transformers(name)
     if is_users_own(name):
         return _Factory(name, _import_factory(name))
     return _Timm(name)

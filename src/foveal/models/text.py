@@ -1,14 +1,19 @@
 """Any Transformers text encoder, and its tokenizer."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from foveal.errors import InputError, first_line, listing
-from foveal.models.transformers_parts import fetch_config, fetching, locate, parse_config
+from foveal.errors import InputError, first_line
+from foveal.models.transformers_parts import (
+    fetch_config,
+    fetching,
+    instantiate,
+    locate,
+    parse_config,
+)
 
 BERT = "google-bert/bert-base-uncased"
 
@@ -25,19 +30,11 @@ def text_config(name: str) -> dict[str, Any]:
 
 def build_text_encoder(source: str | Mapping[str, Any]) -> Any:
     config = parse_config(text_config(source) if isinstance(source, str) else source)
-    kind, options = _encoder_class(config)
-    return kind(config, **options).train()
+    return instantiate(_encoder_class(config), config)
 
 
 def pretrained_text_tensors(name: str, encoder: Any) -> dict[str, Tensor]:
-    kind, options = _encoder_class(encoder.config)
-    with fetching(name):
-        model, report = kind.from_pretrained(
-            locate(name), config=encoder.config, output_loading_info=True, **options
-        )
-    if report["missing_keys"]:
-        raise InputError(f"'{name}' has no weights for {listing(sorted(report['missing_keys']))}.")
-    return dict(model.state_dict())
+    return dict(instantiate(type(encoder), encoder.config, name).state_dict())
 
 
 def fetch_tokenizer(name: str, length: int) -> Tokenizer:
@@ -66,7 +63,7 @@ def with_length(tokenizer: Tokenizer, length: int) -> Tokenizer:
     return tokenizer
 
 
-def _encoder_class(config: Any) -> tuple[Any, dict[str, Any]]:
+def _encoder_class(config: Any) -> Any:
     from transformers import MODEL_FOR_TEXT_ENCODING_MAPPING, MODEL_MAPPING
 
     known: list[Any] = [
@@ -74,6 +71,4 @@ def _encoder_class(config: Any) -> tuple[Any, dict[str, Any]]:
     ]
     if not known or known[0][type(config)].main_input_name != "input_ids":
         raise InputError(f"A model of type '{config.model_type}' does not encode text.")
-    kind = known[0][type(config)]
-    has_pooler = "add_pooling_layer" in inspect.signature(kind.__init__).parameters
-    return kind, {"add_pooling_layer": False} if has_pooler else {}
+    return known[0][type(config)]

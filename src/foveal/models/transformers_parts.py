@@ -1,11 +1,12 @@
 """Transformers' models as parts of ours. Neither a repository nor a stored config runs code."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from foveal.errors import InputError, first_line
+from foveal.errors import InputError, first_line, listing
 from foveal.models.hub import reaching_hub
 
 # Each can name code to fetch, or says where the config came from and not what it is.
@@ -49,8 +50,23 @@ def parse_config(stored: Mapping[str, Any]) -> Any:
     return AutoConfig.for_model(**_architecture(stored))
 
 
+def instantiate(kind: Any, config: Any, origin: str | None = None) -> Any:
+    """The model without its pooler, with all its weights from `origin` or with fresh ones."""
+    has_pooler = "add_pooling_layer" in inspect.signature(kind.__init__).parameters
+    options = {"add_pooling_layer": False} if has_pooler else {}
+    if origin is None:
+        return kind(config, **options)
+    with fetching(origin):
+        model, report = kind.from_pretrained(
+            locate(origin), config=config, output_loading_info=True, dtype="float32", **options
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"'{origin}' has no weights for {listing(missing)}.")
+    return model.train()
+
+
 def locate(name: str) -> str:
-    path = Path(name).expanduser()
+    path = Path(name.removeprefix("hf:")).expanduser()
     return str(path) if path.is_dir() else name.removeprefix("hf:")
 
 

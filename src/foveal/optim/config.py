@@ -6,6 +6,12 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, model_vali
 
 from foveal.settings import PositiveShare, Settings, ShareBelowOne
 
+# What CGFormer's backbone has from Swin, without the layers that hear the words.
+SWIN_PARTS = tuple(
+    f"backbone.{name}"
+    for name in ("patch_embed", "layers.*.blocks", "layers.*.downsample", "norm?")
+)
+
 
 class ScheduleConfig(Settings):
     """The rate as a function of the step: a linear warm-up, then a decay."""

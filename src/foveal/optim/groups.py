@@ -8,14 +8,13 @@ from torch import nn
 
 from foveal.errors import InputError, listing, suggestion
 from foveal.heads import head_keys
-from foveal.optim.config import OptimConfig
+from foveal.optim.config import SWIN_PARTS, OptimConfig
 
 # In Vim the mixer does the work of attention.
 _ATTENTION = [f"{above}{name}" for above in ("", "*.") for name in ("attn", "attention", "mixer")]
-_SWIN = ("patch_embed", "layers.*.blocks", "layers.*.downsample", "norm?")
 _PARTS = {
     "offset_multiplier": ("deformable layers", ("*.dcn.offset", "*.dcn.center_feature_scale_*")),
-    "backbone_multiplier": ("backbone", tuple(f"backbone.{name}" for name in (*_SWIN, "body"))),
+    "backbone_multiplier": ("backbone", (*SWIN_PARTS, "backbone.body")),
     "text_multiplier": ("text encoder", ("text_encoder",)),
 }
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from foveal.data.samples import normal_name
+from foveal.data.names import normal_name
 from foveal.errors import InputError, listing
 from foveal.files import read_text
 from foveal.recipes.opening import Opened

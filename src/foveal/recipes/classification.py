@@ -2,6 +2,8 @@
 
 import logging
 import math
+from copy import copy
+from functools import partial
 from pathlib import Path
 
 from torch import nn
@@ -9,7 +11,7 @@ from torch import nn
 from foveal.data.config import Preprocessing
 from foveal.data.image_source import LARGEST_SMALL_IMAGE, ImageSource
 from foveal.data.layouts.digits import DIGITS
-from foveal.data.splits import match_classes
+from foveal.data.splits import like_model, match_classes
 from foveal.data.stream import SampleStream
 from foveal.engine.evaluation import Evaluator
 from foveal.engine.loop import Job
@@ -25,6 +27,7 @@ from foveal.recipes.choices import Workload, choose_run, samples_in_a_pass, sche
 from foveal.recipes.class_subset import read_rows
 from foveal.recipes.conduct import Assembly, Start
 from foveal.recipes.fields import Fields, fill, prefer, to_fields
+from foveal.recipes.findings import label_findings
 from foveal.recipes.model_choice import (
     ModelChoice,
     count_outputs,
@@ -51,7 +54,8 @@ def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) ->
     recipe = fill(recipe, {"val_share": found.choose_val_share(recipe.val_share)})
     train, val = found.split(recipe.val_share)
 
-    val = match_classes(val, train.classes)
+    recipe = _choose_loss(recipe, start.given, train.is_multi_label)
+    val = match_classes(like_model(val, train.is_multi_label), train.classes)
     side = typical_side(train.images)
     typical_side(val.images)
     is_small = side <= LARGEST_SMALL_IMAGE and recipe.weights != "pretrained"
@@ -88,22 +92,37 @@ def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) ->
     balance = train.labels if recipe.balance == "sampling" else None
     stream = SampleStream(len(train), recipe.seed, recipe.augment.repeats, balance)
     schedule = schedule_of(recipe, len(train))
-    job = Job(model, task, source, stream, evaluator, schedule, card.model_dump())
+    config = card.model_dump() | choice.architecture.config_for_peers(card)
+    findings = partial(label_findings, copy(task), source, stream, val)
+    job = Job(model, task, source, stream, evaluator, schedule, config)
     if keeps_features:
         if recipe.workers:
             raise InputError("workers has no effect on a probe whose features are computed once.")
         job = on_features(job, recipe, group.device)
     held_out = " held out from it" if found.val is None else ""
+    classes = f"{len(train.classes)} classes{' (several to an image)' * train.is_multi_label}"
     facts = {
-        "data": f"{len(train.classes)} classes, {len(train)} train, {len(val)} val{held_out}",
+        "data": f"{classes}, {len(train)} train, {len(val)} val{held_out}",
         "model": describe_model(card.architecture, model),
     }
-    return Assembly(recipe, job, fingerprint, facts)
+    return Assembly(recipe, job, fingerprint, facts, findings)
+
+
+def _choose_loss(recipe: Recipe, given: Fields, is_multi_label: bool) -> Recipe:
+    if not is_multi_label:
+        return recipe
+    if given.get("loss") == "ce" or recipe.balance == "sampling" or recipe.distill.teacher:
+        raise InputError(
+            "Cross-entropy, balanced sampling and distillation need one label for each image. "
+            "With several, the loss is bce, and balance can be loss."
+        )
+    return prefer(recipe, {}, {"loss": "bce", "multi_label": True})
 
 
 def _choose_model(recipe: Recipe, choice: ModelChoice) -> Recipe:
     stored_args = choice.card.backbone_args if choice.card else {}
-    stored_args.pop("img_size", None)
+    for name in ("img_size", "config"):  # These go from card to card.
+        stored_args.pop(name, None)
     return fill(
         recipe,
         {
@@ -166,12 +185,15 @@ def _choose_images(recipe: Recipe, choice: ModelChoice, side: int) -> Recipe:
 
 def _card(recipe: Recipe, choice: ModelChoice, classes: tuple[str, ...]) -> ModelCard:
     preprocessing = recipe.part(Preprocessing)
+    stored = {name: value for name, value in choice.stored_args().items() if name == "config"}
+    args = stored | choice.architecture.size_options(preprocessing.image_size) | recipe.model_args
     return ModelCard(
         task="classification",
         architecture=choice.architecture.name,
-        model_args=choice.architecture.size_options(preprocessing.image_size) | recipe.model_args,
+        model_args=choice.architecture.self_contained(args),
         classes=classes,
         preprocessing=preprocessing,
+        task_args={"multi_label": True} if recipe.multi_label else {},
         probe=recipe.probe,
     )
 

@@ -7,7 +7,8 @@ import platform
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -26,6 +27,7 @@ from foveal.optim.groups import freeze
 from foveal.optim.optimizers import build_optimizer
 from foveal.protocols import Hook
 from foveal.recipes.fields import Fields, to_fields, to_settings
+from foveal.recipes.reports import Examine, RunReport
 from foveal.recipes.run_folder import SUMMARY, RunFolder, continued, without_folder_fields
 from foveal.recipes.schema import RunSettings
 from foveal.reporting.terminal import ProgressDisplay, show_ending, show_plan
@@ -61,6 +63,7 @@ class Assembly(NamedTuple):
     fingerprint: dict[str, Any]
     facts: dict[str, str]
     """Lines that tell the user what was found."""
+    findings: Examine | None = None
 
 
 class Start(NamedTuple, Generic[Kind]):
@@ -104,7 +107,7 @@ def conduct(
                     fingerprint, "Restore it, or start anew with another --out."
                 )
 
-        settings, job, fingerprint, facts = assemble(
+        settings, job, fingerprint, facts, findings = assemble(
             Start(asked, fields, out, processes, has_checkpoint, check_data)
         )
         resolved = to_fields(settings)
@@ -127,7 +130,10 @@ def conduct(
             if group.is_main:
                 folder.store(resolved)
 
-        reporters = [ProgressDisplay(), *trackers] if group.is_main else []
+        report = RunReport(out, facts, lambda: _summary(loop, "running", None))
+        reporters = [ProgressDisplay(), report, *trackers] if group.is_main else []
+        if findings is not None:
+            job = replace(job, inspect=partial(report.examine, findings, group))
         engine = settings.part(EngineConfig)
         try:
             loop = Loop(job, engine, optim, group, out, [*reporters, *hooks], store_micro_batch)
@@ -135,7 +141,7 @@ def conduct(
             _announce(loop, settings.extend, facts, chosen)
             if not loop.is_finished:
                 group.on_main(lambda: folder.begin(resolved, fingerprint))
-            summary = _run(loop, out)
+            summary = _run(loop, out, report)
         except Exception as error:
             raise _explained(error, out) or error  # noqa: B904
         if group.size > 1:
@@ -185,15 +191,16 @@ def _announce(loop: Loop, extend: bool, facts: dict[str, str], chosen: Fields) -
         log.info(f"{'Extending the run' if extend else 'Resuming'} after step {step}.")
 
 
-def _run(loop: Loop, out: Path) -> dict[str, Any]:
-    """Run the loop and write summary.json, however it ends."""
+def _run(loop: Loop, out: Path, report: RunReport) -> dict[str, Any]:
+    """Run the loop and write summary.json and the report, however it ends."""
     try:
         loop.run()
     except Exception as error:
         if loop.group.is_main:
             with suppress(OSError):
                 reason = str(_explained(error, out) or error)
-                write_json(out / SUMMARY, _summary(loop, "failed", reason))
+                write_json(out / SUMMARY, summary := _summary(loop, "failed", reason))
+                report.write(summary)
         raise
     if loop.stop and not loop.is_finished:
         summary = _summary(loop, "stopped", loop.stop.reason)
@@ -203,6 +210,7 @@ def _run(loop: Loop, out: Path) -> dict[str, Any]:
         )
     if loop.group.is_main:
         write_json(out / SUMMARY, summary)
+        report.write(summary)
     return summary
 
 

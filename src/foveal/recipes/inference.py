@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from torch import nn
 
 from foveal.data.images import PathLike
-from foveal.data.layouts import read_splits
 from foveal.data.queries import Paths, find_queries
-from foveal.data.splits import split_to_score
 from foveal.recipes.fields import flatten
-from foveal.recipes.options import InferenceOptions
+from foveal.recipes.options import AnswerConfig, InferenceOptions
+from foveal.recipes.predicting import ask
 from foveal.recipes.runners import open_runner
 from foveal.recipes.runners.base import Prediction, Runner
+from foveal.recipes.scoring import read_for
 
 
 class Model:
@@ -34,14 +34,17 @@ class Model:
         """The class names, in the order of the logits; none after pre-training alone."""
         return self._runner.opened.classes
 
-    def predict(self, paths: Paths, text: str | Sequence[str] = ()) -> list[Prediction]:
+    def predict(
+        self, paths: Paths, text: str | Sequence[str] = (), top_k: int = 1
+    ) -> list[Prediction]:
         """One prediction for each file, each image below a folder and each row of a table.
 
-        A model that draws masks gives one for each image and each sentence in `text`.
+        A model that draws masks gives one for each image and each sentence in `text`. A
+        classifier's `top` holds its `top_k` likeliest labels.
         """
         texts = [text] if isinstance(text, str) else text
-        takes_text = self._runner.opened.task == "referring"
-        return list(self._runner.predictions(find_queries(paths, texts, takes_text, {})))
+        options = AnswerConfig.parse({"top_k": top_k})
+        return list(self._runner.predictions(ask(self._runner, paths, texts, options)))
 
     def embed(self, paths: Paths) -> dict[str, NDArray[np.float32]]:
         """Each image's features, by its path. One that cannot be read is named and left out."""
@@ -51,8 +54,8 @@ class Model:
         self, data: PathLike, split: str | None = None, classes: PathLike | None = None
     ) -> dict[str, float]:
         """The scores of `foveal eval`: on `split`, else val, else test, else every sample."""
-        samples = split_to_score(read_splits(os.fspath(data), self._runner.opened.task), split)
-        return self._runner.score(samples, None if classes is None else os.fspath(classes))
+        samples = read_for(self._runner.opened, os.fspath(data), split, {})
+        return self._runner.score(samples, None if classes is None else os.fspath(classes)).metrics
 
 
 def load(source: PathLike, /, **options: Any) -> Model:

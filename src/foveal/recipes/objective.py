@@ -7,23 +7,24 @@ import torch
 from torch import Tensor, nn
 
 from foveal.data.config import Preprocessing
+from foveal.data.names import normal_name
 from foveal.data.normalize import Normalizer
-from foveal.data.samples import Samples, normal_name
+from foveal.data.samples import Samples
 from foveal.errors import InputError, listing, suggestion
 from foveal.files import to_json
 from foveal.recipes.opening import Opened, open_model
-from foveal.recipes.options import InferenceOptions
+from foveal.recipes.options import ModelOptions
 from foveal.recipes.schema import Recipe
 from foveal.settings import settled
 from foveal.tasks.classification.config import ClassificationConfig, DistillConfig
 from foveal.tasks.classification.teacher import Teacher
-from foveal.tasks.classification.training import ClassifierTraining
+from foveal.tasks.classification.training import ClassifierTraining, TaggerTraining
 
 
 def open_teacher(config: DistillConfig) -> Opened | None:
     if config.teacher is None:
         return None
-    options = InferenceOptions(weights=config.weights, model_args=config.model_args)
+    options = ModelOptions(weights=config.weights, model_args=config.model_args)
     try:
         return open_model(config.teacher, options)
     except InputError as error:
@@ -58,7 +59,7 @@ def build_task(
         if hasattr(model, "set_distilled_training"):
             model.set_distilled_training(True)  # type: ignore[operator]
     weights = _class_weights(config, train)
-    return ClassifierTraining(
+    return (TaggerTraining if train.is_multi_label else ClassifierTraining)(
         Normalizer(preprocessing, settled(recipe.channels_last)),
         config,
         len(train.classes),
@@ -83,7 +84,7 @@ def _class_weights(config: ClassificationConfig, train: Samples) -> Tensor | Non
         return None
     counts = train.counts()
     weights = {
-        name: len(train) / (len(counts) * count) if config.balance == "loss" else 1.0
+        name: len(train) / (len(counts) * max(1, count)) if config.balance == "loss" else 1.0
         for name, count in counts.items()
     }
     for name, weight in config.class_weights.items():

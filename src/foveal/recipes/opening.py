@@ -28,7 +28,7 @@ from foveal.recipes.model_choice import (
     segments,
     use_channels_last,
 )
-from foveal.recipes.options import InferenceOptions
+from foveal.recipes.options import ModelOptions
 from foveal.reporting.text import figures
 from foveal.tasks.referring.config import ReferringConfig
 
@@ -48,6 +48,10 @@ class Opened:
     task_args: dict[str, Any] = field(default_factory=dict)
     tokenizer: Tokenizer | None = None
 
+    @property
+    def is_multi_label(self) -> bool:
+        return bool(self.task_args.get("multi_label"))
+
     def title(self, label: int) -> str:
         return self.titles.get(self.classes[label], self.classes[label])
 
@@ -59,7 +63,7 @@ class Opened:
         return found
 
 
-def open_model(source: str, options: InferenceOptions) -> Opened:
+def open_model(source: str, options: ModelOptions) -> Opened:
     choice = _choose(source, options).fetched()
     architecture, card = choice.architecture, choice.card
     stored = to_fields(choice.preprocessing() or Preprocessing())
@@ -100,7 +104,14 @@ def open_model(source: str, options: InferenceOptions) -> Opened:
     titles = {} if card else architecture.pretrained_classes()
     classes = card.classes if card else tuple(titles)
     if len(classes) == outputs:
-        return Opened(module, preprocessing, choice.suits_channels_last, classes, titles=titles)
+        return Opened(
+            module,
+            preprocessing,
+            choice.suits_channels_last,
+            classes,
+            titles=titles,
+            task_args=card.task_args if card else {},
+        )
     if choice.file is None:
         raise InputError(f"The pretrained '{source}' has no known classes. Train it on some first.")
     numbers = tuple(str(label) for label in range(outputs))
@@ -115,6 +126,8 @@ def _open_segmenter(
         raise InputError(f"Only the parts of '{name}' are pretrained. Train it on masks first.")
     if preprocessing.crop_ratio != 1:
         raise InputError("crop_ratio has no effect on masks, which cover the whole image.")
+    if card and args["text_encoder"] != card.model_args["text_encoder"]:
+        raise InputError(f"text_encoder has no effect, because {choice.weights} has its own.")
     config = ReferringConfig.parse(card.task_args if card else {})
     text = find_text(name, args, choice.file, config.text_length)
     module = choice.architecture.build(args | {"text_encoder": text.config})
@@ -145,7 +158,7 @@ def _build_for(
     return architecture.build(args | {"num_classes": count or 0})
 
 
-def _choose(source: str, options: InferenceOptions) -> ModelChoice:
+def _choose(source: str, options: ModelOptions) -> ModelChoice:
     path = Path(source).expanduser()
     if source.startswith("hf:") and options.weights is None:
         return ModelChoice.of(options.model, source)

@@ -2,12 +2,12 @@
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt
 
-from foveal.data.config import CropRatio, DataConfig, Interpolation, Means, Spreads
+from foveal.data.config import CropRatio, DataConfig, Interpolation, Means, Spreads, TaskName
 from foveal.engine.config import Precision
 from foveal.settings import Location, Settings
 
 
-class InferenceOptions(Settings):
+class ModelOptions(Settings):
     """The model."""
 
     weights: str | None = None
@@ -37,6 +37,10 @@ class InferenceOptions(Settings):
 
     normalize_targets: bool | None = None
     """For an autoencoder whose weights don't say: whether it predicts normalised patches."""
+
+
+class InferenceOptions(ModelOptions):
+    """How to run it."""
 
     device: str | None = None
     """cpu, cuda, cuda:N or mps."""
@@ -71,11 +75,20 @@ class EvalOptions(ScoringConfig, DataConfig, InferenceOptions):
     pass
 
 
+class CheckOptions(DataConfig):
+    """What to check the data for."""
+
+    task: TaskName | None = None
+    """mae takes images without labels. If open, it follows from the data."""
+
+
 class AnswerConfig(Settings):
     """The questions and their answers."""
 
     columns: dict[str, str] = {}  # noqa: RUF012
     """A table's own names for its image and text columns, as in image=file."""
+    top_k: PositiveInt = 1
+    """How many of the likeliest labels to give."""
 
 
 class PredictOptions(AnswerConfig, InferenceOptions):

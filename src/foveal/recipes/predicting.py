@@ -3,18 +3,20 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from foveal.data.queries import find_queries
+from foveal.data.queries import Paths, Queries, find_queries
 from foveal.errors import InputError
-from foveal.recipes.options import PredictOptions
+from foveal.recipes.options import AnswerConfig, PredictOptions
 from foveal.recipes.runners import open_runner
-from foveal.recipes.runners.base import Prediction
+from foveal.recipes.runners.base import Prediction, Runner
 from foveal.reporting.console import say
 from foveal.reporting.outputs import write_embeddings, write_pictures
-from foveal.reporting.tables import Row, print_rows, write_csv
+from foveal.reporting.tables import Row, print_rows, write_csv, write_json_lines
 
+_COLUMNS = ("path", "label", "confidence", "error")
 _FOLDERS = {"mae": "reconstructions", "referring": "masks"}
 
 
@@ -27,20 +29,45 @@ def predict(
     features: bool,
 ) -> None:
     runner = open_runner(source, options)
-    task = runner.opened.task
-    queries = find_queries(paths, texts, task == "referring" and not features, options.columns)
-    predictions = runner.predictions(queries)
     if features and out is not None:
-        write_embeddings(out, runner.embeddings(queries))
-    elif task in _FOLDERS:
-        out = out or Path(_FOLDERS[task])
+        if texts or options.top_k > 1:
+            raise InputError("text and top_k have no effect on features.")
+        write_embeddings(out, runner.embeddings(find_queries(paths, (), False, options.columns)))
+        return say(f"Wrote {out}")
+    predictions = runner.predictions(ask(runner, paths, texts, options))
+    ranks = range(2, min(options.top_k, len(runner.opened.classes)) + 1)
+    if runner.opened.is_multi_label and options.top_k > 1:
+        ranks = range(1, ranks.stop)  # Its label is not its likeliest one.
+    rows = (_row(prediction, ranks) for prediction in predictions)
+    if runner.opened.task in _FOLDERS:
+        out = out or Path(_FOLDERS[runner.opened.task])
         print_rows(_drawn(predictions, out))
+    elif out is None:
+        return print_rows(rows)
+    elif out.suffix.lower() in (".jsonl", ".ndjson"):
+        write_json_lines(out, (_record(each, options.top_k > 1) for each in predictions))
     else:
-        rows = ((p.path, p.label, p.confidence, p.error) for p in predictions)
-        if out is None:
-            return print_rows(rows)
-        write_csv(out, ["path", "label", "confidence", "error"], rows)
+        further = [f"{name}_{rank}" for rank in ranks for name in ("label", "confidence")]
+        write_csv(out, [*_COLUMNS, *further], rows)
     return say(f"Wrote {out}")
+
+
+def ask(runner: Runner, paths: Paths, texts: Sequence[str], config: AnswerConfig) -> Queries:
+    if config.top_k > 1 and not runner.opened.classes:
+        raise InputError("top_k has no effect, because this model gives no labels.")
+    queries = find_queries(paths, texts, runner.opened.task == "referring", config.columns)
+    return queries._replace(top_k=config.top_k)
+
+
+def _row(each: Prediction, ranks: range) -> Row:
+    further = (each.top[rank - 1] if each.top else (None, None) for rank in ranks)
+    return [*_record(each, False).values(), *(cell for pair in further for cell in pair)]
+
+
+def _record(each: Prediction, with_top: bool) -> dict[str, Any]:
+    record = {name: getattr(each, name) for name in _COLUMNS}
+    top = [{"label": label, "confidence": confidence} for label, confidence in each.top]
+    return record | {"top": top} if with_top else record
 
 
 def _drawn(predictions: Iterable[Prediction], folder: Path) -> Iterator[Row]:

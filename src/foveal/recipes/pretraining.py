@@ -1,5 +1,7 @@
 """Assembles a run of masked pre-training."""
 
+from functools import partial
+
 import numpy as np
 
 from foveal.data.config import Preprocessing
@@ -19,6 +21,7 @@ from foveal.models.weight_files import read_tensors
 from foveal.recipes.choices import Workload, choose_run, samples_in_a_pass, schedule_of
 from foveal.recipes.conduct import Assembly, Start
 from foveal.recipes.fields import Fields, fill, prefer, to_fields
+from foveal.recipes.findings import reconstruction_findings
 from foveal.recipes.model_choice import ModelChoice, is_mae
 from foveal.recipes.run_data import Reader, typical_side
 from foveal.recipes.schema import Recipe
@@ -93,7 +96,8 @@ def assemble_pretraining(read: Reader, group: Group, start: Start[Recipe]) -> As
         "data": f"{len(train)} train, {len(val)} val, without labels",
         "model": describe_model(card.architecture, model),
     }
-    return Assembly(recipe, job, found.fingerprint, facts)
+    findings = partial(reconstruction_findings, task, source, stream, val_source, group.device)
+    return Assembly(recipe, job, found.fingerprint, facts, findings)
 
 
 def _choose(recipe: Recipe, choice: ModelChoice, is_small: bool) -> Recipe:

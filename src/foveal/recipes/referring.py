@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from foveal.data.config import Preprocessing
@@ -24,6 +25,7 @@ from foveal.models.weight_files import find_weights, read_backbone
 from foveal.recipes.choices import Workload, choose_run, masks_in_a_pass, schedule_of
 from foveal.recipes.conduct import Assembly, Start
 from foveal.recipes.fields import Fields, fill, prefer, to_fields
+from foveal.recipes.findings import mask_findings
 from foveal.recipes.model_choice import ModelChoice, segments, use_channels_last
 from foveal.recipes.run_data import Reader, typical_side
 from foveal.recipes.schema import Recipe
@@ -50,6 +52,8 @@ def assemble_referring(read: Reader, group: Group, start: Start[Recipe]) -> Asse
     if choice.file and choice.card and choice.card.task != "referring":
         # A classifier lends its weights to the backbone, but not its settings.
         choice = replace(choice, file=choice.file._replace(card=None))
+    if choice.card and "text_encoder" in recipe.model_args:
+        raise InputError(f"text_encoder has no effect, because {choice.weights} has its own.")
     recipe = _choose(recipe, start.given, choice, typical_side(train.images))
     text = _find_text(recipe, choice, start.out if start.has_checkpoint else None)
     preprocessing = recipe.part(Preprocessing)
@@ -82,7 +86,8 @@ def assemble_referring(read: Reader, group: Group, start: Start[Recipe]) -> Asse
         "data": f"{len(train)} objects to train on, {len(sentences)} val sentences{held_out}",
         "model": describe_model(name, model),
     }
-    return Assembly(recipe, job, found.fingerprint, facts)
+    findings = partial(mask_findings, task, job.source, job.stream, sentences, group.device)
+    return Assembly(recipe, job, found.fingerprint, facts, findings)
 
 
 def _choose(recipe: Recipe, given: Fields, choice: ModelChoice, side: int) -> Recipe:

@@ -7,11 +7,13 @@ from functools import cache, cached_property, partial
 from statistics import median
 from typing import Any
 
+from foveal.data.checking import check_quickly
 from foveal.data.config import DataConfig, TaskName
 from foveal.data.images import UnreadableImage
 from foveal.data.layouts import read_splits
-from foveal.data.samples import Images, Samples
+from foveal.data.samples import Samples
 from foveal.data.splits import cut_validation, split_to_score
+from foveal.data.stores.base import Images
 from foveal.errors import InputError, listing
 from foveal.recipes.fields import Fields
 
@@ -57,18 +59,24 @@ def reader_for(fields: Fields) -> Reader:
 
 def _read(task: TaskName, config: DataConfig, data: str, val_data: str | None) -> RunData:
     splits = read_splits(data, task, config)
-    if "train" not in splits:
-        raise InputError(
-            f"{data} has no training split, only {listing(splits)}. Add a train folder."
-        )
+    if not splits.get("train"):
+        others = listing(name for name, split in splits.items() if split)
+        raise InputError(f"{data} has no training split, only {others}. Add a train folder.")
     train = splits["train"]
     if task == "classification" and len(train.classes) < 2:
         raise InputError(
             f"{data} has a single class, '{train.classes[0]}'. Give --data the folder that holds "
             "one subfolder for each of two or more classes."
         )
-    if val_data is None:
-        return RunData(train, splits.get("val"))
+    val = splits.get("val") or None
+    if val_data is not None:
+        val = _read_validation(task, config, val_data, train)
+    check_quickly(train.images, val.images if val else None).announce()
+    return RunData(train, val)
+
+
+def _read_validation(task: TaskName, config: DataConfig, val_data: str, train: Samples) -> Samples:
+    config = config.model_copy(update={"multi_label": True}) if train.is_multi_label else config
     others = read_splits(val_data, task, config)
     if "test" in others and "val" not in others:
         raise InputError(
@@ -81,7 +89,7 @@ def _read(task: TaskName, config: DataConfig, data: str, val_data: str | None) -
             f"{val_data} holds the training images, which say nothing about new ones. "
             "Leave out --val-data to have a share held out."
         )
-    return RunData(train, val)
+    return val
 
 
 def typical_side(images: Images) -> int:

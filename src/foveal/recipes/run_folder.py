@@ -20,7 +20,8 @@ from foveal.recipes.schema import FolderConfig
 log = logging.getLogger(__name__)
 
 RECIPE, FINGERPRINT, SUMMARY = "recipe.toml", "data.json", "summary.json"
-_OUTPUTS = ("checkpoints", "best", "last", "metrics.jsonl", SUMMARY)
+REPORT, FINDINGS = "report.html", "findings.json"
+_OUTPUTS = ("checkpoints", "best", "last", "metrics.jsonl", SUMMARY, REPORT, FINDINGS)
 
 # Fields, and sections, that say how to compute a run and not which run it is.
 _FREE = (

@@ -54,7 +54,7 @@ class InputConfig(Settings):
     """The share of the training data to hold out if there is no validation data."""
 
     model: Location | None = None
-    """One of foveal's models, any timm name, package.module:factory, or a model folder."""
+    """One of foveal's models, a timm name, hf:ORG/NAME, package.module:factory, or a folder."""
 
     model_args: dict[str, JsonValue] = {}  # noqa: RUF012
     """Arguments of the architecture, such as drop_path_rate=0.1."""
@@ -131,6 +131,7 @@ class Recipe(InputConfig, DataConfig, RunSettings, ImageConfig, ClassificationCo
     def _check_task(self) -> Self:
         if self.task != "classification":
             others = (*ClassificationConfig.model_fields, "probe", "head_rows", "channels_last")
+            others += ("multi_label", "label_separator")
             where = "masked pre-training" if self.task == "mae" else "referring segmentation"
             self.refuse_unused(f"in {where}", *others)
         if self.task != "mae":

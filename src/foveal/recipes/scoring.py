@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from foveal.data.config import DataConfig, TaskName
+from foveal.data.config import DataConfig
 from foveal.data.layouts import read_splits
 from foveal.data.samples import Samples
 from foveal.data.splits import split_to_score
@@ -11,15 +11,18 @@ from foveal.engine.config import ParallelConfig
 from foveal.engine.joining import Place, joined, place_in_job
 from foveal.engine.launch import launch
 from foveal.errors import InputError
+from foveal.recipes.fields import Fields
 from foveal.recipes.files import read_recipe
+from foveal.recipes.opening import Opened
 from foveal.recipes.options import EvalOptions
 from foveal.recipes.run_data import reader_for
 from foveal.recipes.run_folder import RECIPE, RunFolder
 from foveal.recipes.runners import open_runner
+from foveal.recipes.runners.base import Evaluation
 from foveal.reporting.console import showing_notices
 
 
-def score(source: str, options: EvalOptions) -> dict[str, float] | None:
+def score(source: str, options: EvalOptions) -> Evaluation | None:
     """None on all but the main process of a job, so that the scores are printed once."""
     work = partial(_score_here, source, options)
     place = place_in_job()
@@ -28,21 +31,28 @@ def score(source: str, options: EvalOptions) -> dict[str, float] | None:
     return work(place or Place())
 
 
-def _score_here(source: str, options: EvalOptions, place: Place) -> dict[str, float] | None:
+def _score_here(source: str, options: EvalOptions, place: Place) -> Evaluation | None:
     with (
         showing_notices(place.rank == 0),
         joined(place, options.device, ParallelConfig().timeout) as group,
     ):
         runner = open_runner(source, options, group)
-        metrics = runner.score(_samples(source, options, runner.opened.task), options.classes)
-    return metrics if group.is_main else None
+        evaluation = runner.score(_samples(source, options, runner.opened), options.classes)
+    return evaluation if group.is_main else None
 
 
-def _samples(source: str, options: EvalOptions, task: TaskName) -> Samples:
+def read_for(opened: Opened, data: str, split: str | None, reading: Fields) -> Samples:
+    """The split to score, read as this model's task needs it."""
+    several = {"multi_label": True} if opened.is_multi_label else {}
+    return split_to_score(
+        read_splits(data, opened.task, DataConfig.parse(several | reading)), split
+    )
+
+
+def _samples(source: str, options: EvalOptions, opened: Opened) -> Samples:
     reading = options.model_dump(include=set(DataConfig.model_fields), exclude_defaults=True)
     if options.data is not None:
-        splits = read_splits(options.data, task, DataConfig.parse(reading))
-        return split_to_score(splits, options.split)
+        return read_for(opened, options.data, options.split, reading)
     path = Path(source).expanduser()
     run = next((run for run in (path, path.parent) if RunFolder(run).holds_run), None)
     stored = read_recipe(run / RECIPE) if run and path.is_dir() else {}
@@ -51,8 +61,8 @@ def _samples(source: str, options: EvalOptions, task: TaskName) -> Samples:
     if reading:
         raise InputError(f"With {next(iter(reading))}, name the data to read with --data.")
     if options.split not in (None, "train", "val"):
-        config = DataConfig.parse({k: stored[k] for k in DataConfig.model_fields if k in stored})
-        return split_to_score(read_splits(stored["data"], task, config), options.split)
+        reading = {name: stored[name] for name in DataConfig.model_fields if name in stored}
+        return read_for(opened, stored["data"], options.split, reading)
     found = reader_for(stored)(stored["data"], stored.get("val_data"))
     # Cut from other data, the held-out share could hold images that the run trained on.
     RunFolder(run).require_same_data(found.fingerprint, "Name the images to score with --data.")

@@ -1,6 +1,10 @@
-"""Masks drawn over their images."""
+"""Pictures for people: masks over their images, and thumbnails for a page."""
+
+import base64
+import io
 
 import numpy as np
+from PIL import Image
 
 from foveal.data.images import Pixels
 from foveal.data.masks import Bitmap
@@ -18,3 +22,16 @@ def overlay(image: Pixels, mask: Bitmap, colour: tuple[int, int, int] = MAGENTA)
     inner &= padded[reach:-reach, 2 * reach :] & padded[reach:-reach, : -2 * reach]
     picture[mask & ~inner] = colour
     return picture
+
+
+def side_by_side(left: Pixels, right: Pixels) -> Image.Image:
+    return Image.fromarray(np.hstack([left, np.full_like(left[:, :4], 255), right]))
+
+
+def as_data_uri(image: Image.Image, side: int = 224) -> str:
+    """Small enough to lie inside a page. Tiny images keep every pixel."""
+    image, file = image.copy(), io.BytesIO()
+    image.thumbnail((side, side))
+    kind = "png" if max(image.size) <= 64 else "jpeg"
+    image.save(file, kind, quality=85)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

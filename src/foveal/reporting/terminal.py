@@ -52,6 +52,7 @@ def show_ending(out: Path, summary: Mapping[str, Any], task: str | None) -> None
         origin = f"{'the average ' if summary['best_weights'] == 'ema' else ''}at step {step}"
         log.info(f"best    {scores}  on {count} validation samples, {origin}")
     log.info(f"model   {out / 'best'}")
+    log.info(f"report  {out / 'report.html'}")
     if task:
         text = " --text SENTENCE" if task == "referring" else ""
         log.info(f"next    foveal predict {run} IMAGES{text}")

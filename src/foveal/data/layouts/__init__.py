@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from foveal.data.config import DataConfig, TaskName
 from foveal.data.layouts.digits import DIGITS, read_digits
-from foveal.data.layouts.folders import read_class_folders, read_image_folders
-from foveal.data.layouts.idx import read_idx
+from foveal.data.layouts.labelled import read_images
 from foveal.data.layouts.referring import holds_masks, keep_categories, read_referents
 from foveal.data.layouts.shapes import SHAPES, read_shapes
 from foveal.data.problems import Problems
@@ -41,7 +40,8 @@ def find_data(data: str, task: TaskName, config: DataConfig) -> Found:
         raise InputError(f"columns has no effect on {data}, which is {layout}.")
     if not any(splits.values()):
         raise InputError(f"{data} holds no usable sample.\n{problems.in_brief()}".strip())
-    return Found(layout, {name: split for name, split in splits.items() if split}, problems)
+    # An empty split stays, or another would be scored in its place.
+    return Found(layout, dict(splits), problems)
 
 
 def has_masks(data: str, config: DataConfig) -> bool:
@@ -71,21 +71,21 @@ def _read_images(
 ) -> tuple[str, Mapping[str, Samples]]:
     if config.categories or config.exclude_categories:
         raise InputError("Categories are chosen only in referring segmentation.")
-    labelled = task == "classification"
-    if data == DIGITS:
-        digits = read_digits()
-        return "built in", {
-            name: part if labelled else Samples.unlabelled(part.images)
-            for name, part in digits.items()
-        }
     if data == SHAPES:
         raise InputError(f"{SHAPES} is for referring segmentation: foveal train cgformer-small")
-    path = _existing(data)
-    if not path.is_dir():
-        raise InputError(f"The data '{data}' is a file. Give --data the folder that holds it.")
-    if splits := read_idx(path, labelled):
-        return "IDX files", splits
-    return "folders", (read_class_folders if labelled else read_image_folders)(path)
+    labelled = task == "classification"
+    layout, splits = (
+        ("built in", read_digits())
+        if data == DIGITS
+        else read_images(_existing(data), labelled, config, problems)
+    )
+    if not labelled:
+        return layout, {name: Samples.unlabelled(part.images) for name, part in splits.items()}
+    if config.label_separator and layout != "a table":
+        raise InputError(f"label_separator has no effect on {data}, which is {layout}.")
+    if config.multi_label or any(part.is_multi_label for part in splits.values()):
+        return layout, {name: part.as_multi_label() for name, part in splits.items()}
+    return layout, splits
 
 
 def _existing(data: str) -> Path:

@@ -9,10 +9,11 @@ from typing import Any, NoReturn
 
 from foveal.data.limits import TABLE_BYTES, require_size
 from foveal.data.masks import CocoMask, coco_fault
+from foveal.data.names import normal_name
 from foveal.data.problems import Problems
 from foveal.data.referents import Referent, Referents
-from foveal.data.samples import ImageFiles, normal_name
 from foveal.data.split_names import split_named_in
+from foveal.data.stores.files import ImageFiles
 from foveal.errors import InputError, first_line, listing
 from foveal.files import read_json, read_json_value
 
@@ -64,10 +65,8 @@ def read_instances(files: Sequence[Path], problems: Problems) -> dict[str, Refer
     splits: dict[str, Referents] = {}
     for file in files:
         name = split_named_in(file.stem) or split_named_in(file.parent.name) or "train"
-        if name in splits or len(files) == 1:
-            if splits:
-                raise InputError(f"{file.parent} has two {name} files. Name the one to use.")
-            name = "train"
+        if name in splits:
+            raise InputError(f"{file.parent} has two {name} files. Name the one to use.")
         own = file.stem.removeprefix("instances_")
         names = (own, f"images/{own}", "images", ".")
         coco = _Coco(file, [top / n for top in file.parents[:2] for n in names], problems)
@@ -81,7 +80,7 @@ def read_instances(files: Sequence[Path], problems: Problems) -> dict[str, Refer
                 if (referent := coco.referent(members, (coco.categories[category],)))
             ]
         splits[name] = coco.referents(found)
-    return splits
+    return {"train": splits[name]} if len(splits) == 1 else splits
 
 
 class _Coco:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from foveal.data.samples import ImageArray, Samples
+from foveal.data.samples import Samples
 from foveal.data.splits import cut_validation
+from foveal.data.stores.arrays import ImageArray
 
 DIGITS = "builtin:digits"
 

@@ -1,126 +1,115 @@
-"""One folder per class, with or without split folders above them."""
+"""One folder per class, with or without split folders above them, on disk or in an archive."""
 
-import logging
 import os
-from collections.abc import Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from foveal.data.images import SUFFIXES
-from foveal.data.samples import ImageFiles, Samples, normal_name
+import numpy as np
+
+from foveal.data.listing import files_in, find_images, is_image_name, subfolders
+from foveal.data.names import normal_name
+from foveal.data.problems import Problems
+from foveal.data.samples import Samples
 from foveal.data.split_names import SPLIT_NAMES
+from foveal.data.stores.base import Images
+from foveal.data.stores.files import ImageFiles
 from foveal.errors import InputError, listing
 
-log = logging.getLogger(__name__)
+
+class Folder(ABC):
+    path: Path
+
+    @abstractmethod
+    def folders(self) -> Sequence["Folder"]: ...
+
+    @abstractmethod
+    def loose_images(self) -> list[str]: ...
+
+    @abstractmethod
+    def images_by_folder(self, problems: Problems) -> tuple[Images, dict[str, int]]:
+        """The images below each of its folders in turn, and how many each has."""
 
 
-def read_class_folders(root: Path) -> dict[str, Samples]:
-    folders = _subfolders(root)
-    split_folders = [folder for folder in folders if folder.name.lower() in SPLIT_NAMES]
+class DiskFolder(Folder):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def folders(self) -> list["DiskFolder"]:
+        return [DiskFolder(self.path / name) for name in subfolders(self.path)]
+
+    def loose_images(self) -> list[str]:
+        return list(filter(is_image_name, files_in(self.path)))
+
+    def images_by_folder(self, problems: Problems) -> tuple[Images, dict[str, int]]:
+        counts = dict.fromkeys(subfolders(self.path), 0)
+        # A link over to another class must not relabel its images.
+        classes = {os.path.realpath(self.path / name) for name in counts}
+
+        def paths() -> Iterator[str]:
+            for name in counts:
+                for path in find_images(self.path / name, problems, classes):
+                    counts[name] += 1
+                    yield f"{name}/{path}"
+
+        return ImageFiles.of(self.path, paths()), counts
+
+
+def read_class_folders(root: Folder, problems: Problems) -> dict[str, Samples]:
+    folders = root.folders()
+    split_folders = [folder for folder in folders if folder.path.name.lower() in SPLIT_NAMES]
     # A class may be called "training"; a split holds classes.
-    are_classes = split_folders != folders and not any(map(_subfolders, split_folders))
+    are_classes = len(split_folders) < len(folders) and not any(f.folders() for f in split_folders)
     if are_classes or not split_folders:
-        return {"train": _read_classes(root)}
-    if others := [folder.name for folder in folders if folder not in split_folders]:
-        log.warning(f"Folders beside the splits of {root} are not used: {listing(others)}.")
+        return {"train": _read_classes(root, problems)}
     splits = {}
-    for folder in split_folders:
-        name = SPLIT_NAMES[folder.name.lower()]
-        if name in splits:
-            raise InputError(f"{root} has two {name} folders. Merge them, or rename one.")
-        try:
-            splits[name] = _read_classes(folder)
-        except InputError:
-            # Competitions ship an unlabelled test folder, which is no reason not to train.
-            if name != "test" or len(split_folders) == 1:
-                raise
-            log.warning(f"{folder} has no images in class folders, so it cannot be scored.")
+    for folder in folders:
+        name = SPLIT_NAMES.get(folder.path.name.lower())
+        if name is None:
+            problems.note(folder.path, "it lies beside the split folders, and is not used")
+        elif name in splits:
+            raise InputError(f"{root.path} has two {name} folders. Merge them, or rename one.")
+        else:
+            try:
+                splits[name] = _read_classes(folder, problems)
+            except InputError:
+                # Competitions ship an unlabelled test folder, which is no reason not to train.
+                if name != "test" or len(split_folders) == 1:
+                    raise
+                problems.note(folder.path, "it has no images in class folders, so cannot be scored")
     return splits
 
 
-def read_image_folders(root: Path) -> dict[str, Samples]:
+def read_image_folders(root: Path, problems: Problems) -> dict[str, Samples]:
     """Every image, at any depth. Those under a val or test folder at the top stay apart."""
-    paths: dict[str, list[str]] = {}
-    for path in find_images(root):
-        relative = path.relative_to(root)
-        paths.setdefault(SPLIT_NAMES.get(relative.parts[0].lower(), "train"), []).append(
-            relative.as_posix()
-        )
-    if not paths:
+    images = ImageFiles.of(root, find_images(root, problems))
+    if not len(images):
         raise InputError(f"{root} holds no images.")
-    return {name: Samples.unlabelled(ImageFiles.of(root, found)) for name, found in paths.items()}
+    return unlabelled_splits(images, (path.partition("/")[0] for path in images.paths))
 
 
-def find_images(folder: Path, avoid: Iterable[str] = ()) -> Iterator[Path]:
-    """The images below a folder, once each and in a fixed order, following links.
-
-    `avoid` holds the real paths of folders not to enter.
-    """
-    top = os.path.realpath(folder)
-    seen = {top, *avoid}
-
-    def walk(folder: Path) -> Iterator[Path]:
-        for entry in _entries(folder):
-            if entry.is_symlink():
-                target = os.path.realpath(entry.path)
-                # What lies below the top is found under its own name; what lies above is a loop.
-                within, above = Path(target).is_relative_to(top), Path(top).is_relative_to(target)
-                if target in seen or within or above:
-                    continue
-                seen.add(target)
-            if _is_folder(entry):
-                yield from walk(Path(entry.path))
-            elif _is_image(entry):
-                yield Path(entry.path)
-
-    return walk(folder)
+def unlabelled_splits(images: Images, top_folders: Iterator[str]) -> dict[str, Samples]:
+    names = list(dict.fromkeys(SPLIT_NAMES.values()))
+    numbers = np.array([names.index(SPLIT_NAMES.get(top.lower(), "train")) for top in top_folders])
+    return {
+        names[number]: Samples.unlabelled(images.take(np.flatnonzero(numbers == number)))
+        for number in np.unique(numbers)
+    }
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
-
-
-def _read_classes(root: Path) -> Samples:
-    folders = _subfolders(root)
-    # A link over to another class must not relabel its images.
-    classes = [os.path.realpath(folder) for folder in folders]
-    paths, names = [], []
-    for folder in folders:
-        found = [path.relative_to(root).as_posix() for path in find_images(folder, classes)]
-        if not found:
-            log.warning(f"The class folder {folder} holds no images and is left out.")
-        paths += found
-        names += [normal_name(folder.name)] * len(found)
-    loose = [entry.name for entry in _entries(root) if _is_image(entry)]
-    if not paths:
+def _read_classes(root: Folder, problems: Problems) -> Samples:
+    images, counts = root.images_by_folder(problems)
+    loose = root.loose_images()
+    if not len(images):
         holds = "images, but none in a class folder" if loose else "no images"
         raise InputError(
-            f"{root} holds {holds}. Put the images of each class in a folder named after it, "
-            f"as in {root / 'cat' / '1.jpg'}."
+            f"{root.path} holds {holds}. Put the images of each class in a folder named after "
+            f"it, as in {root.path / 'cat' / '1.jpg'}, or give a table of their labels."
         )
+    for name in (name for name, count in counts.items() if not count):
+        problems.note(root.path / name, "this class folder holds no images, and is left out")
     if loose:
-        log.warning(f"Images in {root} outside any class folder are left out: {listing(loose)}.")
-    return Samples.named(ImageFiles.of(root, paths), names)
-
-
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            visible = [entry for entry in entries if not is_hidden(entry.name)]
-    except OSError as error:
-        raise InputError(f"{folder} cannot be listed: {error.strerror}.") from error
-    return sorted(visible, key=lambda entry: normal_name(entry.name))
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return [Path(entry.path) for entry in _entries(folder) if _is_folder(entry)]
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:  # A link to itself.
-        return False
-
-
-def _is_image(entry: os.DirEntry[str]) -> bool:
-    return entry.name.lower().endswith(SUFFIXES) and not _is_folder(entry)
+        problems.note(root.path, f"images outside any class folder are left out: {listing(loose)}")
+    filled = {name: count for name, count in counts.items() if count}
+    each = Samples.named(images, [normal_name(name) for name in filled])
+    return Samples(images, np.repeat(each.labels, list(filled.values())), each.classes)

@@ -10,9 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from foveal.data.images import Pixels
-from foveal.data.layouts.folders import is_hidden
-from foveal.data.samples import ImageArray, Samples
+from foveal.data.limits import ARRAY_BYTES, require_size
+from foveal.data.listing import files_in
+from foveal.data.samples import Samples
 from foveal.data.split_names import SPLIT_NAMES
+from foveal.data.stores.arrays import ImageArray
 from foveal.errors import InputError
 
 _NAME = re.compile(r"(?P<split>.+)-(?P<kind>images|labels)[-.]idx\d-ubyte(\.gz)?", re.IGNORECASE)
@@ -22,9 +24,8 @@ _UNSIGNED_BYTES = b"\0\0\x08"
 def read_idx(folder: Path, labelled: bool) -> dict[str, Samples]:
     """The splits of the IDX files in a folder; nothing if it holds none."""
     files: dict[str, dict[str, Path]] = {}
-    for path in sorted(folder.iterdir()):
-        if (match := _NAME.fullmatch(path.name)) and path.is_file() and not is_hidden(path.name):
-            files.setdefault(match["split"].lower(), {})[match["kind"].lower()] = path
+    for match in filter(None, map(_NAME.fullmatch, files_in(folder) if folder.is_dir() else ())):
+        files.setdefault(match["split"].lower(), {})[match["kind"].lower()] = folder / match[0]
     splits = {}
     for prefix, pair in files.items():
         name = {**SPLIT_NAMES, "t10k": "test"}.get(prefix.rpartition("-")[2], "train")
@@ -51,20 +52,22 @@ def _read_pair(pair: dict[str, Path], labelled: bool) -> Samples:
 
 
 def _read_array(path: Path, dimensions: int) -> Pixels:
-    content = path.read_bytes()
     try:
-        # By content: browsers unpack a download and keep its name.
-        if content.startswith(b"\x1f\x8b"):
-            content = gzip.decompress(content)
-    except (OSError, EOFError, zlib.error) as error:
+        with path.open("rb") as file:
+            # By content: browsers unpack a download and keep its name.
+            is_packed = file.peek(2).startswith(b"\x1f\x8b")
+            stream = gzip.GzipFile(fileobj=file) if is_packed else file
+            magic, sides = stream.read(4), stream.read(4 * dimensions)
+            if len(sides) < 4 * dimensions or magic != _UNSIGNED_BYTES + bytes([dimensions]):
+                raise InputError(f"{path} is not an IDX file of bytes in {dimensions} dimensions.")
+            shape = struct.unpack(f">{dimensions}I", sides)
+            require_size(path, ARRAY_BYTES, math.prod(shape))
+            content = stream.read(math.prod(shape) + 1)
+    except (OSError, EOFError, zlib.error, MemoryError) as error:
         raise InputError(f"{path} is damaged ({error}). Download it again.") from error
-    header = 4 + 4 * dimensions
-    if len(content) < header or content[:4] != _UNSIGNED_BYTES + bytes([dimensions]):
-        raise InputError(f"{path} is not an IDX file of bytes in {dimensions} dimensions.")
-    shape = struct.unpack(f">{dimensions}I", content[4:header])
-    if len(content) - header != math.prod(shape) or 0 in shape:
+    if len(content) != math.prod(shape) or 0 in shape:
+        held = "more" if len(content) > math.prod(shape) else len(content)
         raise InputError(
-            f"{path} announces the shape {shape} but holds {len(content) - header} values. "
-            "Download it again."
+            f"{path} announces the shape {shape} but holds {held} values. Download it again."
         )
-    return np.frombuffer(content, np.uint8, offset=header).reshape(shape)
+    return np.frombuffer(content, np.uint8).reshape(shape)

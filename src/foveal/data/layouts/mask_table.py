@@ -6,9 +6,10 @@ from pathlib import Path
 from foveal.data.images import UnreadableImage, read_header
 from foveal.data.layouts.tabular import Entry, read_entries
 from foveal.data.masks import MaskFile
+from foveal.data.names import normal_name
 from foveal.data.problems import Problems
 from foveal.data.referents import UNCATEGORISED, Referent, Referents, size_mismatch
-from foveal.data.samples import ImageFiles, normal_name
+from foveal.data.stores.files import ImageFiles
 from foveal.data.tables import Columns
 
 

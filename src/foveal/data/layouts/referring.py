@@ -8,9 +8,9 @@ from foveal.data.config import DataConfig
 from foveal.data.layouts.coco import find_instances, find_refs, read_instances, read_refer
 from foveal.data.layouts.mask_table import read_mask_tables
 from foveal.data.layouts.tabular import find_tables
+from foveal.data.names import normal_name
 from foveal.data.problems import Problems
 from foveal.data.referents import Referents
-from foveal.data.samples import normal_name
 from foveal.data.tables import Columns, read_table
 from foveal.errors import InputError, listing, suggestion
 

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from foveal.data.masks import Bitmap, Mask
 from foveal.data.referents import Referent, Referents
-from foveal.data.samples import Images, Indices
+from foveal.data.stores.base import Identities, Images, Indices
 from foveal.keys import derive_each, uniforms
 
 SHAPES = "builtin:shapes"
@@ -71,8 +71,8 @@ class _Scenes(Images):
     def take(self, indices: Indices) -> Self:
         return type(self)(self.numbers[indices])
 
-    def identities(self) -> list[bytes]:
-        return [str(number).encode() for number in self.numbers]
+    def identities(self) -> Identities:
+        return derive_each(0, "scene", self.numbers)
 
     def digest(self) -> bytes:
         return hashlib.sha256(self.numbers.astype("<i8").tobytes()).digest()

@@ -4,14 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from foveal.data.listing import files_in, subfolders
 from foveal.data.problems import Problems
 from foveal.data.split_names import SPLIT_NAMES, split_named_in
 from foveal.data.table_files import FileFinder
-from foveal.data.tables import Columns, Row, is_table, read_table
+from foveal.data.tables import TABLE_SUFFIXES, Columns, Row, is_table, read_table
 from foveal.errors import InputError, listing
 
 _FILE_ROLES = {"image": ("im", "photo", "jp"), "mask": ("mask", "seg", "label", "ann")}
-_LONE_TABLES = ("labels", "metadata", "annotations", "data")
+_LONE_TABLES = ("labels", "metadata", "annotations", "data", "_classes")
 
 
 class Entry(NamedTuple):
@@ -29,15 +30,30 @@ def find_tables(path: Path) -> dict[Path, str]:
     """The table itself, or a folder's tables, each with the split of rows that name none."""
     if not path.is_dir():
         return {path: "train"} if is_table(path) else {}
-    tables = [file for file in sorted(path.iterdir()) if file.name[0] != "." and is_table(file)]
+    tables = _tables_in(path)
     by_split = {table: name for table in tables if (name := split_named_in(table.stem))}
     if "train" in by_split.values():
         if len(set(by_split.values())) < len(by_split):
-            raise InputError(f"{path} has two tables for one split. Name one: {listing(by_split)}.")
+            # Such as train.csv beside train_sizes.csv.
+            return {t: name for t, name in by_split.items() if t.stem.lower() in SPLIT_NAMES}
         return by_split
+    within = {
+        table: SPLIT_NAMES[name.lower()]
+        for name in subfolders(path)
+        if name.lower() in SPLIT_NAMES
+        for table in filter(is_named_for_labels, _tables_in(path / name)[:1])
+    }
     tables = [table for table in tables if table.suffix.lower() != ".txt"]
-    lone = [table for table in tables if table.stem.lower() in _LONE_TABLES] or tables
-    return {lone[0]: "train"} if len(lone) == 1 else {}
+    lone = list(filter(is_named_for_labels, tables)) or tables
+    return {lone[0]: "train"} if len(lone) == 1 else within
+
+
+def is_named_for_labels(table: Path) -> bool:
+    return table.stem.lower() in _LONE_TABLES or split_named_in(table.stem) is not None
+
+
+def _tables_in(folder: Path) -> list[Path]:
+    return [folder / name for name in files_in(folder) if name.lower().endswith(TABLE_SUFFIXES)]
 
 
 def read_entries(

@@ -32,13 +32,16 @@ def find_text(variant: str, args: Mapping[str, Any], file: WeightFile | None, le
     """A model folder holds both. Otherwise they come from the text encoder's name."""
     if file is not None and file.card is not None and file.card.task == "referring":
         path = file.path.with_name(TOKENIZER)
+        config = file.card.model_args["text_encoder"]
         tokenizer = with_length(parse_tokenizer(read_text(path), path), length)
-        return Text(file.card.model_args["text_encoder"], tokenizer)
-    name = _text_encoder(variant, args)
-    config = text_config(name)
+    else:
+        name = _text_encoder(variant, args)
+        config, tokenizer = text_config(name), fetch_tokenizer(name, length)
     if length > (most := config.get("max_position_embeddings", length)):
-        raise InputError(f"'{name}' takes {most} tokens at most. Lower referring.text_length.")
-    return Text(config, fetch_tokenizer(name, length))
+        raise InputError(
+            f"The text encoder takes {most} tokens at most. Lower referring.text_length."
+        )
+    return Text(config, tokenizer)
 
 
 def load_pretrained_parts(

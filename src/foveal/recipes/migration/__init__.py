@@ -41,9 +41,7 @@ def _translate(source: str, flags: list[str], processes: int) -> tuple[Sheet, Fi
         return mae.translate(phase, flags, processes)
     if stem in ("train", "cgformer"):
         return cgformer.translate(flags, processes)
-    if stem == "internimage" or (
-        stem == "main" and ("--cfg" in given or "intern" in source.lower())
-    ):
+    if stem == "internimage" or (stem == "main" and "--cfg" in given):
         return internimage.translate(flags, processes)
     if stem in ("main", "vim"):
         return vim.translate(flags, processes)

@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from foveal.errors import InputError, suggestion
+from foveal.optim.config import SWIN_PARTS
 from foveal.recipes.fields import Fields
 from foveal.recipes.migration import sheet as why
 from foveal.recipes.migration.sheet import Flag, Sheet, parse_flags
@@ -55,6 +56,7 @@ REASONS = {
     "visualize": "foveal predict draws masks and overlays",
     "swin_pretrain": "weight holds the backbone too",
 }
+_PARTS = {"lr_backbone": SWIN_PARTS, "lr_text_encoder": ["text_encoder"]}
 _SIZES = {name: name[0] for name in ("tiny", "small", "base", "large")}
 
 
@@ -86,8 +88,10 @@ def translate(words: Sequence[str], processes: int) -> tuple[Sheet, Fields]:
         "optimizer": "adamw",
         "amsgrad": sheet["amsgrad"],
         "lr": rate,
-        "backbone_multiplier": rounded(sheet["lr_backbone"] / rate),
-        "text_multiplier": rounded(sheet["lr_text_encoder"] / rate),
+        "backbone_multiplier": rounded(sheet["lr_backbone"] / rate) or None,
+        "text_multiplier": rounded(sheet["lr_text_encoder"] / rate) or None,
+        "freeze": [name for key, names in _PARTS.items() if not sheet[key] for name in names]
+        or None,
         "weight_decay": sheet["weight_decay"],
         "decay_all": sheet["weight_decay"] > 0,
         "schedule.shape": "polynomial",
@@ -107,7 +111,7 @@ def _sheet(words: Sequence[str]) -> Sheet:
     }
     sheet = Sheet(KEYS, REASONS | unknown)
     for spelling, key in names.items():
-        sheet.give(key, typed(spelling, values[spelling], KEYS.get(key)), spelling)
+        sheet.give(key, typed(spelling, values[spelling], KEYS.get(key, "")), spelling)
     return sheet
 
 

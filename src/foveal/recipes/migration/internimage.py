@@ -151,7 +151,6 @@ def translate(words: Sequence[str], processes: int) -> tuple[Sheet, Fields]:
         **_run(sheet),
         "epochs": sheet["TRAIN.EPOCHS"],
         "batch_size": own * processes * passes,
-        "micro_batch": own if passes > 1 else None,
         **timm.optimizer(sheet, *_OPTIMIZER),
         "weight_decay": sheet["TRAIN.WEIGHT_DECAY"],
         "clip": sheet["TRAIN.CLIP_GRAD"],
@@ -169,14 +168,17 @@ def translate(words: Sequence[str], processes: int) -> tuple[Sheet, Fields]:
 def _sheet(words: Sequence[str]) -> Sheet:
     known = {flag: Flag(kind) for flag, (_, kind) in FLAGS.items()}
     flags = parse_flags(known | {"--cfg": Flag(str), "--opts": Flag(str, is_list=True)}, words)
-    values = read_yaml(flags.pop("--cfg")[0]) if "--cfg" in flags else {}
+    file, _ = flags.pop("--cfg", ("", ""))
+    values = read_yaml(file) if file else {}
     values |= pairs(flags.pop("--opts")[0]) if "--opts" in flags else {}
-    sheet = Sheet(KEYS, REASONS)
+    sheet = Sheet(KEYS | {"--cfg": PurePath(file).stem}, REASONS)
     for key, value in values.items():
+        if value is None and any(known.startswith(f"{key}.") for known in KEYS):
+            continue  # An empty section.
         if key not in KEYS | REASONS:
             raise InputError(f"InternImage has no key {key}.{suggestion(key, KEYS | REASONS)}")
         no_clipping = key == "TRAIN.CLIP_GRAD" and value in (None, "None")
-        sheet.give(key, 0.0 if no_clipping else typed(key, value, KEYS.get(key)))
+        sheet.give(key, 0.0 if no_clipping else typed(key, value, KEYS.get(key, "")))
     for flag, (value, spelling) in flags.items():
         sheet.give(FLAGS[flag][0], value, spelling)
     return sheet
@@ -223,7 +225,7 @@ def _run(sheet: Sheet) -> Fields:
         "parallel.exchange": "fp16",
     }
     if (output := sheet.given("OUTPUT")) or sheet.given("TAG"):
-        fields["out"] = str(PurePath(output or "output", sheet.given("TAG") or ""))
+        fields["out"] = str(PurePath(output or "output", sheet["--cfg"], sheet.given("TAG") or ""))
     if kept := sheet.given("SAVE_CKPT_NUM"):
         fields["keep_checkpoints"] = max(2, kept)
         if kept < 2:

@@ -112,6 +112,8 @@ def translate(phase: str, words: Sequence[str], processes: int) -> tuple[Sheet, 
         raise InputError(f"A total batch of {batch} cannot be shared by {processes} processes.")
     if phase != "linprobe":
         passes = max(passes, 256 // batch)
+    if sheet["--dataset"].startswith("cifar") and sheet.given("--img_size") is None:
+        sheet.remark("--img_size", "it is the default, 224; CIFAR's recipe has 32, in patches of 2")
     args = {"patch_size": sheet["--patch_size"]}
     fields = {
         "model": f"mae_vit_{size[2]}",
@@ -121,7 +123,6 @@ def translate(phase: str, words: Sequence[str], processes: int) -> tuple[Sheet, 
         "image_size": sheet["--img_size"],
         "epochs": sheet["--max_epoch"],
         "batch_size": batch * passes,
-        "micro_batch": batch // processes if passes > 1 else None,
         "seed": sheet["--seed"],
         "workers": sheet.given("--num_workers"),
         "track.tensorboard": sheet["--tfboard"] or None,

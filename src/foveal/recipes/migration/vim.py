@@ -140,6 +140,8 @@ def translate(words: Sequence[str], processes: int) -> tuple[Sheet, Fields]:
 def _model(sheet: Sheet) -> Fields:
     name, args = sheet["--model"], {"drop_path_rate": sheet["--drop-path"]}
     if vim := re.match(r"vim_(tiny|small|base)_patch16_(stride8_)?224", name):
+        if not re.search(r"pos_embed_with_(midclstok|middle_cls_token)_div2$", name):
+            sheet.remark("--model", "it becomes the published form, with a middle class token")
         name = f"vim_{vim[1]}{'_stride8' if vim[2] else ''}"
         if sheet["--if_random_token_rank"]:
             args["random_token_order"] = True

@@ -19,9 +19,10 @@ def read_yaml(name: str | Path, below: tuple[Path, ...] = ()) -> dict[str, Any]:
     path = Path(name).expanduser()
     if path.resolve() in below:
         raise InputError(f"{path} is its own BASE.")
+    text = read_text(path)
     try:
-        content = yaml.safe_load(read_text(path))
-    except (yaml.YAMLError, RecursionError) as error:
+        content = yaml.safe_load(text)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = f"line {mark.line + 1}: {error.problem}" if mark else first_line(error)  # type: ignore[union-attr]
         raise InputError(f"{path} is not valid YAML: {cause}.") from error
@@ -44,6 +45,8 @@ def typed(key: str, value: Any, default: Any) -> Any:
     if isinstance(default, str):
         return "" if value is None else str(value)
     value = _literal(value)
+    if default is None and isinstance(value, str):
+        raise InputError(f"{key} cannot be {value!r}. It takes numbers, or None.")
     if default is not None and not _is_like(value, default):
         raise InputError(f"{key} cannot be {value!r}. It takes a value like {default!r}.")
     return value

@@ -2,10 +2,10 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from foveal.data.normalize import Normalizer
 from foveal.data.queries import Queries
 from foveal.data.samples import Samples
 from foveal.data.source import Request, Source
-from foveal.engine.evaluation import Evaluator
+from foveal.engine.evaluation import Evaluator, Scores
 from foveal.engine.parallel import Whole
 from foveal.engine.precision import autocast
 from foveal.group import Group
@@ -30,6 +30,7 @@ from foveal.protocols import Task
 from foveal.recipes.choices import choose_workers, samples_in_a_pass
 from foveal.recipes.opening import Opened
 from foveal.recipes.options import InferenceOptions
+from foveal.reporting.class_scores import ClassScore
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,13 @@ class Prediction:
     text: str | None = None
     mask: Bitmap | None = field(default=None, repr=False, compare=False)
     """What `text` refers to, at the image's own size."""
+    top: tuple[tuple[str, float], ...] = field(default=(), repr=False)
+    """The likeliest labels, each with its probability."""
+
+
+class Evaluation(NamedTuple):
+    metrics: dict[str, float]
+    per_class: Sequence[ClassScore] = ()
 
 
 class Runner(ABC):
@@ -62,7 +70,7 @@ class Runner(ABC):
         opened.module.to(group.device).eval()
 
     @abstractmethod
-    def score(self, samples: Samples, subset: str | None) -> dict[str, float]: ...
+    def score(self, samples: Samples, subset: str | None) -> Evaluation: ...
 
     @abstractmethod
     def predictions(self, queries: Queries) -> Iterator[Prediction]: ...
@@ -84,14 +92,14 @@ class Runner(ABC):
         images = queries.images
         return ImageSource(images, np.arange(len(images)), self.opened.preprocessing)
 
-    def _evaluate(self, task: Task, source: Source) -> dict[str, float]:
+    def _evaluate(self, task: Task, source: Source) -> Scores:
         evaluator = Evaluator(
             task, source, self._batch_size, self._workers, precision=self._precision
         )
-        metrics, unreadable = evaluator(Whole(self.opened.module, self._group))
-        for name, reason in unreadable.items():
+        scores = evaluator(Whole(self.opened.module, self._group))
+        for name, reason in scores.unreadable.items():
             log.warning(f"{name} cannot be read and is skipped: {reason}.")
-        return metrics
+        return scores
 
     def _each(
         self, source: Source, work: Callable[[Mapping[str, Tensor]], Tensor]

@@ -1,21 +1,23 @@
 """Runs a classifier."""
 
-import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from foveal.data.image_source import ImageSource
 from foveal.data.queries import Queries
 from foveal.data.samples import Samples
-from foveal.data.splits import match_classes
+from foveal.data.splits import like_model, match_classes
 from foveal.recipes.class_subset import choose_columns
-from foveal.recipes.runners.base import Prediction, Runner
-from foveal.tasks.classification.task import Classifier
+from foveal.recipes.findings import class_scores
+from foveal.recipes.runners.base import Evaluation, Prediction, Runner
+from foveal.tasks.classification.task import Classifier, Tagger
 
 
 class Labeller(Runner):
-    def score(self, samples: Samples, subset: str | None) -> dict[str, float]:
+    def score(self, samples: Samples, subset: str | None) -> Evaluation:
         columns = None
         if subset is None:
             classes = self.opened.classes_for(samples.classes)
@@ -23,19 +25,31 @@ class Labeller(Runner):
             chosen = choose_columns(subset, self.opened, samples.classes)
             classes = tuple(chosen)
             columns = torch.tensor([*chosen.values()], device=self._group.device)
-        matched = match_classes(samples, classes)
+        matched = match_classes(like_model(samples, self.opened.is_multi_label), classes)
+        task = (Tagger if matched.is_multi_label else Classifier)(self._normalize, columns)
         source = ImageSource(matched.images, matched.labels, self.opened.preprocessing)
-        metrics = self._evaluate(Classifier(self._normalize, columns), source)
-        return metrics | {"skipped": metrics["skipped"] + len(samples) - len(matched)}
+        metrics, _, rows = self._evaluate(task, source)
+        metrics["skipped"] += len(samples) - len(matched)
+        return Evaluation(metrics, class_scores(matched, rows))
 
     def predictions(self, queries: Queries) -> Iterator[Prediction]:
         task = Classifier(self._normalize)
-        for index, logits, error in self._each(
-            self._plain(queries), lambda batch: task.logits(self.opened.module, batch["image"])
+
+        def chances(logits: Tensor) -> Tensor:
+            return logits.sigmoid() if self.opened.is_multi_label else logits.softmax(1)
+
+        for index, row, error in self._each(
+            self._plain(queries), lambda b: chances(task.logits(self.opened.module, b["image"]))
         ):
             path = queries.images.name(index)
-            confidence = torch.from_numpy(logits).softmax(0).max().item()
-            if error is not None or math.isnan(confidence):
+            if error is not None or np.isnan(row).any():
                 yield Prediction(path, error=error or "the model gives NaN")
-            else:
-                yield Prediction(path, self.opened.title(int(logits.argmax())), confidence)
+                continue
+            order = np.argsort(-row, kind="stable")
+            top = tuple((self.opened.title(n), float(row[n])) for n in order[: queries.top_k])
+            label, confidence = top[0]
+            if self.opened.is_multi_label:
+                # The answer is as sure as its least sure yes or no.
+                label = ";".join(self.opened.title(n) for n in order[row[order] > 0.5])
+                confidence = float(np.maximum(row, 1 - row).min())
+            yield Prediction(path, label, confidence, top=top)

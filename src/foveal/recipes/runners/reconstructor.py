@@ -7,7 +7,7 @@ from foveal.data.queries import Queries
 from foveal.data.samples import Samples
 from foveal.errors import InputError
 from foveal.models.mae.autoencoder import MaskedAutoencoder
-from foveal.recipes.runners.base import Prediction, Runner
+from foveal.recipes.runners.base import Evaluation, Prediction, Runner
 from foveal.tasks.mae.config import MaeConfig
 from foveal.tasks.mae.task import MaskedModelling
 
@@ -15,10 +15,11 @@ log = logging.getLogger(__name__)
 
 
 class Reconstructor(Runner):
-    def score(self, samples: Samples, subset: str | None) -> dict[str, float]:
+    def score(self, samples: Samples, subset: str | None) -> Evaluation:
         if subset is not None:
             raise InputError("classes has no effect on a model pre-trained without labels.")
-        return self._evaluate(self._task(), self._plain(Queries(samples.images)))
+        source = self._plain(Queries(samples.images))
+        return Evaluation(self._evaluate(self._task(), source).metrics)
 
     def predictions(self, queries: Queries) -> Iterator[Prediction]:
         task = self._task()

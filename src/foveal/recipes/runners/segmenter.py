@@ -13,7 +13,7 @@ from foveal.data.referring_source import SentenceSource, tokenize
 from foveal.data.samples import Samples
 from foveal.errors import InputError
 from foveal.recipes.choices import masks_in_a_pass
-from foveal.recipes.runners.base import Prediction, Runner
+from foveal.recipes.runners.base import Evaluation, Prediction, Runner
 from foveal.reporting.pictures import overlay
 from foveal.settings import settled
 from foveal.tasks.referring.task import Referring, mask_at
@@ -22,12 +22,12 @@ from foveal.tasks.referring.task import Referring, mask_at
 class Segmenter(Runner):
     in_a_pass = staticmethod(masks_in_a_pass)
 
-    def score(self, samples: Samples, subset: str | None) -> dict[str, float]:
+    def score(self, samples: Samples, subset: str | None) -> Evaluation:
         if subset is not None:
             raise InputError("classes has no effect on masks. Use --categories.")
         assert isinstance(samples, Referents)
         source = SentenceSource(samples, self.opened.preprocessing, settled(self.opened.tokenizer))
-        return self._evaluate(Referring(self._normalize), source)
+        return Evaluation(self._evaluate(Referring(self._normalize), source).metrics)
 
     def predictions(self, queries: Queries) -> Iterator[Prediction]:
         task, tokenizer = Referring(self._normalize), settled(self.opened.tokenizer)

@@ -1,1 +1,1 @@
-"""One label for each image."""
+"""One label for each image, or several."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -13,6 +14,7 @@ class Classifier(Task):
 
     monitor = "top1"
     maximize = True
+    unsummed: tuple[str, ...] = ("answer", "confidence")
 
     def __init__(
         self, normalize: Callable[[Tensor], Tensor], columns: Tensor | None = None
@@ -35,6 +37,8 @@ class Classifier(Task):
         # argmax takes a NaN for the greatest value, and would sometimes be right by luck.
         is_sound = ~logits.isnan().any(1)
         rows = {
+            "answer": logits.argmax(1),
+            "confidence": logits.softmax(1).amax(1),
             "loss": functional.cross_entropy(logits, labels, reduction="none"),
             "top1": (logits.argmax(1) == labels) & is_sound,
         }
@@ -46,4 +50,41 @@ class Classifier(Task):
         return {
             name: (1 if name == "loss" else 100) * total.item() / count
             for name, total in totals.items()
+            if name not in self.unsummed
         }
+
+
+class Tagger(Classifier):
+    """Scores a model that gives each image any number of labels."""
+
+    monitor = "map"
+    unsummed: tuple[str, ...] = ("logits", "labels")
+
+    def score(self, model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        logits, labels = self.logits(model, batch["image"]), batch["label"]
+        losses = functional.binary_cross_entropy_with_logits(
+            logits, labels.float(), reduction="none"
+        )
+        return {"loss": losses.mean(1), "logits": logits, "labels": labels}
+
+    def summarize(self, totals: Mapping[str, Tensor], count: int) -> dict[str, float]:
+        logits, labels = totals["logits"], totals["labels"]
+        found = logits > 0
+        f1 = 2 * (found & labels).sum().item() / max(1, (found.sum() + labels.sum()).item())
+        return {
+            "loss": totals["loss"].item() / count,
+            "map": 100 * average_precisions(logits, labels).nanmean().item(),
+            "f1": 100 * f1,
+        }
+
+
+def average_precisions(logits: Tensor, labels: Tensor) -> Tensor:
+    """For each class, the mean precision at its images' scores; NaN for a class with no image."""
+    result = torch.full([logits.shape[1]], torch.nan, dtype=torch.float64)
+    if not logits.isnan().any():
+        for number, (scores, is_true) in enumerate(zip(logits.T, labels.T, strict=True)):
+            own, every = scores[is_true].sort().values, scores.sort().values
+            # Tied images are found together.
+            hits, found = (len(pool) - torch.searchsorted(pool, own) for pool in (own, every))
+            result[number] = (hits.double() / found).mean()
+    return result

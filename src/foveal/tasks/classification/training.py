@@ -12,7 +12,7 @@ from foveal.settings import settled
 from foveal.tasks.classification import losses
 from foveal.tasks.classification.config import ClassificationConfig
 from foveal.tasks.classification.mixing import mix
-from foveal.tasks.classification.task import Classifier
+from foveal.tasks.classification.task import Classifier, Tagger
 from foveal.tasks.classification.teacher import Teacher
 
 
@@ -38,7 +38,7 @@ class ClassifierTraining(Classifier):
         self._mixes = self.config.mix.is_on and step < self.config.mix.until * steps
 
     def loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        images, targets = self._prepare(batch)
+        images, targets = self.prepare(batch)
         copies = 2 if self.config.cosub else 1
         outputs = model(torch.cat([images] * copies) if self.config.cosub else images)
         # A model with a distillation head gives that head's logits second.
@@ -51,11 +51,14 @@ class ClassifierTraining(Classifier):
         loss = from_labels.lerp(from_teacher, self.config.distill.alpha)
         return {"loss": loss, "from_labels": from_labels, "from_teacher": from_teacher}
 
-    def _prepare(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    def prepare(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """The images as the model sees them, and their targets."""
         images = self.normalize(batch["image"])
         if "erase" in batch:
             images = erase(images, batch["erase"], self.erase_fill)
-        is_label = batch["label"][:, None] == torch.arange(self.class_count, device=images.device)
+        is_label = batch["label"]
+        if is_label.ndim == 1:
+            is_label = is_label[:, None] == torch.arange(self.class_count, device=images.device)
         smoothing = settled(self.config.label_smoothing)
         targets = is_label * (1.0 - smoothing) + smoothing / self.class_count
         if self._mixes:
@@ -68,3 +71,7 @@ class ClassifierTraining(Classifier):
         if self.config.loss == "bce":
             return losses.binary_cross_entropy(logits, targets, self.class_weights)
         return losses.cross_entropy(logits, targets, self.class_weights)
+
+
+class TaggerTraining(ClassifierTraining, Tagger):
+    """The same loss, with the scores of several labels an image."""

@@ -18,6 +18,7 @@ _TRAINING_THRESHOLD = 0.35
 class Referring(Task):
     monitor = "oiou"
     maximize = True
+    unsummed = ("miou",)
 
     def __init__(self, normalize: Normalizer) -> None:
         self.normalize = normalize
@@ -57,7 +58,7 @@ class Referring(Task):
         }
 
     def summarize(self, totals: Mapping[str, Tensor], count: int) -> dict[str, float]:
-        sums = {name: total.item() for name, total in totals.items()}
+        sums = {name: total.sum().item() for name, total in totals.items()}
         return {
             "loss": sums["loss"] / count,
             "miou": 100 * sums["miou"] / count,

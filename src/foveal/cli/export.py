@@ -1,0 +1,30 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from tyro.conf import Positional
+
+from foveal.cli.flags import parse
+from foveal.recipes.options import ModelOptions
+from foveal.reporting.console import say
+
+
+@dataclass
+class Export:
+    source: Positional[str]
+    """A model folder, a run folder, or a model name with --weights."""
+    format: Literal["onnx"] = "onnx"
+    """The kind of file."""
+    out: Path | None = None
+    """The file to write; model.onnx if open."""
+
+
+def run(arguments: Sequence[str]) -> None:
+    command, fields = parse("export", arguments, Export, ModelOptions)
+    options, out = ModelOptions.parse(fields), command.out or Path(f"model.{command.format}")
+
+    from foveal.recipes.exporting import export_onnx
+
+    difference = export_onnx(command.source, options, out)
+    say(f"Wrote {out}. In onnxruntime it differs from the model by {difference:.1g} at most.")

@@ -1,0 +1,36 @@
+"""Answers that take long to find, kept between commands. Losing them loses only time."""
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    if own := os.environ.get("FOVEAL_CACHE"):
+        return Path(own)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "foveal")
+
+
+def recall(subject: str, stamp: str) -> bytes | None:
+    """What was remembered of the subject, if its stamp is the same and the file is whole."""
+    try:
+        with _path(subject).open("rb") as file:
+            seal, content = file.read(32), file.read()
+    except OSError:
+        return None
+    return content if seal == _seal(stamp, content) else None
+
+
+def remember(subject: str, stamp: str, content: bytes) -> None:
+    with suppress(OSError):
+        _path(subject).parent.mkdir(parents=True, exist_ok=True)
+        _path(subject).write_bytes(_seal(stamp, content) + content)
+
+
+def _path(subject: str) -> Path:
+    return cache_folder() / "listings" / hashlib.sha256(os.fsencode(subject)).hexdigest()[:32]
+
+
+def _seal(stamp: str, content: bytes) -> bytes:
+    return hashlib.sha256(stamp.encode() + hashlib.sha256(content).digest()).digest()

@@ -1,0 +1,114 @@
+"""A table of image files and their labels, one or several to an image."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from foveal.data.config import DataConfig
+from foveal.data.layouts.tabular import Entry, read_entries
+from foveal.data.names import normal_name
+from foveal.data.problems import Problems
+from foveal.data.samples import Samples
+from foveal.data.stores.files import ImageFiles
+from foveal.data.tables import Columns, MissingColumns, Row
+from foveal.errors import InputError
+
+_FLAGS = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
+# What pandas writes for a list.
+_PRINTED_LIST = re.compile(r"\[(\s*(['\"]).*\2\s*)?\]")
+
+
+def read_label_tables(
+    tables: Mapping[Path, str], labelled: bool, config: DataConfig, problems: Problems
+) -> dict[str, Samples]:
+    if not labelled:
+        splits = read_entries(tables, Columns(("image",), ("split",), config.columns), problems)
+        return {name: Samples.unlabelled(_files(entries)) for name, entries in splits.items()}
+    splits = _read(tables, config.columns, problems)
+    rows = [entry.row for entries in splits.values() for entry in entries]
+    separator = config.label_separator or _separator(rows, config.multi_label)
+    is_multi = config.multi_label
+    if is_multi is None:
+        is_multi = any(len(_labels(row, separator) or "") > 1 for row in rows)
+    return {
+        name: _samples(entries, separator, is_multi, problems) for name, entries in splits.items()
+    }
+
+
+def _read(
+    tables: Mapping[Path, str], named: Mapping[str, str], problems: Problems
+) -> dict[str, list[Entry]]:
+    try:
+        return read_entries(tables, Columns(("image", "label"), ("split",), named), problems)
+    except MissingColumns as refusal:
+        # Perhaps each class has a column of its own.
+        try:
+            splits = read_entries(tables, Columns(("image",), ("split",), named, True), problems)
+            return {name: [*map(_from_flags, entries)] for name, entries in splits.items()}
+        except (InputError, KeyError):
+            raise refusal from None
+
+
+def _from_flags(entry: Entry) -> Entry:
+    flags = {name: _FLAGS[cell.lower()] for name, cell in (entry.row.others or {}).items()}
+    if len(flags) < 2:
+        raise KeyError
+    cells = {**entry.row.cells, "label": tuple(name for name, is_set in flags.items() if is_set)}
+    return entry._replace(row=Row(entry.row.line, cells))
+
+
+def _separator(rows: Sequence[Row], multi_label: bool | None) -> str | None:
+    """A comma may be part of a name, as in ImageNet's, so it separates only on request."""
+    marks = {None: ";|", True: ";|,", False: ""}[multi_label]
+    return next((mark for mark in marks if any(mark in row.text("label") for row in rows)), None)
+
+
+def _labels(row: Row, separator: str | None) -> list[str] | None:
+    """None for an empty cell, which is not the same as a list that is empty."""
+    cell = row.cells.get("label", "")
+    if not isinstance(cell, str):
+        names = list(cell)
+    elif _PRINTED_LIST.fullmatch(cell):
+        names = [name for _, name in re.findall(r"(['\"])(.*?)\1", cell)]
+    elif not cell:
+        return None
+    else:
+        names = cell.split(separator) if separator else [cell]
+    return list(dict.fromkeys(normal_name(name.strip()) for name in names if name.strip()))
+
+
+def _samples(
+    entries: Sequence[Entry], separator: str | None, is_multi: bool, problems: Problems
+) -> Samples:
+    found: dict[str, tuple[Entry, list[str]]] = {}
+    contested = set()
+    for entry in entries:
+        file, names = entry.files["image"], _labels(entry.row, separator)
+        path = entry.table.parent / file if file in found or not names or len(names) > 1 else None
+        if names is None or not (is_multi or len(names) == 1):
+            problems.note(
+                path, f"{entry.place} gives it {'several labels' if names else 'no label'}"
+            )
+        elif file not in found:
+            found[file] = entry, names
+        elif is_multi:
+            found[file][1].extend(names)
+        elif names == found[file][1]:
+            problems.note(path, f"{entry.place} repeats line {found[file][0].row.line}")
+        else:
+            contested.add(file)
+            problems.note(
+                path,
+                f"{entry.place} calls it '{names[0]}' and line {found[file][0].row.line} "
+                f"'{found[file][1][0]}', so it is left out. If both hold, give --multi-label",
+            )
+    kept = [pair for file, pair in found.items() if file not in contested]
+    images = _files([entry for entry, _ in kept])
+    if is_multi:
+        return Samples.tagged(images, [names for _, names in kept])
+    return Samples.named(images, [names[0] for _, names in kept])
+
+
+def _files(entries: Sequence[Entry]) -> ImageFiles:
+    root = entries[0].table.parent if entries else Path()
+    return ImageFiles.of(root, dict.fromkeys(entry.files["image"] for entry in entries))

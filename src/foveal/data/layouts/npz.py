@@ -1,0 +1,100 @@
+"""NumPy's .npz files, with the names that Keras, MedMNIST and most people give their arrays."""
+
+import math
+import re
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foveal.data.images import Pixels
+from foveal.data.layouts.shards import find_shards
+from foveal.data.limits import ARRAY_BYTES, require_size
+from foveal.data.names import normal_name
+from foveal.data.samples import Samples
+from foveal.data.split_names import split_named_in
+from foveal.data.stores.arrays import ImageArray
+from foveal.errors import InputError, first_line, listing
+
+_ROLES = {
+    "images": re.compile(r"(^|_)(x|data|imgs?|images?|arr_0)($|_)", re.IGNORECASE),
+    "labels": re.compile(r"(^|_)(y|labels?|targets?|arr_1)($|_)", re.IGNORECASE),
+}
+
+
+def read_npz(path: Path, labelled: bool) -> dict[str, Samples]:
+    splits: dict[str, Samples] = {}
+    for default, files in find_shards(path, (".npz",)).items():
+        if len(files) > 1:
+            raise InputError(f"{path} holds several .npz files. Name one: {listing(files)}.")
+        arrays, found = _load(files[0]), dict[str, dict[str, str]]()
+        for key in arrays:
+            roles = [role for role, pattern in _ROLES.items() if pattern.search(key)]
+            if roles and "name" not in key.lower():
+                found.setdefault(split_named_in(key) or default, {}).setdefault(roles[-1], key)
+        if not found or any(
+            len(keys) < 1 + labelled or "images" not in keys for keys in found.values()
+        ):
+            raise InputError(
+                f"{files[0]} should hold images and labels, or x_train and y_train and so on, "
+                f"but holds: {listing(arrays, 9)}."
+            )
+        for split, keys in found.items():
+            origin = f"{files[0]}/{keys['images']}"
+            images = ImageArray.of(origin, _pixels(origin, arrays[keys["images"]]))
+            labels = arrays[keys["labels"]] if labelled else None
+            splits[split] = Samples.unlabelled(images) if labels is None else _label(images, labels)
+    return splits
+
+
+def _load(path: Path) -> dict[str, NDArray[Any]]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            require_size(path, ARRAY_BYTES, sum(entry.file_size for entry in archive.infolist()))
+        with np.load(path, allow_pickle=False) as arrays:
+            return {key: np.asarray(array) for key, array in arrays.items()}
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError, MemoryError) as error:
+        raise InputError(f"{path} is damaged, or holds objects: {first_line(error)}") from error
+
+
+def _pixels(origin: str, array: NDArray[Any]) -> Pixels:
+    if array.ndim == 2 and math.isqrt(array.shape[1]) ** 2 == array.shape[1]:
+        array = array.reshape(len(array), *[math.isqrt(array.shape[1])] * 2)
+    if array.ndim == 4 and array.shape[3] not in (1, 3):
+        array = array.transpose(0, 2, 3, 1)
+    is_image = array.ndim == 3 or (array.ndim == 4 and array.shape[3] in (1, 3))
+    if not is_image or not array.size or array.dtype.kind not in "buif":
+        raise InputError(
+            f"{origin} is {array.dtype} of shape {array.shape}, not grey or RGB images."
+        )
+    low, high = float(array.min()), float(array.max())
+    if array.dtype == np.uint8 and high > 1:
+        return np.ascontiguousarray(array)
+    top = 65535 if array.dtype == np.uint16 and high > 255 else 1 if high <= 1 else 255
+    if not 0 <= low <= high <= top:
+        raise InputError(f"{origin} runs from {low:g} to {high:g}. Give 0 to 1, or 0 to 255.")
+    return np.ascontiguousarray((array * np.float32(255 / top)).round(), np.uint8)
+
+
+def _label(images: ImageArray, labels: NDArray[Any]) -> Samples:
+    if labels.ndim not in (1, 2) or len(labels) != len(images):
+        raise InputError(f"{images.origin} has {len(images)} images, but labels of {labels.shape}.")
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        if not np.isin(labels, (0, 1)).all():
+            raise InputError(
+                f"The labels of {images.origin} have several columns, but not of 0 and 1."
+            )
+        if (labels.sum(1) != 1).any():
+            return Samples.tagged(images, [[str(n) for n in np.flatnonzero(row)] for row in labels])
+        labels = labels.argmax(1)
+    if labels.dtype.kind == "f":
+        if not (labels == labels.round()).all():
+            raise InputError(f"The labels of {images.origin} are not whole numbers or names.")
+        labels = labels.astype(np.int64)
+    names = np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
+    return Samples.named(images, [normal_name(str(name)) for name in names.ravel().tolist()])

@@ -1,0 +1,143 @@
+"""Images inside zip and tar files. Nothing is ever unpacked, so no member can land anywhere."""
+
+import stat
+import struct
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from foveal.data.images import UnreadableImage
+from foveal.data.limits import IMAGE_BYTES, too_large
+from foveal.data.names import Names, is_hidden, normal_name
+from foveal.data.problems import Problems
+from foveal.data.stores.base import EncodedImages, Indices
+from foveal.errors import InputError, first_line
+
+_IN_TAR = -1
+_LOCAL_HEADER = struct.Struct("<26xHH")
+_IS_ENCRYPTED, _IS_UTF8 = 0x1, 0x800
+
+
+class Place(NamedTuple):
+    offset: int
+    stored_size: int
+    size: int
+    method: int = _IN_TAR
+    checksum: int = 0
+
+
+class Member(NamedTuple):
+    archive: int
+    name: str
+    place: Place
+
+
+@dataclass(frozen=True)
+class ArchivedImages(EncodedImages):
+    archives: tuple[Path, ...]
+    names: Names
+    places: Indices
+    """For each image, its archive's number and its Place."""
+
+    @classmethod
+    def of(cls, archives: Sequence[Path], members: Sequence[Member]) -> Self:
+        places = np.array([(m.archive, *m.place) for m in members], np.int64).reshape(-1, 6)
+        return cls(tuple(archives), Names.of(member.name for member in members), places)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def name(self, index: int) -> str:
+        return f"{self.archives[self.places[index, 0]]}/{self.names[index]}"
+
+    def relative_name(self, index: int) -> str:
+        return normal_name(self.names[index])
+
+    def take(self, indices: Indices) -> Self:
+        return type(self)(self.archives, self.names.take(indices), self.places[indices])
+
+    @property
+    def sizes(self) -> Indices:
+        return self.places[:, 3]
+
+    def content(self, index: int) -> bytes:
+        number, *place = self.places[index].tolist()
+        try:
+            return read_member(self.archives[number], Place(*place))
+        except (OSError, zlib.error, struct.error, ValueError) as error:
+            raise UnreadableImage(self.name(index), first_line(error)) from error
+
+
+def read_member(archive: Path, place: Place) -> bytes:
+    if max(place.size, place.stored_size) > IMAGE_BYTES:
+        raise ValueError(too_large(max(place.size, place.stored_size), IMAGE_BYTES))
+    with archive.open("rb") as file:
+        file.seek(place.offset)
+        if place.method != _IN_TAR:
+            file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), 1)
+        content = file.read(place.stored_size)
+    if place.method == zipfile.ZIP_DEFLATED:
+        # No further than the size that it announces, whatever it really holds.
+        content = zlib.decompressobj(-15).decompress(content, place.size + 1)
+    is_whole = place.method == _IN_TAR or zlib.crc32(content) == place.checksum
+    if len(content) != place.size or not is_whole:
+        raise ValueError("it is damaged in its archive")
+    return content
+
+
+def list_members(archives: Sequence[Path], problems: Problems) -> Iterator[Member]:
+    for number, archive in enumerate(archives):
+        lister = _zip_members if archive.suffix.lower() == ".zip" else _tar_members
+        try:
+            for name, place in lister(archive):
+                parts = [part for part in name.replace("\\", "/").split("/") if part != "."]
+                if (
+                    place is None
+                    or not parts
+                    or ".." in parts
+                    or not parts[0]
+                    or ":" in parts[0][1:2]
+                ):
+                    problems.note(
+                        f"{archive}/{name}", "it is a link or leads outside, so is left out"
+                    )
+                elif not any(map(is_hidden, parts)):
+                    yield Member(number, "/".join(parts), place)
+        except (zipfile.BadZipFile, tarfile.TarError, OSError, EOFError, UnicodeError) as error:
+            raise InputError(f"{archive} is damaged: {first_line(error)}.") from error
+
+
+def _zip_members(archive: Path) -> Iterable[tuple[str, Place | None]]:
+    with zipfile.ZipFile(archive) as opened:
+        entries = [entry for entry in opened.infolist() if not entry.is_dir()]
+    for entry in entries:
+        is_plain = entry.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+        if entry.flag_bits & _IS_ENCRYPTED or not is_plain:
+            raise InputError(f"{archive} is encrypted, or not in the usual compression. Unpack it.")
+        name = entry.filename
+        if not entry.flag_bits & _IS_UTF8:
+            with suppress(UnicodeError):  # macOS writes UTF-8 without saying so.
+                name = name.encode("cp437").decode("utf-8")
+        sizes = entry.compress_size, entry.file_size
+        place = Place(entry.header_offset, *sizes, entry.compress_type, entry.CRC)
+        yield name, None if stat.S_ISLNK(entry.external_attr >> 16) else place
+
+
+def _tar_members(archive: Path) -> Iterable[tuple[str, Place | None]]:
+    with tarfile.open(archive, "r:") as opened:
+        for entry in opened:
+            if not entry.isdir():
+                place = Place(entry.offset_data, entry.size, entry.size)
+                yield entry.name, place if entry.isreg() and not entry.issparse() else None
+        # tarfile takes a cut between two members, or a damaged header, for the end.
+        assert opened.fileobj is not None
+        opened.fileobj.seek(opened.offset)
+        if opened.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise EOFError("it breaks off")

@@ -1,0 +1,94 @@
+"""A numbered collection of images, wherever they lie."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from typing import Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from foveal.data.images import UnreadableImage, decode_image
+
+Indices: TypeAlias = NDArray[np.int64]
+Identities: TypeAlias = NDArray[np.uint64]
+
+_FILES_HASHED = 2000
+
+
+class Images(ABC):
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def open(self, index: int) -> Image.Image:
+        """The image, upright and in RGB; raises UnreadableImage."""
+
+    @abstractmethod
+    def name(self, index: int) -> str:
+        """How to tell a person which image this is."""
+
+    @abstractmethod
+    def take(self, indices: Indices) -> Self: ...
+
+    @abstractmethod
+    def identities(self) -> Identities:
+        """A number per image that identical ones share, wherever and however they are listed."""
+
+    @abstractmethod
+    def digest(self) -> bytes:
+        """Changes with the images and their order, but not with their location."""
+
+
+class EncodedImages(Images):
+    """Each is the bytes of an image file."""
+
+    knows_sizes = True
+    """Whether `sizes` can be had without reading the images."""
+
+    @abstractmethod
+    def content(self, index: int) -> bytes:
+        """Raises UnreadableImage."""
+
+    @property
+    @abstractmethod
+    def sizes(self) -> Indices:
+        """In bytes; 0 for one that is missing."""
+
+    @abstractmethod
+    def relative_name(self, index: int) -> str:
+        """The part of its name that stays when the data moves."""
+
+    def open(self, index: int) -> Image.Image:
+        return decode_image(self.content(index), self.name(index))
+
+    def hash_of(self, index: int) -> bytes:
+        try:
+            return hashlib.sha256(self.content(index)).digest()
+        except UnreadableImage:
+            return b""  # It is named when its turn comes.
+
+    def identities(self) -> Identities:
+        # Only files of equal size can be identical, so the others need not be read.
+        _, group, counts = np.unique(self.sizes, return_inverse=True, return_counts=True)
+        marks = (
+            b"%d " % size + (self.hash_of(index) if is_shared else b"")
+            for index, (size, is_shared) in enumerate(
+                zip(self.sizes, counts[group] > 1, strict=True)
+            )
+        )
+        return np.fromiter(map(identity_of, marks), np.uint64, len(self))
+
+    def digest(self) -> bytes:
+        """Every name and size, and the bytes of enough files to stay quick on ImageNet."""
+        digest = hashlib.sha256()
+        stride = -(-len(self) // _FILES_HASHED)
+        for index, size in enumerate(self.sizes):
+            digest.update(f"{self.relative_name(index)!a} {size}".encode())
+            if index % stride == 0:
+                digest.update(self.hash_of(index))
+        return digest.digest()
+
+
+def identity_of(mark: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(mark).digest()[:8], "big")

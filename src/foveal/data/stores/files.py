@@ -1,0 +1,74 @@
+"""Images in files of their own."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from foveal.data import disk_cache
+from foveal.data.images import read_file
+from foveal.data.names import Names, normal_name
+from foveal.data.stores.base import EncodedImages, Identities, Indices
+
+_MANY = 10_000
+
+
+@dataclass(frozen=True)
+class ImageFiles(EncodedImages):
+    root: Path
+    paths: Names
+
+    @classmethod
+    def of(cls, root: Path, paths: Iterable[str]) -> Self:
+        return cls(root, Names.of(paths))
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def name(self, index: int) -> str:
+        return str(self.root / self.paths[index])
+
+    def relative_name(self, index: int) -> str:
+        return normal_name(self.paths[index])
+
+    def content(self, index: int) -> bytes:
+        return read_file(self.name(index))
+
+    def take(self, indices: Indices) -> Self:
+        return type(self)(self.root, self.paths.take(indices))
+
+    @property
+    def sizes(self) -> Indices:
+        return self._stamps[:, 0]
+
+    def identities(self) -> Identities:
+        """Among many files most share their size with another, so the answer is remembered."""
+        if len(self) < _MANY:
+            return super().identities()
+        subject = f"identities {self.root.resolve()} {len(self)}"
+        stamp = hashlib.sha256(self._stamps.data).hexdigest()
+        if (known := disk_cache.recall(subject, stamp)) is not None:
+            return np.frombuffer(known, np.uint64)
+        identities = super().identities()
+        disk_cache.remember(subject, stamp, identities.tobytes())
+        return identities
+
+    @cached_property
+    def _stamps(self) -> Indices:
+        root = os.path.join(self.root, "")  # noqa: PTH118
+        found = (stamp_of(path if os.path.isabs(path) else root + path) for path in self.paths)  # noqa: PTH117
+        return np.fromiter(found, np.dtype((np.int64, 3)), len(self))
+
+
+def stamp_of(path: str) -> tuple[int, int, int]:
+    """The size and two times: tools that copy files put back the first, but cannot the second."""
+    try:
+        facts = os.stat(path)  # noqa: PTH116
+    except (OSError, ValueError):
+        return 0, 0, 0
+    return facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns

@@ -1,0 +1,81 @@
+"""Images in a column of Parquet files, as Hugging Face stores them."""
+
+import hashlib
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from foveal.data.images import UnreadableImage
+from foveal.data.stores.base import EncodedImages, Indices
+from foveal.errors import first_line
+
+_KEPT_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class ParquetImages(EncodedImages):
+    files: tuple[Path, ...]
+    column: str
+    places: Indices
+    """For each image: its file, its row group, its row in that, and its row in the file."""
+    # A row can only be read with its whole group, so groups are kept.
+    _groups: dict[tuple[int, int], Any] = field(default_factory=dict, compare=False)
+    knows_sizes = False
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def name(self, index: int) -> str:
+        return f"{self.files[self.places[index, 0]]}#{self.places[index, 3]}"
+
+    def relative_name(self, index: int) -> str:
+        return f"{self.places[index, 0]}#{self.places[index, 3]}"
+
+    def take(self, indices: Indices) -> Self:
+        return replace(self, places=self.places[indices])
+
+    @cached_property
+    def sizes(self) -> Indices:
+        def size(index: int) -> int:
+            try:
+                return len(self.content(index))
+            except UnreadableImage:
+                return 0
+
+        return np.fromiter(map(size, range(len(self))), np.int64, len(self))
+
+    def digest(self) -> bytes:
+        """A file's footer, at its end, holds the size of every part of it."""
+        digest = hashlib.sha256(self.places.astype("<i8").tobytes())
+        for path in self.files:
+            with path.open("rb") as file:
+                file.seek(max(0, path.stat().st_size - 2**20))
+                digest.update(file.read())
+        return digest.digest()
+
+    def content(self, index: int) -> bytes:
+        file, group, row, _ = self.places[index].tolist()
+        try:
+            cell = self._group(file, group)[row].as_py()
+        except (OSError, ValueError) as error:
+            raise UnreadableImage(self.name(index), first_line(error)) from error
+        content = cell.get("bytes") if isinstance(cell, dict) else cell
+        if not isinstance(content, bytes):
+            raise UnreadableImage(self.name(index), "its row holds no image's bytes")
+        return content
+
+    def _group(self, file: int, group: int) -> Any:
+        from pyarrow.parquet import ParquetFile
+
+        column = self._groups.get((file, group))
+        if column is None:
+            # No threads: a loader worker inherits none of its parent's.
+            with ParquetFile(self.files[file], pre_buffer=False) as opened:
+                column = opened.read_row_group(group, [self.column], use_threads=False).column(0)
+            if (len(self._groups) + 1) * column.nbytes > _KEPT_BYTES and self._groups:
+                self._groups.popitem()
+            self._groups[file, group] = column
+        return column

@@ -1,0 +1,106 @@
+"""A Transformers vision backbone under a linear head."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from foveal.data.config import Preprocessing
+from foveal.errors import InputError
+from foveal.models.layers import linear_head
+from foveal.models.transformers_parts import fetching, instantiate, locate, parse_config
+
+_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+_LAYER = re.compile(r"\.(?:layers?|stages|blocks)\.(\d+)\.")
+
+
+class HubClassifier(nn.Module):
+    """The head sees the mean of the last features, and beside it the class token if there is one.
+
+    Args:
+        origin: The repository or folder to take weights from; None for fresh ones.
+        **changes: Entries of the backbone's config, such as `num_hidden_layers`.
+    """
+
+    def __init__(
+        self, origin: str | None, config: Mapping[str, Any], num_classes: int = 0, **changes: Any
+    ) -> None:
+        super().__init__()
+        self.backbone = _backbone(origin, config, changes)
+        takes = inspect.signature(self.backbone.forward).parameters
+        self._options = (
+            {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
+        )
+        names = [name for name, _ in self.backbone.named_parameters()]
+        has_class_token = any(name.endswith(("cls_token", "class_embedding")) for name in names)
+        own = self.backbone.config
+        self._special_tokens = has_class_token + getattr(own, "num_register_tokens", 0)
+        self._depth = 1 + max((int(m[1]) for m in map(_LAYER.search, names) if m), default=0)
+        width = getattr(own, "hidden_size", None) or own.hidden_sizes[-1]
+        self.head = linear_head(width * (1 + has_class_token), num_classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens = self._tokens(images)
+        features = tokens[:, self._special_tokens :].mean(1)
+        if self._special_tokens:
+            features = torch.cat([tokens[:, 0], features], 1)
+        logits: Tensor = self.head(features)
+        return logits
+
+    def forward_intermediates(self, images: Tensor, *_: object, **__: object) -> list[Tensor]:
+        return [self._tokens(images).mT]
+
+    def get_classifier(self) -> nn.Module:
+        return self.head
+
+    def no_weight_decay(self) -> set[str]:
+        return {"*_token", "*_tokens", "*position_embedding*"}
+
+    def layer_number(self, name: str) -> int:
+        if found := _LAYER.search(name):
+            return int(found[1]) + 1
+        return 0 if "embed" in name else self._depth + 1
+
+    def _tokens(self, images: Tensor) -> Tensor:
+        last: Tensor = self.backbone(images, **self._options).last_hidden_state
+        return last if last.ndim == 3 else last.flatten(2).mT
+
+
+def published_preprocessing(name: str) -> Preprocessing:
+    with fetching(name) as library:
+        found, _ = library.ImageProcessingMixin.get_image_processor_dict(locate(name))
+    resized, cropped = (_side(found.get(key)) for key in ("size", "crop_size"))
+    is_square = "height" in found["size"] if isinstance(found.get("size"), dict) else True
+    size = cropped if cropped and found.get("do_center_crop", True) else resized or 224
+    fields = {
+        "image_size": size,
+        "crop_ratio": found.get("crop_pct") or size / (resized or size),
+        "fit": "squash" if is_square and not cropped and not found.get("crop_pct") else "center",
+        "interpolation": _FILTERS.get(found.get("resample", 3), "bicubic"),
+        "mean": found.get("image_mean"),
+        "std": found.get("image_std"),
+    }
+    return Preprocessing.parse({key: value for key, value in fields.items() if value is not None})
+
+
+def _side(size: int | Mapping[str, int] | None) -> int | None:
+    return (size.get("shortest_edge") or size.get("height")) if isinstance(size, Mapping) else size
+
+
+def _backbone(origin: str | None, stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Any:
+    from transformers import MODEL_MAPPING
+
+    if "vision_config" in stored:  # The image half of a model such as CLIP.
+        stored = {"model_type": f"{stored['model_type']}_vision_model", **stored["vision_config"]}
+    if unknown := [key for key in changes if not hasattr(parse_config(stored), key)]:
+        raise ValueError(f"its config has no entry '{unknown[0]}'")
+    config = parse_config({**stored, **changes})
+    if config.model_type == "vit_mae":
+        raise InputError("This is a masked autoencoder. Give it to --weights, not to --model.")
+    kind: Any = MODEL_MAPPING.get(type(config), None)
+    if getattr(kind, "main_input_name", None) != "pixel_values" or config.is_encoder_decoder:
+        raise InputError(f"A model of type '{config.model_type}' is not a vision backbone.")
+    return instantiate(kind, config, origin)

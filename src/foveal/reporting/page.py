@@ -1,0 +1,124 @@
+"""report.html: one file that needs no network and runs no script."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from foveal.reporting.charts import Chart, Points, draw_chart
+from foveal.reporting.findings import Findings
+from foveal.reporting.text import duration, number, printable, tenths
+from foveal.reporting.verdict import headline, remarks
+
+_SCORES = {
+    "top1": "Validation accuracy, %",
+    "map": "Validation mAP, %",
+    "miou": "Validation mIoU, %",
+}
+_TIMES = {"model": "computing", "data": "waiting for data", "evaluation": "evaluating"}
+
+
+class Record(NamedTuple):
+    """What a run folder holds."""
+
+    name: str
+    settings: Mapping[str, Any]
+    summary: Mapping[str, Any]
+    lines: Sequence[Mapping[str, Any]]
+    findings: Findings
+
+    def curve(self, key: str) -> Points:
+        return [(line["epoch"], line[key]) for line in self.lines if line.get(key) is not None]
+
+
+def run_page(run: Record) -> str:
+    losses = {"training": run.curve("loss"), "validation": run.curve("val_loss")}
+    charts = [draw_chart("Loss", losses)]
+    for key, title in _SCORES.items():
+        weights = {"weights": f"val_{key}", "their average": f"val_ema_{key}"}
+        charts.append(draw_chart(title, {name: run.curve(k) for name, k in weights.items()}))
+    charts.append(draw_chart("Learning rate", {"rate": run.curve("lr")}))
+    seconds = {
+        name: run.summary["timings"].get(f"{key}_seconds", 0) for key, name in _TIMES.items()
+    }
+    return _render(
+        "run.html",
+        charts,
+        title=run.name,
+        run=run,
+        findings=run.findings,
+        headline=headline(run.summary["metrics"]),
+        remarks=list(remarks(run.summary, run.lines, run.findings)),
+        weakest_first=sorted(
+            run.findings.per_class, key=lambda each: (not each.images, each.recall or 0)
+        ),
+        seconds=seconds,
+    )
+
+
+def comparison_page(runs: Sequence[Record]) -> str:
+    titles = {f"val_{key}": title for key, title in _SCORES.items()}
+    titles |= {"val_loss": "Validation loss", "loss": "Training loss", "lr": "Learning rate"}
+    charts = [
+        draw_chart(title, {run.name: run.curve(key) for run in runs})
+        for key, title in titles.items()
+    ]
+    outcomes, settings = outcome_rows(runs), differing_settings(runs)
+    return _render(
+        "comparison.html",
+        charts,
+        title="Runs compared",
+        runs=runs,
+        outcomes=outcomes,
+        settings=settings,
+        headlines=[headline(run.summary["metrics"]) for run in runs],
+    )
+
+
+def outcome_rows(runs: Sequence[Record]) -> list[list[str]]:
+    outcomes = [
+        {
+            **run.summary["metrics"],
+            "status": run.summary["status"],
+            "steps": run.summary["steps"],
+            "time": duration(sum(run.summary["timings"].values())),
+        }
+        for run in runs
+    ]
+    return _rows(outcomes, list(dict.fromkeys(key for each in outcomes for key in each)))
+
+
+def differing_settings(runs: Sequence[Record]) -> list[list[str]]:
+    settings = [run.settings for run in runs]
+    names = sorted({name for own in settings for name in own})
+    return _rows(
+        settings, [n for n in names if any(s.get(n) != settings[0].get(n) for s in settings)], str
+    )
+
+
+def _rows(
+    columns: Sequence[Mapping[str, Any]], keys: Sequence[str], show: Any = number
+) -> list[list[str]]:
+    return [[key, *(show(column.get(key, "-")) for column in columns)] for key in keys]
+
+
+def _render(template: str, charts: Sequence[Chart | None], **values: Any) -> str:
+    page: str = _templates().get_template(template).render(charts=[*filter(None, charts)], **values)
+    return page
+
+
+@cache
+def _templates() -> Any:
+    import jinja2
+    from markupsafe import Markup
+
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda v: printable(v) if isinstance(v, str) and not isinstance(v, Markup) else v,
+    )
+    templates.filters |= {"duration": duration, "number": number, "tenths": tenths}
+    return templates
