@@ -1,17 +1,22 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from scipy import stats
 from timm.data import create_transform
+from timm.data.auto_augment import NAME_TO_OP, AugmentOp
 from timm.data.random_erasing import RandomErasing
 from torchvision import transforms
 
 from foveal.data.colour import build_distortions, three_augment
 from foveal.data.config import AugmentConfig, Preprocessing
 from foveal.data.erasing import draw_erasures, erase
+from foveal.data.fast_ops import FILTERS, OPERATIONS
 from foveal.data.geometry import simple_crop
 from foveal.data.image_source import ImageSource
+from foveal.data.photos import open_photo
 from foveal.data.stores.arrays import ImageArray
 from foveal.data.stream import SampleStream
 from foveal.keys import derive_each, seed_generators
@@ -20,17 +25,34 @@ PIXELS = np.random.default_rng(0).integers(256, size=(24, 24, 3), dtype=np.uint8
 IMAGE = Image.fromarray(PIXELS)
 
 
+@pytest.mark.parametrize("interpolation", ["bicubic", "bilinear", "nearest"])
 @pytest.mark.parametrize("policy", ["rand-m9-mstd0.5-inc1", "rand-m5-n3", "original"])
-def test_policies_give_timms_pixels(policy):
-    (ours,) = build_distortions(AugmentConfig(policy=policy), Preprocessing(image_size=24))
+def test_policies_make_timms_draws(policy, interpolation):
+    preprocessing = Preprocessing(image_size=24, interpolation=interpolation)
+    (ours,) = build_distortions(AugmentConfig(policy=policy), preprocessing)
     theirs = create_transform(
-        24, is_training=True, auto_augment=policy, interpolation="bicubic", separate=True
+        24, is_training=True, auto_augment=policy, interpolation=interpolation, separate=True
     )[1]
-    for key in range(40):
+    for key in range(60):
         seed_generators(key)
         expected = np.asarray(theirs(IMAGE))
         seed_generators(key)
-        assert np.array_equal(ours(IMAGE), expected)
+        # One level can become many, at the threshold of a later operation.
+        assert (np.abs(ours(PIXELS.copy()) - expected.astype(int)) > 2).mean() < 0.02
+
+
+@pytest.mark.parametrize("name", [n for n, op in NAME_TO_OP.items() if op.__name__ in OPERATIONS])
+def test_each_faster_operation_is_within_one_level_of_timms(name):
+    for magnitude, resample, rows in itertools.product((0, 3.3, 9, 10), FILTERS, (24, 17, 2)):
+        hints = {"translate_const": 10, "img_mean": (9, 99, 199), "interpolation": resample}
+        seed_generators(rows)
+        op = AugmentOp(name, 1, magnitude, hints)
+        for _ in range(4):
+            amounts = op.level_fn(magnitude, hints) if op.level_fn else ()
+            expected = np.asarray(op.aug_fn(Image.fromarray(PIXELS[:rows]), *amounts, **op.kwargs))
+            found = OPERATIONS[op.aug_fn.__name__](PIXELS[:rows], *amounts, **op.kwargs)
+            assert found.dtype == np.uint8
+            assert np.abs(found - expected.astype(int)).max() <= 1
 
 
 def test_three_augment_does_one_of_three_things_with_equal_odds():
@@ -49,7 +71,8 @@ def test_the_simple_crop_gives_the_crops_that_torchvision_can():
     crop = transforms.Compose([resize, transforms.RandomCrop(6, 4, padding_mode="reflect")])
     torch.manual_seed(0)
     theirs = {crop(image).tobytes() for _ in range(1500)}
-    assert {simple_crop(image, 6, "bicubic", key).tobytes() for key in range(1500)} == theirs
+    photo = open_photo(ImageArray.of("", np.asarray(image)[None]), 0)
+    assert {simple_crop(photo, 6, "bicubic", key).tobytes() for key in range(1500)} == theirs
 
 
 @pytest.mark.parametrize("count", [1, 3])

@@ -11,6 +11,7 @@ from foveal.data.geometry import evaluation_view, resized_crop_box
 from foveal.data.image_source import ImageSource
 from foveal.data.layouts import read_splits
 from foveal.data.normalize import Normalizer
+from foveal.data.photos import open_photo
 from foveal.data.source import Request
 from foveal.data.stores.arrays import ImageArray
 from foveal.keys import derive_each
@@ -31,7 +32,8 @@ def test_evaluation_sees_what_timm_would_show(shape, fit, ratio, interpolation):
     preprocessing = Preprocessing(
         image_size=32, crop_ratio=ratio, fit=fit, interpolation=interpolation
     )
-    view = torch.from_numpy(np.array(evaluation_view(image, preprocessing)))
+    photo = open_photo(ImageArray.of("", np.asarray(image)[None]), 0)
+    view = torch.tensor(evaluation_view(photo, preprocessing))
     theirs = create_transform(32, crop_pct=ratio, crop_mode=fit, interpolation=interpolation)(image)
     torch.testing.assert_close(Normalizer(preprocessing, False)(view[None])[0], theirs)
 

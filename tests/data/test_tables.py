@@ -189,3 +189,11 @@ def test_damage_gives_a_refusal_or_files_that_exist(start, length, insert):
     except InputError:
         return
     assert all(Path("data", name).is_file() for name in labels_of(splits["train"]))
+
+
+def test_slips_in_a_split_or_a_label_are_mended_or_named():
+    rows = ["img/é.jpg,Cat,Train.", "img/d.JPG,cat,train", "img/000123.png,cat,trian"]
+    found = read("\n".join(["path,label,split", *rows]))
+    assert len(found.splits["train"]) == 2
+    assert "line 4 begins the split 'trian'" in found.problems[0].reason
+    assert "makes 'cat' a class beside 'Cat'" in found.problems[1].reason

@@ -147,7 +147,7 @@ FIELDS = st.sampled_from(sorted(foveal.Recipe.field_names()))
         max_size=3,
     ),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
-    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(["\n", "\r\n", "\r"]),
 )
 def test_a_recipe_comes_back_however_it_was_saved_and_is_valid_or_refused(fields, encoding, end):
     Path("r.toml").write_bytes(to_toml(fields).replace("\n", end).encode(encoding))

@@ -113,6 +113,7 @@ SHOWN_BY = {
     "exclude_categories": SENTENCES,
     "multi_label": "test_several_labels_train_with_bce_and_score_by_average_precision",
     "label_separator": "test_several_labels_train_with_bce_and_score_by_average_precision",
+    "cache": "test_workers_share_the_cache_and_a_run_resumes_to_the_same_bits_with_it",
     "columns": "test_other_column_names_are_given_by_flag",
     "out": "test_open_fields_keep_their_frozen_values",
     "extend": "test_a_finished_run_is_left_alone_unless_extended",

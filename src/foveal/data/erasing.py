@@ -38,8 +38,18 @@ def inside(boxes: Tensor, height: int, width: int) -> Tensor:
 
 def erase(images: Tensor, boxes: Tensor, fill: EraseFill) -> Tensor:
     """Fill the boxes of normalised images, in place."""
+    if images.device.type == "cpu":
+        # Here the boxes can be read for nothing, and noise for whole images is costly.
+        for image, own in zip(images[:, None], boxes.tolist(), strict=True):
+            for top, left, bottom, right in (box for box in own if any(box)):
+                patch = image[:, :, top:bottom, left:right]
+                patch.copy_(_filling(patch, fill))
+        return images
     for box in boxes.unbind(1):
-        shape = images.shape if fill == "noise" else (*images.shape[:2], 1, 1)
-        filling = (torch.zeros if fill == "mean" else torch.randn)(shape, device=images.device)
-        torch.where(inside(box, *images.shape[2:]), filling, images, out=images)
+        torch.where(inside(box, *images.shape[2:]), _filling(images, fill), images, out=images)
     return images
+
+
+def _filling(images: Tensor, fill: EraseFill) -> Tensor:
+    shape = images.shape if fill == "noise" else (*images.shape[:2], 1, 1)
+    return (torch.zeros if fill == "mean" else torch.randn)(shape, device=images.device)

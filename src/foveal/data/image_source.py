@@ -13,15 +13,18 @@ from foveal.data.erasing import draw_erasures
 from foveal.data.geometry import (
     draw_flips,
     evaluation_view,
-    resampling,
+    mirror,
+    resized_crop,
     resized_crop_box,
     shift_each,
     simple_crop,
 )
-from foveal.data.images import Pixels, UnreadableImage, as_image
+from foveal.data.images import Pixels, UnreadableImage
+from foveal.data.photo_cache import PhotoCache
+from foveal.data.photos import Photo, open_photo
 from foveal.data.source import Loaded, Request, Source, first_readable
 from foveal.data.stores.arrays import ImageArray
-from foveal.data.stores.base import Images, Indices
+from foveal.data.stores.base import EncodedImages, Images, Indices
 from foveal.keys import Keys, seed_generators
 from foveal.settings import settled
 
@@ -41,6 +44,7 @@ class ImageSource(Source):
         labels: Indices,
         preprocessing: Preprocessing,
         augment: AugmentConfig | None = None,
+        cache: PhotoCache | None = None,
     ) -> None:
         self.images = images
         self.labels = labels
@@ -48,6 +52,7 @@ class ImageSource(Source):
         self.is_training = augment is not None
         self.augment = augment or AugmentConfig(crop="none", flip=0)
         self._distortions = build_distortions(self.augment, preprocessing)
+        self.cache = cache
         self._views: Pixels | None = None
         self._unreadable: dict[int, str] = {}
 
@@ -101,20 +106,14 @@ class ImageSource(Source):
         if self.augment.shift:
             pixels = shift_each(pixels, self.augment.shift, keys)
         if self.augment.flip:
-            flips = draw_flips(self.augment.flip, keys)
-            pixels[flips] = pixels[flips, :, ::-1]
+            mirror(pixels, draw_flips(self.augment.flip, keys))
         if self._distortions:
-            pixels = np.stack(
-                [self._distort(*each) for each in zip(pixels, keys.tolist(), strict=True)]
-            )
+            pixels = pixels.repeat(3, 3) if pixels.shape[3] == 1 else pixels
+            for image, key in zip(pixels, keys.tolist(), strict=True):
+                seed_generators(key)
+                for distort in self._distortions:
+                    image[:] = distort(image)
         return pixels
-
-    def _distort(self, pixels: Pixels, key: int) -> Pixels:
-        seed_generators(key)
-        image = as_image(pixels)
-        for distort in self._distortions:
-            image = distort(image)
-        return np.asarray(image)
 
     def _first_readable(
         self, index: int, key: int, preprocessing: Preprocessing, unreadable: dict[int, str]
@@ -134,14 +133,19 @@ class ImageSource(Source):
             raise UnreadableImage(self.name(index), self._unreadable[index])
         if self._views is not None:
             return self._views[index]  # type: ignore[no-any-return]
-        image, size = self.images.open(index), preprocessing.image_size
+        photo, size = self._open(index), preprocessing.image_size
         interpolation = self.augment.interpolation or preprocessing.interpolation
         if self.augment.crop == "simple":
-            return simple_crop(image, size, interpolation, key)
+            return simple_crop(photo, size, interpolation, key)
         if self.augment.crop == "resized":
-            box = resized_crop_box(*image.size, settled(self.augment.min_area), key)
-            return np.asarray(image.crop(box).resize((size, size), resampling(interpolation)))
-        return np.asarray(evaluation_view(image, preprocessing))
+            box = resized_crop_box(*photo.size, settled(self.augment.min_area), key)
+            return resized_crop(photo, box, size, interpolation)
+        return evaluation_view(photo, preprocessing)
+
+    def _open(self, index: int) -> Photo:
+        if self.cache is not None and isinstance(self.images, EncodedImages):
+            return self.cache.open(self.images, index)
+        return open_photo(self.images, index)
 
     def _read_all(self) -> Pixels:
         size = self.preprocessing.image_size

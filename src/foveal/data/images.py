@@ -30,6 +30,7 @@ SUFFIXES = (
 )
 # Pillow would also try EPS, a program that it hands to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF")
+SIDEWAYS = (5, 6, 7, 8)
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -70,7 +71,7 @@ def read_file(path: PathLike) -> bytes:
 def decode_image(content: bytes, name: PathLike) -> Image.Image:
     with opening(name, content) as image:
         image.load()
-        orientation = _orientation(image)
+        orientation = orientation_of(image)
         rgb = _as_rgb(image)
         rgb.info = {"orientation": orientation}
         return upright(rgb, rgb)
@@ -90,7 +91,7 @@ class Header(NamedTuple):
 
 def read_header(path: PathLike) -> Header:
     with opening(path) as image:
-        is_sideways = _orientation(image) in range(5, 9)
+        is_sideways = orientation_of(image) in SIDEWAYS
         return Header(image.size[::-1] if is_sideways else image.size, image.size)
 
 
@@ -132,14 +133,16 @@ def _why_unknown(name: str, content: bytes) -> str:
     return "it is empty or not an image"
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation_of(image: Image.Image) -> int:
     """Pillow turns a TIFF by itself."""
     return 1 if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
 def as_image(pixels: Pixels) -> Image.Image:
     """In RGB, from an array with one channel or three."""
-    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).convert("RGB")
+    if pixels.shape[-1] == 1:
+        return Image.fromarray(pixels[..., 0]).convert("RGB")
+    return Image.fromarray(pixels)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

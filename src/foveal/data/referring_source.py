@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from foveal.data.config import AugmentConfig, Preprocessing
-from foveal.data.geometry import draw_flips, resampling
+from foveal.data.geometry import draw_flips, mirror, resampling
 from foveal.data.images import Pixels, UnreadableImage
 from foveal.data.masks import Bitmap
 from foveal.data.referents import Referents
@@ -100,7 +100,7 @@ class ObjectSource(_Source):
         batch = self._batch(pairs, sentences, size)
         flips = draw_flips(self.augment.flip or 0, request.keys) & [*map(can_mirror, sentences)]
         for pixels in (batch["image"].numpy(), batch["mask"].numpy()):
-            pixels[flips] = pixels[flips, :, ::-1]
+            mirror(pixels, flips)
         return Loaded(batch, unreadable)
 
 

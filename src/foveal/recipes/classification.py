@@ -37,7 +37,7 @@ from foveal.recipes.model_choice import (
 )
 from foveal.recipes.objective import build_task, open_teacher, teacher_fingerprint
 from foveal.recipes.probing import can_keep_features, on_features
-from foveal.recipes.run_data import Reader, typical_side
+from foveal.recipes.run_data import Reader, image_sources, typical_side
 from foveal.recipes.schema import Recipe
 from foveal.reporting.terminal import describe_model
 from foveal.settings import settled
@@ -72,11 +72,7 @@ def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) ->
     model = _build_model(recipe, choice, card)
 
     preprocessing = card.preprocessing
-    source = ImageSource(train.images, train.labels, preprocessing, recipe.augment)
-    val_source = ImageSource(val.images, val.labels, preprocessing)
-    if not recipe.dry_run:
-        source.keep_in_memory()
-        val_source.keep_in_memory()
+    source, val_source = image_sources(recipe, train, val, group)
     keeps_features = isinstance(model, Probe) and can_keep_features(
         recipe, model, len(train) + len(val)
     )

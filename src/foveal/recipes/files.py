@@ -1,5 +1,6 @@
 """Recipes as TOML: the presets, the user's own, and the one stored in a run."""
 
+import re
 import tomllib
 from pathlib import Path
 
@@ -34,7 +35,9 @@ def find_recipe(name: str) -> Path:
 
 
 def read_recipe(path: Path) -> Fields:
-    text = read_text(path)
+    # Old Macs end lines with CR, and pages that recipes are copied from put hard spaces round "=".
+    text = re.sub(r"\r\n?", "\n", read_text(path))
+    text = re.sub(r"(?m)^[\w.\s]*(=[ \xa0]*)?", lambda key: key[0].replace("\xa0", " "), text)
     try:
         nested = tomllib.loads(text)
     except ValueError as error:

@@ -1,11 +1,12 @@
 """Assembles a run of masked pre-training."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from foveal.data.config import Preprocessing
-from foveal.data.image_source import LARGEST_SMALL_IMAGE, ImageSource
+from foveal.data.image_source import LARGEST_SMALL_IMAGE
 from foveal.data.layouts.digits import DIGITS
 from foveal.data.normalize import Normalizer
 from foveal.data.stream import SampleStream
@@ -23,7 +24,7 @@ from foveal.recipes.conduct import Assembly, Start
 from foveal.recipes.fields import Fields, fill, prefer, to_fields
 from foveal.recipes.findings import reconstruction_findings
 from foveal.recipes.model_choice import ModelChoice, is_mae
-from foveal.recipes.run_data import Reader, typical_side
+from foveal.recipes.run_data import Reader, image_sources, typical_side
 from foveal.recipes.schema import Recipe
 from foveal.reporting.terminal import describe_model
 from foveal.settings import settled
@@ -64,11 +65,9 @@ def assemble_pretraining(read: Reader, group: Group, start: Start[Recipe]) -> As
     )
     model = _build_model(recipe, choice, card)
 
-    source = ImageSource(train.images, train.labels, preprocessing, recipe.augment)
-    val_source = ImageSource(val.images, np.arange(len(val)), preprocessing)
-    if not recipe.dry_run:
-        source.keep_in_memory()
-        val_source.keep_in_memory()
+    # A validation image's number fixes its mask.
+    numbered = replace(val, labels=np.arange(len(val)))
+    source, val_source = image_sources(recipe, train, numbered, group)
     in_a_pass = samples_in_a_pass(preprocessing.image_size)
     is_heavy = preprocessing.image_size > LARGEST_SMALL_IMAGE
     workload = Workload(

@@ -46,7 +46,7 @@ def on_features(job: Job, recipe: Recipe, device: torch.device) -> Job:
 
     def kept(source: object, precision: Precision, is_training: bool) -> FeatureSource:
         assert isinstance(source, ImageSource)
-        plain = ImageSource(source.images, source.labels, source.preprocessing)
+        plain = ImageSource(source.images, source.labels, source.preprocessing, None, source.cache)
         return FeatureSource(plain, partial(extract, precision), evaluator.batch_size, is_training)
 
     return replace(

@@ -8,14 +8,20 @@ from statistics import median
 from typing import Any
 
 from foveal.data.checking import check_quickly
-from foveal.data.config import DataConfig, TaskName
+from foveal.data.config import DataConfig, Preprocessing, TaskName
+from foveal.data.image_source import ImageSource
 from foveal.data.images import UnreadableImage
 from foveal.data.layouts import read_splits
+from foveal.data.photo_cache import PhotoCache
+from foveal.data.photos import open_photo
 from foveal.data.samples import Samples
 from foveal.data.splits import cut_validation, split_to_score
-from foveal.data.stores.base import Images
+from foveal.data.stores.base import EncodedImages, Images
 from foveal.errors import InputError, listing
+from foveal.group import Group
 from foveal.recipes.fields import Fields
+from foveal.recipes.schema import Recipe
+from foveal.settings import settled
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +104,7 @@ def typical_side(images: Images) -> int:
     stride = max(1, len(images) // _IMAGES_MEASURED)
     for index in sorted(range(len(images)), key=lambda index: index % stride):
         try:
-            sides.append(min(images.open(index).size))
+            sides.append(min(open_photo(images, index).size))
         except UnreadableImage as error:
             failure = failure or error
         if len(sides) == _IMAGES_MEASURED:
@@ -106,3 +112,24 @@ def typical_side(images: Images) -> int:
     if not sides:
         raise InputError(f"None of the {len(images)} images can be read. {failure}.")
     return round(median(sides))
+
+
+def image_sources(
+    recipe: Recipe, train: Samples, val: Samples, group: Group
+) -> tuple[ImageSource, ImageSource]:
+    preprocessing = recipe.part(Preprocessing)
+    cache = PhotoCache(settled(recipe.data), recipe.cache) if recipe.cache else None
+    if cache and not isinstance(train.images, EncodedImages):
+        raise InputError("cache has no effect, because this data needs no decoding.")
+    sources = (
+        ImageSource(train.images, train.labels, preprocessing, recipe.augment, cache),
+        ImageSource(val.images, val.labels, preprocessing, cache=cache),
+    )
+    if not recipe.dry_run:
+        # Each machine may have a disk of its own, and nobody may write before it is ready.
+        if cache and group.rank % group.local_size == 0:
+            cache.make_room()
+        group.gather(None)
+        for source in sources:
+            source.keep_in_memory()
+    return sources

@@ -26,7 +26,7 @@ _OUTPUTS = ("checkpoints", "best", "last", "metrics.jsonl", SUMMARY, REPORT, FIN
 # Fields, and sections, that say how to compute a run and not which run it is.
 _FREE = (
     *FolderConfig.model_fields,
-    *("data", "val_data", "device", "devices", "workers", "micro_batch"),
+    *("data", "val_data", "device", "devices", "workers", "micro_batch", "cache"),
     *("parallel.strategy", "parallel.timeout", "parallel.unused_parameters"),
     *("activation_checkpointing", "guard", "log_every", "track", "ema.on_cpu"),
     *("save_every", "save_minutes", "keep_checkpoints", "time_limit"),

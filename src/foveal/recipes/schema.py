@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self, TypeVar
 
-from pydantic import Field, JsonValue, PositiveInt, model_validator
+from pydantic import Field, JsonValue, NonNegativeFloat, PositiveInt, model_validator
 
 from foveal.data.config import (
     AugmentConfig,
@@ -105,6 +105,8 @@ class ImageConfig(Settings):
     channels_last: bool | None = None
     """The memory format that convolutions are fastest in."""
 
+    cache: NonNegativeFloat = 0
+    """The GiB of disk in which to keep decoded images for later epochs and runs; 0 for none."""
     augment: AugmentConfig = AugmentConfig()
 
 
@@ -164,6 +166,7 @@ class Recipe(InputConfig, DataConfig, RunSettings, ImageConfig, ClassificationCo
                 f"augment.{name} could contradict a sentence; referring segmentation takes "
                 "only augment.flip, augment.scales and augment.repeats"
             )
+        self.refuse_unused("in referring segmentation", "cache")
         if self.crop_ratio not in (None, 1) or self.fit == "center":
             raise ValueError("referring segmentation sees whole images: crop_ratio 1, fit squash")
 

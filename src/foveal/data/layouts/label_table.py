@@ -1,7 +1,7 @@
 """A table of image files and their labels, one or several to an image."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from foveal.data.config import DataConfig
@@ -102,11 +102,27 @@ def _samples(
                 f"{entry.place} calls it '{names[0]}' and line {found[file][0].row.line} "
                 f"'{found[file][1][0]}', so it is left out. If both hold, give --multi-label",
             )
+    _note_lookalikes(found.values(), problems)
     kept = [pair for file, pair in found.items() if file not in contested]
     images = _files([entry for entry, _ in kept])
     if is_multi:
         return Samples.tagged(images, [names for _, names in kept])
     return Samples.named(images, [names[0] for _, names in kept])
+
+
+def _note_lookalikes(labelled: Iterable[tuple[Entry, list[str]]], problems: Problems) -> None:
+    """Cat and cat stay two classes, as A and a must among letters, but it is usually a slip."""
+    firsts: dict[str, Entry] = {}
+    for entry, names in labelled:
+        for name in names:
+            firsts.setdefault(name, entry)
+    spellings: dict[str, str] = {}
+    for name, entry in firsts.items():
+        other = spellings.setdefault(re.sub(r"[\s_.*]", "", name.casefold()), name)
+        if not name.isprintable():
+            problems.note(entry.table, f"{entry.place} has the odd label {name!r}")
+        elif other != name and len(name) > 2 and any(map(str.isalpha, name)):
+            problems.note(entry.table, f"{entry.place} makes '{name}' a class beside '{other}'")
 
 
 def _files(entries: Sequence[Entry]) -> ImageFiles:

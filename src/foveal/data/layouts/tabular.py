@@ -1,5 +1,6 @@
 """Tables that name image files: what every kind of them has in common."""
 
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -87,7 +88,14 @@ def _by_split(
         if row.fault or not name:
             problems.note(table, f"line {row.line} is left out: {row.fault or 'it has no split'}")
         else:
-            splits.setdefault(SPLIT_NAMES.get(name.lower(), name), []).append(row)
+            plain = unicodedata.normalize("NFKC", name).strip(". ")
+            splits.setdefault(SPLIT_NAMES.get(plain.lower(), plain), []).append(row)
+    for name, rows in splits.items():
+        if split_named_in(name) != name:
+            place = f"line {rows[0].line} begins the split '{name}'"
+            problems.note(table, f"{place}, which is not train, val or test, so runs do not use it")
+    if not splits and not problems:
+        raise InputError(f"{table} has no rows.")
     return splits
 
 

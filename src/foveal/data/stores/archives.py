@@ -55,10 +55,13 @@ class ArchivedImages(EncodedImages):
         return len(self.names)
 
     def name(self, index: int) -> str:
-        return f"{self.archives[self.places[index, 0]]}/{self.names[index]}"
+        return f"{self.file(index)}/{self.names[index]}"
 
     def relative_name(self, index: int) -> str:
         return normal_name(self.names[index])
+
+    def file(self, index: int) -> str:
+        return str(self.archives[self.places[index, 0]])
 
     def take(self, indices: Indices) -> Self:
         return type(self)(self.archives, self.names.take(indices), self.places[indices])

@@ -1,6 +1,7 @@
 """A numbered collection of images, wherever they lie."""
 
 import hashlib
+import os
 from abc import ABC, abstractmethod
 from typing import Self, TypeAlias
 
@@ -59,6 +60,13 @@ class EncodedImages(Images):
     def relative_name(self, index: int) -> str:
         """The part of its name that stays when the data moves."""
 
+    @abstractmethod
+    def file(self, index: int) -> str:
+        """The file that holds it."""
+
+    def stamp(self, index: int) -> tuple[int, int, int]:
+        return stamp_of(self.file(index))
+
     def open(self, index: int) -> Image.Image:
         return decode_image(self.content(index), self.name(index))
 
@@ -92,3 +100,12 @@ class EncodedImages(Images):
 
 def identity_of(mark: bytes) -> int:
     return int.from_bytes(hashlib.sha256(mark).digest()[:8], "big")
+
+
+def stamp_of(path: str) -> tuple[int, int, int]:
+    """The size and two times: tools that copy files put back the first, but cannot the second."""
+    try:
+        facts = os.stat(path)  # noqa: PTH116
+    except (OSError, ValueError):
+        return 0, 0, 0
+    return facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns

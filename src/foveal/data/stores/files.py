@@ -13,7 +13,7 @@ import numpy as np
 from foveal.data import disk_cache
 from foveal.data.images import read_file
 from foveal.data.names import Names, normal_name
-from foveal.data.stores.base import EncodedImages, Identities, Indices
+from foveal.data.stores.base import EncodedImages, Identities, Indices, stamp_of
 
 _MANY = 10_000
 
@@ -35,6 +35,9 @@ class ImageFiles(EncodedImages):
 
     def relative_name(self, index: int) -> str:
         return normal_name(self.paths[index])
+
+    def file(self, index: int) -> str:
+        return self.name(index)
 
     def content(self, index: int) -> bytes:
         return read_file(self.name(index))
@@ -63,12 +66,3 @@ class ImageFiles(EncodedImages):
         root = os.path.join(self.root, "")  # noqa: PTH118
         found = (stamp_of(path if os.path.isabs(path) else root + path) for path in self.paths)  # noqa: PTH117
         return np.fromiter(found, np.dtype((np.int64, 3)), len(self))
-
-
-def stamp_of(path: str) -> tuple[int, int, int]:
-    """The size and two times: tools that copy files put back the first, but cannot the second."""
-    try:
-        facts = os.stat(path)  # noqa: PTH116
-    except (OSError, ValueError):
-        return 0, 0, 0
-    return facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns

@@ -29,10 +29,13 @@ class ParquetImages(EncodedImages):
         return len(self.places)
 
     def name(self, index: int) -> str:
-        return f"{self.files[self.places[index, 0]]}#{self.places[index, 3]}"
+        return f"{self.file(index)}#{self.places[index, 3]}"
 
     def relative_name(self, index: int) -> str:
         return f"{self.places[index, 0]}#{self.places[index, 3]}"
+
+    def file(self, index: int) -> str:
+        return str(self.files[self.places[index, 0]])
 
     def take(self, indices: Indices) -> Self:
         return replace(self, places=self.places[indices])

@@ -1,0 +1,176 @@
+"""The quick ways to a crop, against Pillow's and timm's plain ones."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn.datasets import load_sample_image
+from timm.data import create_transform
+
+import foveal
+from foveal.data import photo_cache
+from foveal.data.config import AugmentConfig, Preprocessing
+from foveal.data.geometry import evaluation_view, mirror, resized_crop, resized_crop_box
+from foveal.data.image_source import ImageSource
+from foveal.data.photo_cache import PhotoCache
+from foveal.data.photos import open_photo
+from foveal.data.source import Request
+from foveal.data.stores.files import ImageFiles
+from foveal.keys import derive_each
+from tests.support import TINY, StopAt, assert_same_run, write_class_folders
+
+
+@cache
+def temple():
+    return Image.fromarray(load_sample_image("china.jpg")[:421, :563])
+
+
+def saved(image=None, orientation=1, **options):
+    exif = Image.Exif()
+    exif[0x112] = orientation
+    (image or temple()).save("a.jpg", exif=exif, **options)
+    return open_photo(ImageFiles.of(Path(), ["a.jpg"]), 0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"orientation": number} for number in range(1, 9)),
+        {"progressive": True},
+        {"subsampling": 0},
+        {"restart_marker_blocks": 7},
+    ],
+    ids=str,
+)
+def test_decoding_up_to_a_crop_gives_the_pixels_of_decoding_it_all(options):
+    photo = saved(**options)
+    np.testing.assert_array_equal(photo.pixels(1), foveal.read_image("a.jpg"))
+    for key in range(24):
+        step, box = 2 ** (key % 4), resized_crop_box(*photo.size, 0.01, key)
+        part = np.s_[box[1] // step : -(-box[3] // step), box[0] // step : -(-box[2] // step)]
+        np.testing.assert_array_equal(photo.pixels(step, box)[part], photo.pixels(step)[part])
+
+
+@pytest.mark.parametrize("mode", ["L", "CMYK"])
+def test_other_kinds_of_jpeg_read_as_ever_and_a_cut_one_is_refused(mode):
+    np.testing.assert_array_equal(
+        saved(temple().convert(mode)).pixels(1), foveal.read_image("a.jpg")
+    )
+    Path("a.jpg").write_bytes(Path("a.jpg").read_bytes()[:-2000])
+    with pytest.raises(foveal.InputError, match="truncated"):
+        open_photo(ImageFiles.of(Path(), ["a.jpg"]), 0).pixels(1, (0, 0, 9, 9))
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos"])
+def test_a_resized_crop_is_pillows(interpolation):
+    photo = saved()
+    for key in range(10):
+        box = resized_crop_box(*photo.size, 0.08, key)
+        expected = (
+            Image.open("a.jpg")
+            .crop(box)
+            .resize((224, 224), Image.Resampling[interpolation.upper()])
+        )
+        assert np.abs(resized_crop(photo, box, 224, interpolation) - np.int32(expected)).max() <= 2
+
+
+def test_a_coarser_decoding_is_antialiased_and_never_coarser_than_the_crop_needs(monkeypatch):
+    photo, steps = saved(quality=95), []
+    pixels = photo.pixels
+    monkeypatch.setattr(photo, "pixels", lambda step, box: steps.append(step) or pixels(step, box))
+    for side in (63, 64, 127, 128, 255, 256, 400):
+        box = (16, 8, 16 + 400, 8 + side)
+        expected = Image.open("a.jpg").crop(box).resize((32, 32), Image.BICUBIC)
+        assert np.abs(resized_crop(photo, box, 32, "bicubic") - np.int32(expected)).mean() < 2.5
+    assert steps == [1, 2, 2, 4, 4, 8, 8]
+    stripes = saved(Image.fromarray(np.tile(np.uint8([0, 255]), (512, 256))), quality=100)
+    assert np.abs(resized_crop(stripes, (0, 0, 512, 512), 37, "bicubic") - 127.5).max() < 3
+
+
+@pytest.mark.parametrize(("size", "bound"), [(96, 0), (48, 1), (20, 1)])
+def test_evaluation_is_timms_to_the_pixel_up_to_four_times_the_size_and_near_it_above(size, bound):
+    ours = evaluation_view(saved(), Preprocessing(image_size=size))
+    theirs = create_transform(size, interpolation="bicubic", use_prefetcher=True)(
+        Image.open("a.jpg")
+    )
+    assert np.abs(ours - np.int32(theirs).transpose(1, 2, 0)).mean() <= bound
+
+
+def test_large_images_are_mirrored_as_small_ones_are():
+    images = np.random.default_rng(0).integers(256, size=(2, 3, 71, 3), dtype=np.uint8)
+    mirror(found := images.copy(), np.array([False, True]))
+    np.testing.assert_array_equal(found, [images[0], images[1, :, ::-1]])
+
+
+def batch(gigabytes=None, data="data"):
+    images = ImageFiles.of(Path(data), sorted(path.name for path in Path(data).iterdir()))
+    kept = PhotoCache(data, gigabytes) if gigabytes else None
+    if kept:
+        kept.make_room()
+    augment = AugmentConfig(crop="resized", min_area=0.08)
+    source = ImageSource(images, np.arange(6), Preprocessing(image_size=70), augment, kept)
+    positions = np.arange(24)
+    return (
+        source.load(Request(positions % 6, derive_each(0, "a", positions))).batch["image"].numpy()
+    )
+
+
+def cached_bytes():
+    return sum(path.stat().st_size for path in Path(".cache/images").glob("*/*"))
+
+
+@pytest.fixture
+def _data():
+    for folder in map(Path, ("data", "other")):
+        folder.mkdir()
+        for number in range(6):
+            temple().rotate(40 * number).save(folder / f"{number}.{'jpg' if number else 'png'}")
+
+
+@pytest.mark.usefixtures("_data")
+def test_the_cache_changes_no_pixel_spares_the_decoder_and_notices_a_changed_file(monkeypatch):
+    opened, open_original = [], photo_cache.open_photo
+    monkeypatch.setattr(
+        photo_cache, "open_photo", lambda *a: opened.append(a[1]) or open_original(*a)
+    )
+    np.testing.assert_array_equal(batch(1), batch())
+    opened.clear()
+    np.testing.assert_array_equal(batch(1), batch())
+    assert opened == []
+    before = Path("data/2.jpg").stat()
+    temple().rotate(7).save("data/2.jpg")
+    os.utime("data/2.jpg", ns=(before.st_atime_ns, before.st_mtime_ns))
+    np.testing.assert_array_equal(batch(1), batch())
+    assert set(opened) == {2}
+
+
+@pytest.mark.usefixtures("_data")
+def test_the_cache_outlives_what_a_kill_or_a_power_cut_leaves():
+    batch(1)
+    cut, zeroed, unfinished, *_ = sorted(Path(".cache/images").glob("*/*"))
+    cut.write_bytes(cut.read_bytes()[:999])
+    zeroed.write_bytes(zeroed.read_bytes()[:999].ljust(zeroed.stat().st_size, b"\0"))
+    unfinished.rename(f"{unfinished}-1.partial")
+    np.testing.assert_array_equal(batch(1), batch())
+    assert not list(Path(".cache").rglob("*.partial"))
+
+
+@pytest.mark.usefixtures("_data")
+def test_the_cache_is_bounded_and_gives_way_to_the_data_in_use():
+    for data, limit in (("data", 2**20), ("other", 2**20), ("other", 2**18)):
+        np.testing.assert_array_equal(batch(limit / 2**30, data), batch(data=data))
+        assert limit / 2 < cached_bytes() <= limit
+        assert len([path for path in Path(".cache/images").iterdir() if path.is_dir()]) == 1
+
+
+def test_workers_share_the_cache_and_a_run_resumes_to_the_same_bits_with_it():
+    data = write_class_folders(Path("data"), {"red": 9, "blue": 9}, size=(90, 70), suffix=".jpg")
+    augment = {"crop": "resized", "policy": "rand-m9", "erase": 0.5}
+    settings = TINY | {"data": data, "steps": 6, "augment": augment}
+    foveal.train(**settings, out="broken", cache=1, workers=2, hooks=[StopAt(3)])
+    assert cached_bytes() > 0
+    resumed = foveal.train(**settings, out="broken", cache=0.5, workers=0)
+    assert_same_run(foveal.train(**settings, out="whole"), resumed)
