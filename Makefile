@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow lint bench experiments
 
 demo: .venv/has-foveal
 	$(BIN)/foveal train
@@ -22,6 +22,20 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/step_overhead.py
 	$(BIN)/python benchmarks/operators.py
 	$(BIN)/python benchmarks/mae_step.py
+	$(BIN)/python benchmarks/mask_head.py
+	$(BIN)/python benchmarks/loader.py $(PHOTOS)
+	$(BIN)/python benchmarks/scaling.py
+ifdef PHOTOS
+	$(BIN)/python benchmarks/photo_defaults.py $(PHOTOS)
+else
+	@echo "To time the defaults too, give PHOTOS=a folder with train/ and val/."
+endif
+
+# Hours of training, on Debian's dataset-fashion-mnist.
+experiments: .venv/has-bench
+	$(BIN)/python benchmarks/small_images.py
+	$(BIN)/python benchmarks/distillation.py
+	$(BIN)/python benchmarks/mae_transfer.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import foveal
+from foveal.cli import COMMANDS
 from tests.support import REPOSITORY
 
 
@@ -12,9 +13,7 @@ def test_every_public_name_resolves():
     assert all(getattr(foveal, name) for name in foveal.__all__)
 
 
-@pytest.mark.parametrize(
-    "command", ["", "train", "resume", "eval", "predict", "throughput", "recipes"]
-)
+@pytest.mark.parametrize("command", ["", *COMMANDS])
 def test_help_does_not_wait_for_torch(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "foveal", *command.split(), "--help"]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)

@@ -186,7 +186,7 @@ def test_every_preset_is_listed_and_printed_as_a_recipe(cli):
         (["--model-args", "width=-1"], "cannot be built"),
         (["--crop-ratio", 100], "crop_ratio"),
         (["--loss", "bce", "--label-smoothing", 0.1], "every class"),
-        (["--cosub", "--model-args", "drop_rate=0"], "two passes"),
+        (["--cosub", "--model-args", "filters=9"], "two passes"),
         (["--class-weights", "rde=2"], "Did you mean 'red'"),
         (["--mix.mixup", 1, "--micro-batch", 1], "partners"),
         (["--augment.policy", "rand-mm"], "no policy"),

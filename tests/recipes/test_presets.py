@@ -62,7 +62,7 @@ TABLES = {
     "mae-cifar10-probe": Table(100, 5, 256, F * 0.1, 0.1, 0, 0.05, None, 0, PLAIN),
     "cgformer-refcoco": Table(50, 0, 64, 1e-4, 1e-4, 0, 1e-4, None, None, {}),
 }
-OWN = {"digits", "fine-tune", "mae-small", "cgformer-small"}
+OWN = {"digits", "fine-tune", "mae-small", "cgformer-small", "small-images"}
 
 
 def recipe_of(name):

@@ -1,32 +1,42 @@
 """A frozen backbone's features in place of images, each computed once."""
 
+import logging
+import time
 from collections.abc import Callable
+from contextlib import closing
+from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from foveal.data.image_source import ImageSource
-from foveal.data.source import Loaded, Request, Source, stand_ins
-from foveal.errors import InputError
+from foveal.data.images import UnreadableImage
+from foveal.data.loader import load_batches
+from foveal.data.source import Loaded, Request, Source, first_readable, in_order
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 10
 
 
 class FeatureSource(Source):
-    """Computed on first use, when a resumed run has its weights back, and always in the same
-    chunks, so that no bit depends on the order of the requests."""
+    """Computed on first use, when a resumed run has its weights back."""
+
+    suits_workers = False
 
     def __init__(
         self,
         images: ImageSource,
         extract: Callable[[Tensor], Tensor],
         chunk: int,
+        workers: int,
         is_training: bool,
     ) -> None:
         self._images = images
         self._extract = extract
         self._chunk = chunk
+        self._workers = workers
         self._is_training = is_training
-        self._chunks: dict[int, Tensor] = {}
         self._unreadable: dict[int, str] = {}
 
     def __len__(self) -> int:
@@ -36,27 +46,29 @@ class FeatureSource(Source):
         return self._images.name(index)
 
     def load(self, request: Request) -> Loaded:
-        asked = request.indices.tolist()
-        used = [
-            self._usable(index, key)
-            for index, key in zip(asked, request.keys.tolist(), strict=True)
-        ]
-        features = torch.stack([self._features(index) for index in used])
-        batch = {"image": features, "label": torch.from_numpy(self._images.labels[used])}
-        return Loaded(batch, {i: self._unreadable[i] for i in asked if i in self._unreadable})
+        features, used = self._features, request.indices.tolist()
+        unreadable = {index: self._unreadable[index] for index in used if index in self._unreadable}
+        if unreadable and self._is_training:
+            pairs = zip(used, request.keys.tolist(), strict=True)
+            used = [first_readable(self, self._require, *pair, unreadable)[0] for pair in pairs]
+        labels = torch.from_numpy(self._images.labels[used])
+        return Loaded({"image": features[used], "label": labels}, unreadable)
 
-    def _usable(self, index: int, key: int) -> int:
-        for candidate in stand_ins(index, key, len(self)):
-            self._features(candidate)
-            if candidate not in self._unreadable or not self._is_training:
-                return candidate
-        raise InputError(f"No image can be read. {self.name(index)}: {self._unreadable[index]}.")
+    def _require(self, index: int) -> None:
+        if index in self._unreadable:
+            raise UnreadableImage(self.name(index), self._unreadable[index])
 
-    def _features(self, index: int) -> Tensor:
-        number, row = divmod(index, self._chunk)
-        if number not in self._chunks:
-            indices = np.arange(index - row, min(index - row + self._chunk, len(self)))
-            batch, unreadable = self._images.load(Request(indices, indices.astype(np.uint64)))
-            self._unreadable |= unreadable
-            self._chunks[number] = self._extract(batch["image"]).cpu()
-        return self._chunks[number][row]
+    @cached_property
+    def _features(self) -> Tensor:
+        parts, told_at = [], time.monotonic()
+        requests = in_order(len(self), self._chunk)
+        with closing(
+            load_batches(self._images, requests, self._workers, torch.device("cpu"))
+        ) as batches:
+            for batch, unreadable in batches:
+                self._unreadable |= unreadable
+                parts.append(self._extract(batch["image"]).cpu())
+                if time.monotonic() - told_at > _SECONDS_BETWEEN_LINES:
+                    log.info(f"features of {sum(map(len, parts))}/{len(self)} images")
+                    told_at = time.monotonic()
+        return torch.cat(parts)

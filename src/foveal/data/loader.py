@@ -19,6 +19,7 @@ STOP_SIGNALS = [
 def load_batches(
     source: Source, requests: Iterable[Request], workers: int, device: torch.device
 ) -> Generator[Loaded]:
+    workers = workers if source.suits_workers else 0
     if workers == 0 and device.type == "cpu":
         yield from map(source.load, requests)
         return

@@ -32,6 +32,9 @@ class Loaded(NamedTuple):
 
 
 class Source(ABC):
+    suits_workers = True
+    """Whether loader processes could each load batches from a copy of it."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -41,6 +44,12 @@ class Source(ABC):
 
     def name(self, index: int) -> str:
         return f"sample {index}"
+
+
+def in_order(count: int, batch_size: int) -> Iterator[Request]:
+    for start in range(0, count, batch_size):
+        indices = np.arange(start, min(start + batch_size, count))
+        yield Request(indices, indices.astype(np.uint64))
 
 
 def stand_ins(index: int, key: int, count: int) -> Iterator[int]:

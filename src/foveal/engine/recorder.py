@@ -26,11 +26,14 @@ class Recorder:
         self._unread: list[tuple[int, dict[str, Tensor]]] = []
         self._loss_scale: float | None = None
         self._window = _Window()
+        self._is_first_step = True
 
     def add(self, step: int, figures: dict[str, Tensor], seconds: float) -> None:
         self._unread.append((step, figures))
         waited, self.feed.seconds_waited = self.feed.seconds_waited, 0.0
         self._window.steps += 1
+        if self._is_first_step:
+            self._window.start_up, self._is_first_step = seconds, False
         self._spend(data=waited, model=seconds - waited)
 
     def read(self) -> None:
@@ -61,6 +64,9 @@ class Recorder:
         )
         data, model, memory = zip(*group.gather(own), strict=True)
         step_seconds = (sum(data) + sum(model)) / group.size
+        pace = step_seconds
+        if window.start_up and window.steps > 1:
+            pace = (window.data + window.model - window.start_up) / (window.steps - 1)
         line = {"step": step, "epoch": epoch, "loss": None, "lr": rate}
         line |= self.journal.since_line.take()
         if self._loss_scale is not None:
@@ -70,7 +76,7 @@ class Recorder:
             "model_seconds": sum(model) / group.size,
             "images_per_second": self.feed.batch_size / step_seconds,
             "peak_memory_mb": max(filter(None, memory), default=None),
-            "seconds_left": (self.feed.steps - step) * step_seconds,
+            "seconds_left": (self.feed.steps - step) * pace,
         }
         self.write(line)
 
@@ -101,3 +107,5 @@ class _Window:
     steps = 0
     data = 0.0
     model = 0.0
+    start_up = 0.0
+    """That of a process's first step, which compiles and computes what later ones reuse."""

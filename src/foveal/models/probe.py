@@ -1,6 +1,7 @@
 """A small head on a frozen backbone, to measure what its features hold."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import torch
@@ -10,6 +11,8 @@ from foveal.errors import InputError
 from foveal.models.layers import AttentionHead
 
 ProbeKind = Literal["linear", "attentive"]
+
+_EPSILON = 1e-6
 
 
 class Probe(nn.Module):
@@ -30,7 +33,7 @@ class Probe(nn.Module):
             AttentionHead(width, math.gcd(width, max(1, width // 64)), num_classes)
             if kind == "attentive"
             else nn.Sequential(
-                nn.BatchNorm1d(width, 1e-6, affine=False), nn.Linear(width, num_classes)
+                nn.BatchNorm1d(width, _EPSILON, affine=False), nn.Linear(width, num_classes)
             )
         )
 
@@ -53,3 +56,12 @@ class Probe(nn.Module):
 
 def backbone_tensors(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     return {k.removeprefix("backbone."): v for k, v in stored.items() if k.startswith("backbone.")}
+
+
+def as_plain_head(stored: dict[str, Tensor], keys: Sequence[str]) -> dict[str, Tensor]:
+    """A linear probe's head with its BatchNorm folded in, under a plain head's two keys."""
+    if len(keys) != 2:
+        return {}
+    weight = stored["head.1.weight"] / (stored["head.0.running_var"] + _EPSILON).sqrt()
+    bias = stored["head.1.bias"] - weight @ stored["head.0.running_mean"]
+    return dict(zip(keys, (weight, bias), strict=True))

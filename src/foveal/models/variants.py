@@ -116,6 +116,7 @@ _WIDE = {**_POST, "offset_scale": 2.0}
 
 VARIANTS = {
     "small_cnn": Variant("small_cnn.SmallCNN", {}),
+    "whitened_cnn": Variant("whitened_cnn.WhitenedCNN", {}),
     "vim_tiny": _vim(192, 16, "tiny", "76p1acc"),
     "vim_tiny_stride8": _vim(192, 8, "tiny", "ft_78p3acc"),
     "vim_small": _vim(384, 16, "small", "80p5acc"),

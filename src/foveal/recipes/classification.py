@@ -1,48 +1,52 @@
-"""Assembles a classification run, and chooses what suits its images."""
+"""Assembles a classification run."""
 
-import logging
-import math
 from copy import copy
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from torch import nn
 
 from foveal.data.config import Preprocessing
-from foveal.data.image_source import LARGEST_SMALL_IMAGE, ImageSource
+from foveal.data.image_source import ImageSource
 from foveal.data.layouts.digits import DIGITS
+from foveal.data.normalize import Normalizer
+from foveal.data.source import Request
 from foveal.data.splits import like_model, match_classes
 from foveal.data.stream import SampleStream
 from foveal.engine.evaluation import Evaluator
 from foveal.engine.loop import Job
 from foveal.errors import InputError
 from foveal.group import Group
+from foveal.heads import head_keys
 from foveal.keys import derive, seed_generators
+from foveal.models.architectures import is_users_own
 from foveal.models.card import ModelCard
 from foveal.models.create import load_into
-from foveal.models.probe import Probe
-from foveal.models.weight_files import read_backbone
+from foveal.models.probe import Probe, as_plain_head
+from foveal.models.weight_files import read_backbone, read_tensors
 from foveal.models.weights import Head, with_head_rows
-from foveal.recipes.choices import Workload, choose_run, samples_in_a_pass, schedule_of
+from foveal.models.whitened_cnn import WhitenedCNN
+from foveal.recipes.choices import choose_run, samples_in_a_pass, schedule_of
 from foveal.recipes.class_subset import read_rows
+from foveal.recipes.classifier_choices import choose_classifier, workload_of
 from foveal.recipes.conduct import Assembly, Start
-from foveal.recipes.fields import Fields, fill, prefer, to_fields
+from foveal.recipes.fields import fill
 from foveal.recipes.findings import label_findings
+from foveal.recipes.forecast import forecast
 from foveal.recipes.model_choice import (
     ModelChoice,
     count_outputs,
-    is_mae,
-    segments,
     use_channels_last,
 )
 from foveal.recipes.objective import build_task, open_teacher, teacher_fingerprint
 from foveal.recipes.probing import can_keep_features, on_features
-from foveal.recipes.run_data import Reader, image_sources, typical_side
+from foveal.recipes.run_data import Reader, image_sources, spread_over
 from foveal.recipes.schema import Recipe
 from foveal.reporting.terminal import describe_model
 from foveal.settings import settled
 
-log = logging.getLogger(__name__)
+_IMAGES_WHITENED = 1000
 
 
 def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) -> Assembly:
@@ -54,18 +58,9 @@ def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) ->
     recipe = fill(recipe, {"val_share": found.choose_val_share(recipe.val_share)})
     train, val = found.split(recipe.val_share)
 
-    recipe = _choose_loss(recipe, start.given, train.is_multi_label)
     val = match_classes(like_model(val, train.is_multi_label), train.classes)
-    side = typical_side(train.images)
-    typical_side(val.images)
-    is_small = side <= LARGEST_SMALL_IMAGE and recipe.weights != "pretrained"
-    # A checkpoint holds all weights, so those that the run began from need not still exist.
-    weights = "none" if start.has_checkpoint else recipe.weights
-    choice = ModelChoice.of(recipe.model, weights, "small_cnn" if is_small else "resnet18.a1_in1k")
-    if segments(choice.architecture.name):
-        raise InputError(f"'{choice.architecture.name}' draws masks, so its task is referring.")
-    recipe = _choose_method(_choose_model(recipe, choice), start)
-    recipe = _choose_images(recipe, choice, side)
+    recipe, choice = choose_classifier(recipe, start, train, group.device)
+    spread_over(val.images)
     if recipe.head_rows and not (start.has_checkpoint or choice.file):
         raise InputError("head_rows has no effect unless weights names a file or a folder.")
     card = _card(recipe, choice, train.classes)
@@ -73,13 +68,15 @@ def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) ->
 
     preprocessing = card.preprocessing
     source, val_source = image_sources(recipe, train, val, group)
+    if isinstance(model, WhitenedCNN) and choice.file is None and not start.has_checkpoint:
+        _fit_whitening(model, source)
     keeps_features = isinstance(model, Probe) and can_keep_features(
         recipe, model, len(train) + len(val)
     )
-    workload = _workload(recipe, model, source)
+    workload = workload_of(recipe, model, source)
     if keeps_features:
         # An epoch takes moments, and each better score rewrites the whole backbone.
-        workload = workload._replace(needs_workers=False, epochs_between_evaluations=10)
+        workload = workload._replace(epochs_between_evaluations=10)
     recipe = choose_run(recipe, workload, group, start.processes)
 
     task = build_task(recipe, model, train, teacher, group.device)
@@ -92,8 +89,6 @@ def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) ->
     findings = partial(label_findings, copy(task), source, stream, val)
     job = Job(model, task, source, stream, evaluator, schedule, config)
     if keeps_features:
-        if recipe.workers:
-            raise InputError("workers has no effect on a probe whose features are computed once.")
         job = on_features(job, recipe, group.device)
     held_out = " held out from it" if found.val is None else ""
     classes = f"{len(train.classes)} classes{' (several to an image)' * train.is_multi_label}"
@@ -101,82 +96,13 @@ def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) ->
         "data": f"{classes}, {len(train)} train, {len(val)} val{held_out}",
         "model": describe_model(card.architecture, model),
     }
-    return Assembly(recipe, job, fingerprint, facts, findings)
-
-
-def _choose_loss(recipe: Recipe, given: Fields, is_multi_label: bool) -> Recipe:
-    if not is_multi_label:
-        return recipe
-    if given.get("loss") == "ce" or recipe.balance == "sampling" or recipe.distill.teacher:
-        raise InputError(
-            "Cross-entropy, balanced sampling and distillation need one label for each image. "
-            "With several, the loss is bce, and balance can be loss."
-        )
-    return prefer(recipe, {}, {"loss": "bce", "multi_label": True})
-
-
-def _choose_model(recipe: Recipe, choice: ModelChoice) -> Recipe:
-    stored_args = choice.card.backbone_args if choice.card else {}
-    for name in ("img_size", "config"):  # These go from card to card.
-        stored_args.pop(name, None)
-    return fill(
-        recipe,
-        {
-            "model": choice.architecture.name,
-            "model_args": stored_args,
-            "weights": choice.weights,
-            "channels_last": choice.suits_channels_last,
-            "label_smoothing": 0.1 if recipe.loss == "ce" and recipe.distill.alpha < 1 else 0.0,
-        },
-    )
-
-
-def _choose_method(recipe: Recipe, start: Start[Recipe]) -> Recipe:
-    """A probe looks at plain images, and an MAE encoder is fine-tuned as its authors did."""
-    augment, given = recipe.augment, start.given
     if recipe.probe != "none":
-        if recipe.weights == "none" and "weights" not in given:
-            raise InputError(
-                "A probe needs a trained backbone. Name one with --model or --weights."
-            )
-        crops = augment.min_area or augment.shift or augment.interpolation
-        return fill(recipe, {"augment.crop": None if crops else "none", "augment.flip": 0})
-    if not is_mae(settled(recipe.model)) or recipe.weights == "none":
-        return recipe
-    method: Fields = {"layer_decay": 0.75}
-    has_partners = recipe.micro_batch != 1 and recipe.batch_size != start.processes
-    if has_partners and not given.keys() & {"mix.mixup", "mix.cutmix", "mix.cutmix_sides"}:
-        method |= {"mix.mixup": 0.8, "mix.cutmix": 1.0}
-    return prefer(fill(recipe, {"model_args": {"drop_path_rate": 0.1}}), given, method)
-
-
-def _choose_images(recipe: Recipe, choice: ModelChoice, side: int) -> Recipe:
-    published = choice.preprocessing()
-    fields: Fields = to_fields(published or Preprocessing())
-    is_small = side <= LARGEST_SMALL_IMAGE
-    if choice.card is None:
-        if published is None:
-            largest = LARGEST_SMALL_IMAGE if choice.architecture.name == "small_cnn" else 224
-            fields["image_size"] = min(side, largest)
-        elif is_small and not choice.architecture.size_options(side):
-            # ImageNet models halve their input five times.
-            fields["image_size"] = LARGEST_SMALL_IMAGE
-        if is_small:
-            fields["crop_ratio"] = 1.0
-    if "img_size" in recipe.model_args:
-        fields["image_size"] = recipe.model_args["img_size"]
-    # Small images are often characters, which a flip would change.
-    fields["augment.flip"] = 0.0 if is_small else 0.5
-    shifts = recipe.augment.shift is not None or (
-        is_small and not (recipe.augment.min_area or recipe.augment.interpolation)
-    )
-    fields["augment.crop"] = "shift" if shifts else "resized"
-    recipe = fill(recipe, fields)
-    if recipe.augment.crop == "shift":
-        return fill(recipe, {"augment.shift": max(1, settled(recipe.image_size) // 14)})
-    if recipe.augment.crop == "resized":
-        return fill(recipe, {"augment.min_area": 0.08 if recipe.weights == "none" else 0.35})
-    return recipe
+        facts["method"] = f"{recipe.probe} head on frozen features; --probe none fine-tunes"
+    # The user's own model may count its passes, or fail in them.
+    if not (start.has_checkpoint or is_users_own(card.architecture)):
+        expected = forecast(job, recipe, group.device, start.processes, keeps_features)
+        facts |= {"time": f"{expected}, and the reading of images"} if expected else {}
+    return Assembly(recipe, job, fingerprint, facts, findings)
 
 
 def _card(recipe: Recipe, choice: ModelChoice, classes: tuple[str, ...]) -> ModelCard:
@@ -203,6 +129,8 @@ def _build_model(recipe: Recipe, choice: ModelChoice, card: ModelCard) -> nn.Mod
     choice = choice if can_skip else choice.fetched()
     if choice.file is not None:
         tensors, rows = read_backbone(choice.file), _head_rows(recipe, choice, card.classes)
+        if choice.card and choice.card.probe == "linear" and recipe.probe == "none":
+            tensors |= as_plain_head(read_tensors(choice.file.path), head_keys(model))
         if rows is not None and recipe.probe == "none":
             tensors = with_head_rows(model, tensors, rows)
         head: Head = "fresh" if choice.card and rows is None else "if it fits"
@@ -213,6 +141,9 @@ def _build_model(recipe: Recipe, choice: ModelChoice, card: ModelCard) -> nn.Mod
                 f"To be probed, '{card.architecture}' must give features when num_classes is 0."
             )
         model = Probe(model, recipe.probe, card.preprocessing.image_size, len(card.classes))
+        # Few images would never unlearn a random start. LARS steps in proportion to the weights.
+        if recipe.probe == "linear" and "lar" not in (recipe.optimizer or ""):
+            nn.init.zeros_(model.get_parameter("head.1.weight"))
     outputs = count_outputs(model, card.architecture, card.preprocessing.image_size)
     if outputs != len(card.classes):
         raise InputError(
@@ -234,27 +165,8 @@ def _head_rows(recipe: Recipe, choice: ModelChoice, classes: tuple[str, ...]) ->
     return [row[name] for name in classes] if row.keys() >= set(classes) else None
 
 
-def _workload(recipe: Recipe, model: nn.Module, source: ImageSource) -> Workload:
-    samples, size = len(source), settled(recipe.image_size)
-    is_small = size <= LARGEST_SMALL_IMAGE
-    batch_size = min(samples, (64 if is_small else 32) * (1 if samples < 20_000 else 2))
-    if recipe.probe != "none":
-        epochs, rate = 50, 3e-3 if recipe.probe == "linear" else 1e-3
-    elif recipe.weights != "none" and is_mae(settled(recipe.model)):
-        epochs, rate = (50 if samples < 20_000 else 20), 2e-3 if is_small else 5e-4
-    elif recipe.weights == "none":
-        epochs = max(10, min(30, 500_000 // samples)) if is_small else 100
-        rate = 3e-3 if is_small else 1e-3
-    else:
-        epochs = max(5, min(30, math.ceil(75 * (recipe.batch_size or batch_size) / samples)))
-        # Without BatchNorm to absorb them, large steps wreck pretrained features.
-        rate = 1e-3 if any(isinstance(m, nn.BatchNorm2d) for m in model.modules()) else 1e-4
-    return Workload(
-        samples,
-        batch_size,
-        epochs,
-        rate,
-        is_heavy=not is_small,
-        needs_workers=source.is_costly,
-        cpu_micro_batch=samples_in_a_pass(size),
-    )
+def _fit_whitening(model: WhitenedCNN, source: ImageSource) -> None:
+    plain = ImageSource(source.images, source.labels, source.preprocessing)
+    indices = np.arange(0, len(source), -(-len(source) // _IMAGES_WHITENED))
+    images = plain.load(Request(indices, indices.astype(np.uint64))).batch["image"]
+    model.fit_whitening(Normalizer(source.preprocessing, channels_last=False)(images))

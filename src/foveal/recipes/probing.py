@@ -47,12 +47,11 @@ def on_features(job: Job, recipe: Recipe, device: torch.device) -> Job:
     def kept(source: object, precision: Precision, is_training: bool) -> FeatureSource:
         assert isinstance(source, ImageSource)
         plain = ImageSource(source.images, source.labels, source.preprocessing, None, source.cache)
-        return FeatureSource(plain, partial(extract, precision), evaluator.batch_size, is_training)
+        chunk, workers = evaluator.batch_size, settled(recipe.workers)
+        return FeatureSource(plain, partial(extract, precision), chunk, workers, is_training)
 
     return replace(
         job,
         source=kept(job.source, settled(recipe.precision), is_training=True),
-        evaluator=replace(
-            evaluator, source=kept(evaluator.source, "fp32", is_training=False), workers=0
-        ),
+        evaluator=replace(evaluator, source=kept(evaluator.source, "fp32", is_training=False)),
     )

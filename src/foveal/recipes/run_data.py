@@ -13,7 +13,7 @@ from foveal.data.image_source import ImageSource
 from foveal.data.images import UnreadableImage
 from foveal.data.layouts import read_splits
 from foveal.data.photo_cache import PhotoCache
-from foveal.data.photos import open_photo
+from foveal.data.photos import Photo, open_photo
 from foveal.data.samples import Samples
 from foveal.data.splits import cut_validation, split_to_score
 from foveal.data.stores.base import EncodedImages, Images
@@ -98,20 +98,24 @@ def _read_validation(task: TaskName, config: DataConfig, val_data: str, train: S
     return val
 
 
-def typical_side(images: Images) -> int:
-    """The median shorter side of a few images. Raises if none at all can be read."""
-    sides, failure = [], None
+def spread_over(images: Images) -> list[Photo]:
+    """A few images from all over. Raises if none at all can be read."""
+    photos, failure = list[Photo](), None
     stride = max(1, len(images) // _IMAGES_MEASURED)
-    for index in sorted(range(len(images)), key=lambda index: index % stride):
+    for index in (i for start in range(stride) for i in range(start, len(images), stride)):
         try:
-            sides.append(min(open_photo(images, index).size))
+            photos.append(open_photo(images, index))
         except UnreadableImage as error:
             failure = failure or error
-        if len(sides) == _IMAGES_MEASURED:
+        if len(photos) == _IMAGES_MEASURED:
             break
-    if not sides:
+    if not photos:
         raise InputError(f"None of the {len(images)} images can be read. {failure}.")
-    return round(median(sides))
+    return photos
+
+
+def typical_side(images: Images) -> int:
+    return round(median(min(photo.size) for photo in spread_over(images)))
 
 
 def image_sources(

@@ -141,8 +141,6 @@ def translate(phase: str, words: Sequence[str], processes: int) -> tuple[Sheet, 
     fields["weights"] = sheet["--pretrained"] or "none"
     fields["parallel.sync_batchnorm"] = sheet["--sybn"] or None
     if phase == "linprobe":
-        if fields["augment.crop"] == "none" and fields.pop("workers") is not None:
-            sheet.remark("--num_workers", "none are needed, as the features are computed once")
         return sheet, fields | {"probe": "linear", "optimizer": "lars", "label_smoothing": 0.0}
     if sheet["--layer_decay"] != 1:
         sheet.remark("--layer_decay", "it acts here; for the original's single rate, set it to 1")

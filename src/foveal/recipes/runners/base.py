@@ -19,7 +19,7 @@ from foveal.data.masks import Bitmap
 from foveal.data.normalize import Normalizer
 from foveal.data.queries import Queries
 from foveal.data.samples import Samples
-from foveal.data.source import Request, Source
+from foveal.data.source import Source, in_order
 from foveal.engine.evaluation import Evaluator, Scores
 from foveal.engine.parallel import Whole
 from foveal.engine.precision import autocast
@@ -106,11 +106,7 @@ class Runner(ABC):
     ) -> Iterator[tuple[int, Any, str | None]]:
         """Each sample's index, its row of what `work` makes of its batch, and its error if any."""
         device, starts = self._group.device, range(0, len(source), self._batch_size)
-        requests = (
-            Request(indices, indices.astype(np.uint64))
-            for start in starts
-            for indices in [np.arange(start, min(start + self._batch_size, len(source)))]
-        )
+        requests = in_order(len(source), self._batch_size)
         with closing(load_batches(source, requests, self._workers, device)) as batches:
             for start, (batch, unreadable) in zip(starts, batches, strict=True):
                 with torch.no_grad(), autocast(device, self._precision), sparing_generators(device):

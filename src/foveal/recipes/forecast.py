@@ -1,0 +1,59 @@
+"""How long a classifier's run will take, from a few passes of its model."""
+
+import time
+from copy import deepcopy
+
+import torch
+from torch import nn
+
+from foveal.engine.loop import Job
+from foveal.engine.precision import autocast
+from foveal.recipes.schema import Recipe
+from foveal.settings import settled
+
+_SECONDS_TO_MEASURE = 0.2
+# A backward pass has twice the arithmetic of a forward one, and the optimizer adds a little.
+_FORWARDS_IN_A_STEP = 3.5
+_LARGEST_COPY = 500_000_000
+
+
+def forecast(
+    job: Job, recipe: Recipe, device: torch.device, processes: int, keeps_features: bool
+) -> str | None:
+    """It leaves out reading images. The progress line, which measures, soon knows better."""
+    if device.type != "cpu" and sum(p.numel() for p in job.model.parameters()) > _LARGEST_COPY:
+        return None
+    model = job.model if device.type == "cpu" else deepcopy(job.model).to(device)
+    each, val = _seconds_an_image(model, recipe, device), len(settled(job.evaluator).source)
+    if keeps_features:
+        return _roughly(each * (len(job.source) + val))
+    steps = job.schedule.steps
+    forwards = (
+        steps * settled(recipe.batch_size) * (_FORWARDS_IN_A_STEP if recipe.probe == "none" else 1)
+    )
+    forwards += val * -(-steps // settled(recipe.eval_every))
+    return _roughly(each * forwards / (1 if device.type == "cpu" else processes))
+
+
+@torch.no_grad()
+def _seconds_an_image(model: nn.Module, recipe: Recipe, device: torch.device) -> float:
+    size, most = settled(recipe.image_size), min(settled(recipe.micro_batch), 64)
+
+    def measure(count: int) -> float:
+        images = torch.zeros(count, size, size, 3, device=device).permute(0, 3, 1, 2)
+        started = time.perf_counter()
+        with autocast(device, settled(recipe.precision)):
+            model.eval()(images if recipe.channels_last else images.contiguous()).sum().item()
+        return (time.perf_counter() - started) / count
+
+    count = max(1, min(most, round(_SECONDS_TO_MEASURE / min(measure(1), measure(1)))))
+    return min(measure(count), measure(count))
+
+
+def _roughly(seconds: float) -> str:
+    if seconds < 45:
+        return "under a minute"
+    units = (("day", 86400), ("hour", 3600), ("minute", 60))
+    unit, length = next(pair for pair in units if seconds >= 2 * pair[1] or pair[1] == 60)
+    count = round(float(f"{seconds / length:.2g}"))
+    return f"about {count} {unit}{'s' * (count > 1)}"

@@ -1,0 +1,90 @@
+"""What `foveal train --data DIR` chooses. A tiny backbone stands in for the hub's."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional
+
+import foveal
+from foveal.recipes import classifier_choices
+from foveal.recipes.forecast import _roughly
+from tests.support import StopAt, assert_same_run, weights_of, write_class_folders
+
+
+@pytest.fixture
+def large_photos(monkeypatch):
+    from transformers import Dinov2Config, Dinov2Model
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 70}
+    Dinov2Model(Dinov2Config(**sizes)).save_pretrained("hub")
+    Path("hub/preprocessor_config.json").write_text(json.dumps({"size": 70}))
+    monkeypatch.setattr(classifier_choices, "_BACKBONE", "hf:hub")
+    return write_class_folders(Path("data"), {"red": 10, "green": 10, "blue": 10}, size=(90, 80))
+
+
+def test_few_photos_get_a_head_on_frozen_features_and_are_told_so(cli, large_photos):
+    done = cli("train", "--data", large_photos, "--out", "a")
+    assert re.search(r"method +linear head on frozen features", done.err)
+    assert re.search(r"time +under a minute", done.err)
+    assert json.loads(Path("a/summary.json").read_text())["metrics"]["top1"] == 100
+    foveal.train(data=large_photos, out="b", workers=1, hooks=[StopAt(7)])
+    assert_same_run("a", foveal.train(data=large_photos, out="b"))
+
+
+@pytest.mark.parametrize(
+    ("fields", "model", "probe"),
+    [
+        ({"epochs": 3, "lr": 0.01}, "hf:hub", "linear"),
+        ({"probe": "none"}, "hf:hub", "none"),
+        ({"augment": {"policy": "three"}}, "hf:hub", "none"),
+        ({"layer_decay": 0.9}, "hf:hub", "none"),
+        ({"weights": "none"}, "resnet18", "none"),
+    ],
+)
+def test_every_choice_gives_way_to_the_users(large_photos, fields, model, probe):
+    chosen = foveal.train(data=large_photos, dry_run=True, **fields).settings
+    assert (chosen["model"], chosen["probe"]) == (model, probe)
+
+
+def test_many_photos_are_fine_tuned(large_photos, monkeypatch):
+    monkeypatch.setitem(classifier_choices._FEW_PHOTOS, "cpu", 20)
+    chosen = foveal.train(data=large_photos, device="cpu", dry_run=True).settings
+    assert (chosen["probe"], chosen["layer_decay"]) == ("none", 0.75)
+
+
+def test_fine_tuning_starts_from_the_probes_answers(large_photos):
+    probe = foveal.train(data=large_photos)
+    tuned = foveal.train(data=large_photos, weights=probe, steps=1, lr=1e-12)
+    assert tuned.settings["probe"] == "none"
+    before, after = (foveal.load(run).predict(large_photos, top_k=3) for run in (probe, tuned))
+    for one, other in zip(before, after, strict=True):
+        assert dict(one.top) == pytest.approx(dict(other.top), abs=1e-3)
+
+
+def test_small_images_get_muon_and_a_first_layer_that_whitens_them(photos):
+    settings = {"data": photos, "steps": 20, "batch_size": 12}
+    run = foveal.train(**settings)
+    assert (run.settings["model"], run.settings["optimizer"]) == ("whitened_cnn", "muon")
+    assert run.settings == foveal.train("small-images", **settings, dry_run=True).settings
+    assert run.metrics["top1"] == 100
+    paths = photos.glob("train/*/*")
+    images = (
+        torch.stack([torch.from_numpy(foveal.read_image(path))[:, 2:22] for path in paths]) / 255
+    )
+    images = (images - torch.tensor(run.settings["mean"])) / torch.tensor(run.settings["std"])
+    outputs = functional.conv2d(images.permute(0, 3, 1, 2), weights_of(run)["whitening"], padding=1)
+    outputs = outputs.transpose(0, 1).flatten(1)
+    torch.testing.assert_close(
+        outputs @ outputs.T / outputs.shape[1], torch.eye(16), atol=0.01, rtol=0
+    )
+    foveal.train(**settings, out="broken", hooks=[StopAt(9)])
+    assert_same_run(run, foveal.train(**settings, out="broken"))
+
+
+def test_a_forecast_claims_no_more_precision_than_it_has():
+    said = [_roughly(seconds) for seconds in (9, 70, 6500, 9000, 1e6)]
+    expected = ["a minute", "1 minute", "110 minutes", "2 hours", "12 days"]
+    assert [text.partition(" ")[2] for text in said] == expected
