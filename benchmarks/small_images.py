@@ -14,15 +14,18 @@ import time
 from functools import partial
 
 import timm
+import timm.optim
 import torch
 from fashion import DEBIAN_FOLDER
 from timing import DEVICE
+from timm.optim import muon
 from torch.nn import functional
 
 import foveal
 from foveal.data.layouts import read_splits
 
 ADAMW = partial(timm.optim.create_optimizer_v2, opt="adamw", weight_decay=0.05, fused=True)
+MUON = partial(timm.optim.create_optimizer_v2, opt="muon", weight_decay=0.05)
 SGD = partial(timm.optim.create_optimizer_v2, opt="nesterov", weight_decay=5e-4)
 
 
@@ -43,6 +46,7 @@ CANDIDATES = {
     "resnet18 with a small stem, AdamW": (partial(resnet, "resnet18"), partial(ADAMW, lr=3e-3)),
     "narrow resnet10t with a small stem, AdamW": (NARROW, partial(ADAMW, lr=5e-3)),
     "narrow resnet10t with a small stem, SGD": (NARROW, partial(SGD, lr=0.1)),
+    "narrow resnet10t with a small stem, Muon": (NARROW, partial(MUON, lr=1e-2)),
 }
 
 
@@ -85,6 +89,9 @@ def preset(folder, seed):
 
 
 def best_of_timm(folder, seconds):
+    if DEVICE == "cpu":  # As foveal does: many CPUs only emulate the bf16 that Muon asks for.
+        exact = partial(muon.zeropower_via_newtonschulz, dtype=torch.float32)
+        muon.zeropower_via_newtonschulz = exact
     splits = read_splits(folder)
     train, test = tensors(splits["train"]), tensors(splits["test"])
     most, rest = zip(*(tensor.split(54_000) for tensor in train), strict=True)

@@ -1,4 +1,5 @@
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -101,3 +102,13 @@ def test_a_steps_micro_batches_share_one_of_the_scales():
     sizes = [source.load(request).batch["image"].shape[1] for request in requests]
     assert sizes[::2] == sizes[1::2]
     assert set(sizes) == {8, 12, 16}
+
+
+@pytest.mark.parametrize("policy", ["rand-m9-mstd0.5-inc1", "rand-t3a", "v0", "three"])
+def test_a_source_can_be_sent_to_a_spawned_worker(policy):
+    augment = AugmentConfig(crop="resized", min_area=0.5, policy=policy, color_jitter=0.2)
+    images = ImageArray.of("", PIXELS[None])
+    source = ImageSource(images, np.zeros(1, np.int64), Preprocessing(image_size=16), augment)
+    request = next(SampleStream(1, 0).requests(range(1), 8, range(1), 8))
+    found = pickle.loads(pickle.dumps(source)).load(request)
+    torch.testing.assert_close(found.batch, source.load(request).batch)

@@ -202,3 +202,15 @@ def test_an_idx_file_comes_back_whole_or_is_refused(shape, is_packed, cut, junk)
     else:
         with pytest.raises(InputError, match="ubyte"):
             read_splits(".", "mae")
+
+
+def test_an_archives_folders_are_not_classes_if_its_labels_lie_elsewhere():
+    images = {f"{split}/{n}.png": png(PIXELS[n]) for split in ("train", "test") for n in range(2)}
+    write_zip("a.zip", images | {name.replace("png", "cls"): name[-5] for name in images})
+    assert {name: len(split) for name, split in read_splits("a.zip").items()} == {
+        "train": 2,
+        "test": 2,
+    }
+    write_zip("a.zip", images | {"train.csv": "id,label"})
+    with pytest.raises(InputError, match="Unpack it"):
+        read_splits("a.zip")

@@ -53,3 +53,15 @@ def test_a_cut_file_is_named(tmp_path, length):
 def test_floats_from_zero_to_one_are_not_black():
     Image.fromarray(np.array([[0, 0.2, 1]], np.float32)).save("float.tif")
     assert foveal.read_image("float.tif")[0, :, 0].tolist() == [0, 51, 255]
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (np.float32([0, 2570, 65535]), [0, 10, 255]),
+        (np.int32([-1000, 0, 4100]), [0, 50, 255]),
+    ],
+)
+def test_scans_in_wider_ranges_are_rescaled_and_never_clipped(values, expected):
+    Image.fromarray(values[None]).save("scan.tif")
+    assert foveal.read_image("scan.tif")[0, :, 0].tolist() == expected

@@ -45,13 +45,29 @@ def saved(image=None, orientation=1, **options):
     ],
     ids=str,
 )
-def test_decoding_up_to_a_crop_gives_the_pixels_of_decoding_it_all(options):
-    photo = saved(**options)
-    np.testing.assert_array_equal(photo.pixels(1), foveal.read_image("a.jpg"))
-    for key in range(24):
-        step, box = 2 ** (key % 4), resized_crop_box(*photo.size, 0.01, key)
-        part = np.s_[box[1] // step : -(-box[3] // step), box[0] // step : -(-box[2] // step)]
-        np.testing.assert_array_equal(photo.pixels(step, box)[part], photo.pixels(step)[part])
+def test_a_jpeg_decodes_upright_as_in_pillow_at_every_reduction(options):
+    photo = saved(temple().crop((0, 0, 560, 416)), **options)
+    whole = foveal.read_image("a.jpg")
+    np.testing.assert_array_equal(photo.pixels(1), whole)
+    for step in (2, 4, 8):
+        assert np.abs(photo.pixels(step) - np.int32(Image.fromarray(whole).reduce(step))).mean() < 3
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_damaged_jpeg_gives_pillows_pixels_or_pillows_refusal(progressive):
+    def outcome(read):
+        try:
+            return read().tobytes()
+        except foveal.InputError:
+            return None
+
+    saved(temple().resize((96, 64)), progressive=progressive)
+    whole, rng = Path("a.jpg").read_bytes(), np.random.default_rng(0)
+    for junk in [b"\xff\xc4", b"\xff\x55", *(rng.bytes(40) for _ in range(8))] * 6:
+        at = rng.integers(len(whole) - len(junk))
+        Path("a.jpg").write_bytes(whole[:at] + junk + whole[at + len(junk) :])
+        found = outcome(lambda: open_photo(ImageFiles.of(Path(), ["a.jpg"]), 0).pixels(1))
+        assert found == outcome(lambda: foveal.read_image("a.jpg"))
 
 
 @pytest.mark.parametrize("mode", ["L", "CMYK"])
@@ -61,7 +77,7 @@ def test_other_kinds_of_jpeg_read_as_ever_and_a_cut_one_is_refused(mode):
     )
     Path("a.jpg").write_bytes(Path("a.jpg").read_bytes()[:-2000])
     with pytest.raises(foveal.InputError, match="truncated"):
-        open_photo(ImageFiles.of(Path(), ["a.jpg"]), 0).pixels(1, (0, 0, 9, 9))
+        open_photo(ImageFiles.of(Path(), ["a.jpg"]), 0).pixels(1)
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos"])
@@ -80,7 +96,7 @@ def test_a_resized_crop_is_pillows(interpolation):
 def test_a_coarser_decoding_is_antialiased_and_never_coarser_than_the_crop_needs(monkeypatch):
     photo, steps = saved(quality=95), []
     pixels = photo.pixels
-    monkeypatch.setattr(photo, "pixels", lambda step, box: steps.append(step) or pixels(step, box))
+    monkeypatch.setattr(photo, "pixels", lambda step: steps.append(step) or pixels(step))
     for side in (63, 64, 127, 128, 255, 256, 400):
         box = (16, 8, 16 + 400, 8 + side)
         expected = Image.open("a.jpg").crop(box).resize((32, 32), Image.BICUBIC)

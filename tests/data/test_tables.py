@@ -13,6 +13,7 @@ from foveal import InputError
 from foveal.data import tables
 from foveal.data.config import DataConfig
 from foveal.data.layouts import find_data
+from foveal.data.queries import find_queries
 from foveal.data.tables import Columns, read_table
 
 LABELS = {"img/a 1.jpg": "NA", "img/é.jpg": "01", "img/000123.png": "None", "img/d.JPG": "NA"}
@@ -197,3 +198,68 @@ def test_slips_in_a_split_or_a_label_are_mended_or_named():
     assert len(found.splits["train"]) == 2
     assert "line 4 begins the split 'trian'" in found.problems[0].reason
     assert "makes 'cat' a class beside 'Cat'" in found.problems[1].reason
+
+
+def lay_out(files, task="classification"):
+    for name, text in files.items():
+        Path("set", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("set", name).write_text(text)
+    return find_data("set", task, DataConfig())
+
+
+def classes_of(found):
+    return {name: split.classes for name, split in found.splits.items()}
+
+
+FOLDERS = {"a/1.png": "", "b/2.png": ""}
+
+
+def test_a_table_and_folders_never_take_each_others_place_in_silence():
+    found = lay_out(FOLDERS | {"train_predictions.csv": "path,label\na/1.png,x\nb/2.png,y"})
+    assert classes_of(found) == {"train": ("a", "b")}
+    assert "to use this table" in found.problems[0].reason
+    with pytest.raises(InputError, match="--columns"):
+        lay_out({"labels.csv": "path,diagnosis\na/1.png,x\nb/2.png,y"})
+
+
+def test_split_folders_under_other_names_are_not_classes():
+    files = {f"seg_{s}/seg_{s}/{name}": "" for s in ("train", "test") for name in FOLDERS}
+    assert classes_of(lay_out(files)) == {"train": ("a", "b"), "test": ("a", "b")}
+
+
+def test_each_splits_rows_stay_in_its_own_folder_and_its_plainest_table_is_taken():
+    rows = "id,label\n1,a\n2,b\n3,b"
+    files = {f"train/{n}.png": "" for n in "123"} | {"val/1.png": "", "val/2.png": ""}
+    found = lay_out(files | {"train.csv": rows, "train_sizes.csv": "", "val_labels.csv": rows})
+    assert list(found.splits["val"].images.paths) == ["val/1.png", "val/2.png"]
+
+
+def test_pre_training_heeds_a_tables_splits():
+    found = lay_out(FOLDERS | {"labels.csv": "path,split\na/1.png,train\nb/2.png,test"}, "mae")
+    assert {name: len(split) for name, split in found.splits.items()} == {"train": 1, "test": 1}
+
+
+def test_lists_of_numbers_are_labels_but_lists_of_flags_are_refused():
+    train = read('path,tags\nimg/é.jpg,"[0, 2]"\nimg/d.JPG,[1]').splits["train"]
+    assert labels_of(train) == {"img/é.jpg": "0;2", "img/d.JPG": "1"}
+    with pytest.raises(InputError, match="lists of 0 and 1"):
+        read('path,tags\nimg/é.jpg,"[0, 1]"\nimg/d.JPG,"[1, 1]"')
+
+
+def test_a_stray_quote_cannot_swallow_rows():
+    with pytest.raises(InputError, match="line 2: a quoted cell takes in"):
+        read('path,label,note\nimg/é.jpg,a,"big\nimg/d.JPG,b,5" nail\nimg/a 1.jpg,b,x')
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# made today\npath label\nimg/é.jpg a\nimg/d.JPG b",
+        "img/é a\nimg/d b",
+        "img/é.jpg,a,train\nimg/d.JPG,b,train",
+    ],
+)
+def test_lists_without_a_usual_header_serve_training_and_prediction(text):
+    assert labels_of(read(text, "t.txt").splits["train"]) == {"img/é.jpg": "a", "img/d.JPG": "b"}
+    paths = find_queries("data/t.txt", (), False, {}).images.paths
+    assert list(paths) == ["data/img/é.jpg", "data/img/d.JPG"]

@@ -38,6 +38,7 @@ def test_few_photos_get_a_head_on_frozen_features_and_are_told_so(cli, large_pho
     ("fields", "model", "probe"),
     [
         ({"epochs": 3, "lr": 0.01}, "hf:hub", "linear"),
+        ({"augment": {"flip": 0, "crop": "none"}, "parallel": {"timeout": 9}}, "hf:hub", "linear"),
         ({"probe": "none"}, "hf:hub", "none"),
         ({"augment": {"policy": "three"}}, "hf:hub", "none"),
         ({"layer_decay": 0.9}, "hf:hub", "none"),
@@ -47,6 +48,13 @@ def test_few_photos_get_a_head_on_frozen_features_and_are_told_so(cli, large_pho
 def test_every_choice_gives_way_to_the_users(large_photos, fields, model, probe):
     chosen = foveal.train(data=large_photos, dry_run=True, **fields).settings
     assert (chosen["model"], chosen["probe"]) == (model, probe)
+
+
+@pytest.mark.parametrize("probe", ["linear", "none"])
+def test_a_prime_number_of_photos_does_not_force_micro_batches_of_one(large_photos, probe):
+    data = write_class_folders(Path("prime"), {"red": 26, "blue": 25}, size=(90, 80))
+    run = foveal.train(data=data, probe=probe, image_size=224, dry_run=True)
+    assert run.settings["micro_batch"] == 32
 
 
 def test_many_photos_are_fine_tuned(large_photos, monkeypatch):
@@ -88,3 +96,11 @@ def test_a_forecast_claims_no_more_precision_than_it_has():
     said = [_roughly(seconds) for seconds in (9, 70, 6500, 9000, 1e6)]
     expected = ["a minute", "1 minute", "110 minutes", "2 hours", "12 days"]
     assert [text.partition(" ")[2] for text in said] == expected
+
+
+@pytest.mark.parametrize("names", [("red", "blue"), ("red", "green", "blue")])
+def test_fine_tuning_a_hub_model_starts_from_a_fitted_head(large_photos, names):
+    data = write_class_folders(Path("some"), dict.fromkeys(names, 10), size=(90, 80))
+    run = foveal.train(data=data, probe="none", steps=1, lr=1e-12)
+    assert run.metrics["top1"] == 100
+    assert run.metrics["loss"] < 0.6

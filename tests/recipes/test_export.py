@@ -37,15 +37,17 @@ def exported(cli, run):
 
 @pytest.mark.parametrize(("name", "args"), MODELS)
 def test_onnxruntime_gives_predicts_answers_from_the_metadata_alone(cli, photos, name, args):
-    settings = {"weights": "none", "image_size": 32, "steps": 8, "batch_size": 8, "fit": "squash"}
+    settings = {"weights": "none", "image_size": 32, "steps": 8, "batch_size": 8}
     run = foveal.train(
         data=photos, model=name, model_args=args, interpolation="bicubic", **settings
     )
     session, metadata = exported(cli, run)
     assert [each.shape for each in session.get_inputs()] == [["batch", 3, 32, 32]]
-    assert metadata["resize"].startswith("both sides to 32 (bicubic")
+    assert metadata["resize"].startswith("the shorter side to 32 (bicubic")
     paths = sorted(photos.glob("val/*/[01].png"))[:5]
-    images = np.stack([Image.open(path).resize((32, 32), Image.BICUBIC) for path in paths])
+    images = np.stack(
+        [Image.open(path).resize((38, 32), Image.BICUBIC).crop((3, 0, 35, 32)) for path in paths]
+    )
     (logits,) = session.run(None, {"image": images.transpose(0, 3, 1, 2) / np.float32(255)})
     for answer, row in zip(foveal.load(run).predict(paths, top_k=3), logits, strict=True):
         chances = torch.from_numpy(row).softmax(0).tolist()

@@ -90,10 +90,15 @@ def test_a_probe_computes_each_feature_once_and_leaves_the_backbone_alone(
             else {"model": backbone, "weights": "none", "image_size": 32},
         )
     seen, features = [], Probe.features
-    monkeypatch.setattr(Probe, "features", lambda self, x: seen.append(len(x)) or features(self, x))
+
+    def count_features(probe, images):
+        seen.append(len(images) * bool(images.any()))  # Blank ones only try or time the model.
+        return features(probe, images)
+
+    monkeypatch.setattr(Probe, "features", count_features)
     recipe = {"data": photos, "weights": "start", "probe": kind, "batch_size": 12, "epochs": 20}
     run = foveal.train(**recipe, out="unbroken")
-    assert sum(count for count in seen if count > 1) == 36 + 12
+    assert sum(seen) == 36 + 12
     assert run.metrics["top1"] > 90
     assert foveal.load(run).evaluate(photos) == pytest.approx(run.metrics, abs=1e-6)
 
@@ -185,7 +190,7 @@ def test_weights_without_a_decoder_say_so(photos, cli):
         (["mae-small", "--image-size", 30], "must tile"),
         (["--task", "mae", "--model", "small_cnn"], "has no decoder"),
         (["--mae.mask-ratio", 0.5], "unless task is mae"),
-        (["--probe", "linear"], "needs a trained backbone"),
+        (["--probe", "linear", "--model", "small_cnn"], "needs a trained backbone"),
         (["--weights", "runs/missing"], "do not exist"),
     ],
 )

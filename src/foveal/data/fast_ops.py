@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,20 @@ Operation = Callable[..., Pixels]
 FILTERS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC)
 
 
-def _sliding(motion: Callable[[float, int], tuple[float, float]], is_down: bool) -> Operation:
-    """`motion` gives the shear and the distance, from the amount and the image's length."""
+def _shear(pixels: Pixels, factor: float, fillcolor: Any, resample: int) -> Any:
+    return slide(pixels, float(factor), 0.0, fillcolor, resample == Image.Resampling.BICUBIC)
 
-    def move(pixels: Pixels, amount: float, fillcolor: Any, resample: int) -> Any:
-        rows = transposed(pixels) if is_down else pixels
-        shear, distance = map(float, motion(amount, rows.shape[1]))
-        rows = slide(rows, shear, distance, fillcolor, resample == Image.Resampling.BICUBIC)
-        return transposed(rows) if is_down else rows
 
-    return move
+def _translate(pixels: Pixels, distance: float, fillcolor: Any, resample: int) -> Any:
+    return slide(pixels, 0.0, float(distance), fillcolor, resample == Image.Resampling.BICUBIC)
+
+
+def _translate_by_share(pixels: Pixels, share: float, **look: Any) -> Any:
+    return _translate(pixels, share * pixels.shape[1], **look)
+
+
+def _downwards(move: Operation, pixels: Pixels, amount: float, **look: Any) -> Any:
+    return transposed(move(transposed(pixels), amount, **look))
 
 
 def _rotate(pixels: Pixels, degrees: float, fillcolor: Any, resample: int) -> Any:
@@ -34,8 +39,12 @@ def _rotate(pixels: Pixels, degrees: float, fillcolor: Any, resample: int) -> An
     return warp(pixels, matrix, fillcolor, resample == Image.Resampling.BICUBIC)
 
 
-def _enhancer(plain: Callable[[Pixels], Pixels]) -> Operation:
-    return lambda pixels, factor, **_: blend(plain(pixels), pixels, float(factor))
+def _enhance(plain: Callable[[Pixels], Pixels], pixels: Pixels, factor: float, **_: Any) -> Any:
+    return blend(plain(pixels), pixels, float(factor))
+
+
+def _grey(pixels: Pixels) -> Any:
+    return greyed(pixels)
 
 
 def _smoothed(pixels: Pixels) -> Pixels:
@@ -59,24 +68,29 @@ def _solarize_add(pixels: Pixels, amount: int, **_: Any) -> Pixels:
     return pixels + (pixels < 128) * np.uint8(amount)  # timm adds 128 at most.
 
 
-_MOTIONS: dict[str, Callable[[float, int], tuple[float, float]]] = {
-    "shear_{}": lambda factor, _: (factor, 0),
-    "translate_{}_abs": lambda distance, _: (0, distance),
-    "translate_{}_rel": lambda share, length: (0, share * length),
-}
+def _invert(pixels: Pixels, **_: Any) -> Pixels:
+    return ~pixels
+
+
+def _posterize(pixels: Pixels, bits: int, **_: Any) -> Pixels:
+    return pixels & np.uint8(0xFF00 >> min(max(bits, 0), 8) & 0xFF)
+
+
+# No closures: a spawned loader worker gets them by pickle.
 OPERATIONS: dict[str, Operation] = {
-    **{
-        name.format(axis): _sliding(motion, is_down=axis == "y")
-        for name, motion in _MOTIONS.items()
-        for axis in "xy"
-    },
+    "shear_x": _shear,
+    "shear_y": partial(_downwards, _shear),
+    "translate_x_abs": _translate,
+    "translate_y_abs": partial(_downwards, _translate),
+    "translate_x_rel": _translate_by_share,
+    "translate_y_rel": partial(_downwards, _translate_by_share),
     "rotate": _rotate,
-    "brightness": _enhancer(np.zeros_like),
-    "color": _enhancer(greyed),
-    "contrast": _enhancer(_mean_grey),
-    "sharpness": _enhancer(_smoothed),
-    "invert": lambda pixels, **_: ~pixels,
-    "posterize": lambda pixels, bits, **_: pixels & (0xFF00 >> min(max(bits, 0), 8) & 0xFF),
+    "brightness": partial(_enhance, np.zeros_like),
+    "color": partial(_enhance, _grey),
+    "contrast": partial(_enhance, _mean_grey),
+    "sharpness": partial(_enhance, _smoothed),
+    "invert": _invert,
+    "posterize": _posterize,
     "solarize": _solarize,
     "solarize_add": _solarize_add,
 }

@@ -12,8 +12,10 @@ from torch.nn import functional
 
 from foveal.data.config import Preprocessing
 from foveal.data.images import Pixels, as_image
-from foveal.data.photos import Box, Photo
+from foveal.data.photos import Photo
 from foveal.keys import Keys, uniforms
+
+Box = tuple[int, int, int, int]
 
 _ASPECT_RANGE = (3 / 4, 4 / 3)
 _CROP_ATTEMPTS = 10
@@ -26,7 +28,7 @@ def resampling(name: str) -> Image.Resampling:
 
 
 def evaluation_view(photo: Photo, preprocessing: Preprocessing) -> Pixels:
-    """Resize to image_size / crop_ratio and keep the centre, to the pixel as timm does."""
+    """Resize to image_size / crop_ratio and keep the centre, as timm does."""
     size = preprocessing.image_size
     side = max(1, math.floor(size / preprocessing.crop_ratio))
     if preprocessing.fit == "squash":
@@ -52,7 +54,7 @@ def resized_crop(photo: Photo, box: Box, size: int, interpolation: str) -> Pixel
     """At a coarser decoding the box grows to whole pixels, of which it keeps at least `size`."""
     left, top, right, bottom = box
     step = photo.reduction_for(min(right - left, bottom - top) / size)
-    pixels = photo.pixels(step, box)
+    pixels = photo.pixels(step)
     crop = pixels[top // step : -(-bottom // step), left // step : -(-right // step)]
     if interpolation not in ("bilinear", "bicubic"):
         return np.asarray(as_image(crop).resize((size, size), resampling(interpolation)))

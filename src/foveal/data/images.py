@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -148,13 +148,19 @@ def as_image(pixels: Pixels) -> Image.Image:
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):
         # Pillow's own conversion clips 16-bit values at 255.
-        scaled = np.asarray(image).clip(0, 65535) / 257
-        image = Image.fromarray(scaled.round().astype(np.uint8))
+        image = _rescaled(np.asarray(image), (65535,))
     elif image.mode == "F":
-        values = np.nan_to_num(np.asarray(image))
-        scaled = values * 255 if values.max() <= 1 else values
-        image = Image.fromarray(scaled.clip(0, 255).round().astype(np.uint8))
+        image = _rescaled(np.nan_to_num(np.asarray(image), posinf=0, neginf=0), (1, 255, 65535))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _rescaled(values: NDArray[Any], whites: tuple[int, ...]) -> Image.Image:
+    """By the first usual range that holds the values, or nearly does; else by their own."""
+    low, high = float(values.min()), float(values.max())
+    usual = ((0.0, float(white)) for white in whites if low > -0.1 and high <= 1.1 * white)
+    low, high = next(usual, (low, high))
+    scaled = (values.astype(np.float64) - low) * (255 / (high - low or 1))
+    return Image.fromarray(scaled.clip(0, 255).round().astype(np.uint8))

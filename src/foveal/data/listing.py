@@ -43,6 +43,7 @@ def find_images(top: Path, problems: Problems, avoid: Collection[str] = ()) -> I
                 target = os.path.realpath(folder / name)
                 # What lies below the top is found under its own name; what lies above is a loop.
                 within, above = Path(target).is_relative_to(real), real.is_relative_to(target)
+                within = within and not any(map(is_hidden, Path(target).relative_to(real).parts))
                 if target in seen or target in avoid or within or above:
                     continue
                 seen.add(target)

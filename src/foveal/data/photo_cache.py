@@ -15,7 +15,7 @@ import simplejpeg
 
 from foveal.data.disk_cache import cache_folder
 from foveal.data.images import Pixels
-from foveal.data.photos import REDUCTIONS, Box, Photo, open_photo
+from foveal.data.photos import REDUCTIONS, Photo, open_photo
 from foveal.data.stores.base import EncodedImages
 
 _BLOCK = 4096
@@ -74,6 +74,7 @@ class PhotoCache:
 
     def store(self, path: str, header: _Header, pixels: Pixels) -> None:
         with suppress(OSError):
+            self._folder.mkdir(exist_ok=True)  # A run on other data may have cleared it.
             blocks = -(-(_HEADER.size + pixels.nbytes) // _BLOCK)
             with (self._root / "ledger").open("ab", buffering=0) as ledger:
                 if ledger.tell() + blocks > self._blocks:
@@ -99,7 +100,7 @@ class _CachedPhoto(Photo):
         else:
             self.size, self.most_reduction = self._original.size, self._original.most_reduction
 
-    def pixels(self, reduction: int, box: Box | None = None) -> Pixels:
+    def pixels(self, reduction: int) -> Pixels:
         if entry := self._entries.get(reduction) or self._read(reduction):
             return entry[1]
         pixels = np.ascontiguousarray(self._original.pixels(reduction))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from foveal.data.images import SUFFIXES
 from foveal.data.names import normal_name
+from foveal.data.split_names import split_named_in
 from foveal.errors import InputError, listing
 
 _CELLS_TRIED = 50
@@ -18,12 +19,12 @@ class FileFinder:
     where they do: one folder for all, so that a missing file never gets a namesake's place."""
 
     def __init__(self, table: Path, cells: Sequence[str], hints: Sequence[str]) -> None:
-        """`hints` are names that the right folder is likely to begin with, likeliest first."""
+        """`hints` are names that the right folder is likely to begin with, the split's first."""
         self._root = table.parent
         self._names = cache(self._list)
         tried = cells[:: max(1, len(cells) // _CELLS_TRIED)]
         self._base = ""
-        if not any(map(self.find, tried)):
+        if 2 * sum(self.find(cell) is not None for cell in tried) <= len(tried):
             self._base = self._vote(table, tried, hints)
 
     def find(self, cell: str) -> str | None:
@@ -43,11 +44,16 @@ class FileFinder:
     def _vote(self, table: Path, cells: Sequence[str], hints: Sequence[str]) -> str:
         near = self._folders("")
         votes = {}
-        for folder in [*near, *(f for top in near for f in self._folders(top)), ".."]:
+        for folder in ["", *near, *(f for top in near for f in self._folders(top)), ".."]:
             self._base = folder
             if count := sum(self.find(cell) is not None for cell in cells):
                 votes[folder] = count
+        # Splits often number their files alike, so one's own folder beats one with more matches.
+        split = split_named_in(hints[0])
+        votes = {f: n for f, n in votes.items() if split and split_named_in(f) == split} or votes
         best = [folder for folder, count in votes.items() if count == max(votes.values())]
+        if "" in best:
+            return ""
         for hint in map(_key, hints):
             best = [f for f in best if any(p.startswith(hint) for p in _key(f).split("/"))] or best
         if len(best) > 1:

@@ -29,6 +29,7 @@ USUAL_NAMES = {
     "mask": "mask maskpath maskfile maskfilename maskname segmentation",
     "category": "category class label",
 }
+_UNNAMED = ("image", "label", "split")
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
 _BLANKS = " \t\r\n\xa0\u200b\u202f\u3000\ufeff"
@@ -111,9 +112,11 @@ def read_table(path: Path, columns: Columns) -> Iterator[Row]:
                     path, text, delimiter, places, line, header, columns.with_others
                 )
     first = next(iter(tops.values()))
-    is_list = len(columns.required) < 3 and not columns.named
-    if is_list and any(_names_an_image(" ".join(cells)) for _, cells in first[:1]):
-        return _listed_rows(path, text, columns.required, tops)
+    is_list = set(columns.required) <= set(_UNNAMED) and not columns.named
+    lines = [" ".join(cells) for _, cells in first if not _is_remark(" ".join(cells), columns)]
+    is_spaced = path.suffix.lower() in (".txt", ".lst") and all(len(c) == 1 for _, c in first)
+    if is_list and lines and (_names_an_image(lines[0]) or is_spaced):
+        return _listed_rows(path, text, columns, tops)
     widest = max((cells for _, cells in first), key=len, default=[])
     raise columns.refusal(path, widest)
 
@@ -142,21 +145,27 @@ def _delimited_rows(
 
 
 def _listed_rows(
-    path: Path, text: str, roles: Sequence[str], tops: Mapping[str, list[tuple[int, list[str]]]]
+    path: Path, text: str, columns: Columns, tops: Mapping[str, list[tuple[int, list[str]]]]
 ) -> Iterator[Row]:
-    """With no header, the cells come in the order of the roles."""
+    """With no header: the image, its label and perhaps its split, as far as they are wanted."""
     for delimiter, records in tops.items():
-        fitting = [len(cells) == len(roles) > 1 and _is_image(cells[0]) for _, cells in records]
-        if 2 * sum(fitting) >= len(fitting):
-            header = [f"{path} {role}" for role in roles]
-            places = {role: place for place, role in enumerate(roles)}
+        widths = [len(cells) for _, cells in records if len(cells) > 1 and _is_image(cells[0])]
+        if 2 * len(widths) >= len(records):
+            header = [f"{path} {role}" for role in _UNNAMED[: max(widths)]]
+            wanted = {*columns.required, *columns.optional}
+            places = {role: at for at, role in enumerate(_UNNAMED[: len(header)]) if role in wanted}
             yield from _delimited_rows(path, text, delimiter, places, 0, header)
             return
     for line, content in enumerate(_lines(text), 1):
-        if content := content.strip(_BLANKS):
-            whole = _is_image(content) or len(roles) == 1
-            cells = [content] if whole else content.rsplit(None, len(roles) - 1)
-            yield Row(line, dict(zip(roles, (cell.strip('"') for cell in cells), strict=False)))
+        content = content.strip(_BLANKS)
+        if content and not _is_remark(content, columns):
+            cells = [content] if _is_image(content) else content.rsplit(None, 1)
+            yield Row(line, dict(zip(_UNNAMED, (cell.strip('"') for cell in cells), strict=False)))
+
+
+def _is_remark(line: str, columns: Columns) -> bool:
+    """In a list: a comment, or a header with spaces between its names."""
+    return not _names_an_image(line) and (line[0] == "#" or columns.match(line.split()) is not None)
 
 
 def _json_rows(path: Path, text: str, columns: Columns) -> Iterator[Row]:
@@ -202,6 +211,8 @@ def _records(
                 if cells != ["\0"]:
                     raise csv.Error("a quote is never closed")
                 return
+            if is_whole and any(_holds_rows(cell, delimiter) for cell in cells):
+                raise csv.Error("a quoted cell takes in the rows after it")
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
@@ -210,6 +221,11 @@ def _records(
     except csv.Error as error:
         if is_whole:
             raise InputError(f"{path}, line {line}: {error}. Look for a stray quote.") from error
+
+
+def _holds_rows(cell: str, delimiter: str) -> bool:
+    further = cell.splitlines()[1:] if "\n" in cell or "\r" in cell else ()
+    return any(delimiter in line and _names_an_image(line) for line in further)
 
 
 def _lines(text: str) -> Iterator[str]:

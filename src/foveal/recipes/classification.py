@@ -3,15 +3,12 @@
 from copy import copy
 from functools import partial
 from pathlib import Path
+from typing import cast
 
-import numpy as np
 from torch import nn
 
 from foveal.data.config import Preprocessing
-from foveal.data.image_source import ImageSource
 from foveal.data.layouts.digits import DIGITS
-from foveal.data.normalize import Normalizer
-from foveal.data.source import Request
 from foveal.data.splits import like_model, match_classes
 from foveal.data.stream import SampleStream
 from foveal.engine.evaluation import Evaluator
@@ -23,6 +20,7 @@ from foveal.keys import derive, seed_generators
 from foveal.models.architectures import is_users_own
 from foveal.models.card import ModelCard
 from foveal.models.create import load_into
+from foveal.models.hub_backbone import HubClassifier
 from foveal.models.probe import Probe, as_plain_head
 from foveal.models.weight_files import read_backbone, read_tensors
 from foveal.models.weights import Head, with_head_rows
@@ -43,10 +41,9 @@ from foveal.recipes.objective import build_task, open_teacher, teacher_fingerpri
 from foveal.recipes.probing import can_keep_features, on_features
 from foveal.recipes.run_data import Reader, image_sources, spread_over
 from foveal.recipes.schema import Recipe
+from foveal.recipes.warm_start import fit_head, fit_whitening
 from foveal.reporting.terminal import describe_model
 from foveal.settings import settled
-
-_IMAGES_WHITENED = 1000
 
 
 def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) -> Assembly:
@@ -68,15 +65,20 @@ def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) ->
 
     preprocessing = card.preprocessing
     source, val_source = image_sources(recipe, train, val, group)
-    if isinstance(model, WhitenedCNN) and choice.file is None and not start.has_checkpoint:
-        _fit_whitening(model, source)
+    if choice.file is None and not (start.has_checkpoint or recipe.dry_run):
+        if isinstance(model, WhitenedCNN):
+            fit_whitening(model, source)
+        elif isinstance(model, HubClassifier) and recipe.weights == "pretrained":
+            fit_head(model, cast(nn.Linear, model.head), source, group.device)
     keeps_features = isinstance(model, Probe) and can_keep_features(
         recipe, model, len(train) + len(val)
     )
     workload = workload_of(recipe, model, source)
     if keeps_features:
         # An epoch takes moments, and each better score rewrites the whole backbone.
-        workload = workload._replace(epochs_between_evaluations=10)
+        workload = workload._replace(
+            cpu_micro_batch=None, epochs_between_evaluations=1 if recipe.patience else 10
+        )
     recipe = choose_run(recipe, workload, group, start.processes)
 
     task = build_task(recipe, model, train, teacher, group.device)
@@ -98,6 +100,8 @@ def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) ->
     }
     if recipe.probe != "none":
         facts["method"] = f"{recipe.probe} head on frozen features; --probe none fine-tunes"
+    elif recipe.weights != "none":
+        facts["method"] = "fine-tuning; --probe linear trains only a head, far sooner"
     # The user's own model may count its passes, or fail in them.
     if not (start.has_checkpoint or is_users_own(card.architecture)):
         expected = forecast(job, recipe, group.device, start.processes, keeps_features)
@@ -163,10 +167,3 @@ def _head_rows(recipe: Recipe, choice: ModelChoice, classes: tuple[str, ...]) ->
         return read_rows(Path(recipe.head_rows).expanduser(), len(classes))
     row = {name: index for index, name in enumerate(choice.card.classes if choice.card else ())}
     return [row[name] for name in classes] if row.keys() >= set(classes) else None
-
-
-def _fit_whitening(model: WhitenedCNN, source: ImageSource) -> None:
-    plain = ImageSource(source.images, source.labels, source.preprocessing)
-    indices = np.arange(0, len(source), -(-len(source) // _IMAGES_WHITENED))
-    images = plain.load(Request(indices, indices.astype(np.uint64))).batch["image"]
-    model.fit_whitening(Normalizer(source.preprocessing, channels_last=False)(images))

@@ -7,12 +7,15 @@ from torch import nn
 
 from foveal.data.config import Preprocessing
 from foveal.data.image_source import LARGEST_SMALL_IMAGE, ImageSource
+from foveal.data.images import UnreadableImage
+from foveal.data.photos import Photo
 from foveal.data.samples import Samples
 from foveal.errors import InputError
 from foveal.recipes.choices import Workload, samples_in_a_pass
 from foveal.recipes.conduct import Start
 from foveal.recipes.fields import Fields, fill, prefer, to_fields
 from foveal.recipes.model_choice import ModelChoice, is_mae, segments
+from foveal.recipes.probing import varies_images
 from foveal.recipes.run_data import spread_over, typical_side
 from foveal.recipes.schema import Recipe
 from foveal.settings import settled
@@ -21,11 +24,6 @@ _SMALL_NETS = ("whitened_cnn", "small_cnn")
 _BACKBONE, _FROM_SCRATCH = "hf:facebook/dinov2-small", "resnet18"
 # Below these many photos a probe does as well as fine-tuning, or on a CPU saves hours.
 _FEW_PHOTOS = {"cpu": 100_000, "mps": 10_000, "cuda": 2_000}
-# Whoever sets one of these means the backbone to train.
-_FINE_TUNING = (
-    *("augment.", "mix.", "distill.", "parallel.", "layer_decay", "lr_multipliers", "freeze"),
-    *("train_only", "attention_only", "activation_checkpointing", "cosub", "model_args", "probe"),
-)
 
 
 def choose_classifier(
@@ -64,7 +62,8 @@ def workload_of(recipe: Recipe, model: nn.Module, source: ImageSource) -> Worklo
         rate = 1e-3 if any(isinstance(m, nn.BatchNorm2d) for m in model.modules()) else 1e-4
     return Workload(
         samples,
-        min(samples, batch_size),
+        # A power of two, because a prime could only be cut into micro-batches of one.
+        min(samples if samples <= 16 else 2 ** int(math.log2(samples)), batch_size),
         epochs,
         rate,
         is_heavy=not is_small,
@@ -88,24 +87,34 @@ def _choose_from_nothing(
     recipe: Recipe, given: Fields, side: int, samples: int, device: torch.device
 ) -> Recipe:
     if side <= LARGEST_SMALL_IMAGE and recipe.weights != "pretrained" and recipe.probe == "none":
-        # Three poolings would leave nothing of the very smallest.
+        # On the very smallest, Muon would take longer than the net itself.
         return fill(recipe, {"model": "whitened_cnn" if side >= 16 else "small_cnn"})
     if recipe.weights == "none":
         return fill(recipe, {"model": _FROM_SCRATCH})
     recipe = fill(recipe, {"model": _BACKBONE, "crop_ratio": 1.0})
-    if samples >= _FEW_PHOTOS[device.type] or any(name.startswith(_FINE_TUNING) for name in given):
+    if samples >= _FEW_PHOTOS[device.type] or _asks_for_fine_tuning(recipe):
         return recipe
     return prefer(recipe, given, {"probe": "linear"})
+
+
+def _asks_for_fine_tuning(recipe: Recipe) -> bool:
+    """Whether a setting concerns the backbone's training, or would pass each image many times."""
+    names = ("layer_decay", "lr_multipliers", "freeze", "train_only", "attention_only", "cosub")
+    changed = recipe.model_dump(include={*names, "activation_checkpointing"}, exclude_defaults=True)
+    is_sharded, drops = recipe.parallel.strategy == "fsdp", "drop" in str(recipe.model_args)
+    return bool(changed) or is_sharded or drops or varies_images(recipe)
 
 
 def _choose_model(recipe: Recipe, choice: ModelChoice, train: Samples) -> Recipe:
     args = choice.card.backbone_args if choice.card else {}
     for name in ("img_size", "config"):  # These go from card to card.
         args.pop(name, None)
-    if choice.architecture.name == "whitened_cnn" and choice.file is None:
-        seen = (photo.pixels(1) for photo in spread_over(train.images))
-        is_grey = all((pixels == pixels[..., :1]).all() for pixels in seen)
-        args["filters"] = 8 if is_grey else 16
+    if (
+        choice.architecture.name == "whitened_cnn"
+        and choice.file is None
+        and recipe.weights in (None, "none")
+    ):
+        args["filters"] = 8 if all(map(_is_grey, spread_over(train.images))) else 16
     smooths = recipe.loss == "ce" and recipe.distill.alpha < 1 and recipe.probe == "none"
     return fill(
         recipe,
@@ -117,6 +126,14 @@ def _choose_model(recipe: Recipe, choice: ModelChoice, train: Samples) -> Recipe
             "label_smoothing": 0.1 if smooths else 0.0,
         },
     )
+
+
+def _is_grey(photo: Photo) -> bool:
+    try:
+        pixels = photo.pixels(1)
+    except UnreadableImage:
+        return True
+    return bool((pixels == pixels[..., :1]).all())
 
 
 def _choose_method(recipe: Recipe, start: Start[Recipe]) -> Recipe:

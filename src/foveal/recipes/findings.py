@@ -83,7 +83,8 @@ def label_findings(
             np.bincount(labels[~is_wrong], weights, len(val.classes))
             for weights in (None, confidence[~is_wrong])
         )
-        usual = np.where(counts > 0, np.maximum(0.5, sums / np.maximum(counts, 1)), np.inf)
+        overall = sums.sum() / counts.sum() if counts.any() else np.inf
+        usual = np.maximum(0.5, np.where(counts > 0, sums / np.maximum(counts, 1), overall))
         confusion = Confusion.of(
             val.classes, Counter(zip(labels.tolist(), answers.tolist(), strict=True))
         )

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from foveal.engine.loop import Job
+from foveal.engine.memory import is_out_of_memory
 from foveal.engine.precision import autocast
 from foveal.recipes.schema import Recipe
 from foveal.settings import settled
@@ -20,11 +21,17 @@ _LARGEST_COPY = 500_000_000
 def forecast(
     job: Job, recipe: Recipe, device: torch.device, processes: int, keeps_features: bool
 ) -> str | None:
-    """It leaves out reading images. The progress line, which measures, soon knows better."""
+    """It leaves out reading images, cosub and a teacher. The progress line soon knows better."""
     if device.type != "cpu" and sum(p.numel() for p in job.model.parameters()) > _LARGEST_COPY:
         return None
-    model = job.model if device.type == "cpu" else deepcopy(job.model).to(device)
-    each, val = _seconds_an_image(model, recipe, device), len(settled(job.evaluator).source)
+    try:
+        model = job.model if device.type == "cpu" else deepcopy(job.model).to(device)
+        each = _seconds_an_image(model, recipe, device)
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            return None  # The run itself will find a micro-batch that fits.
+        raise
+    val = len(settled(job.evaluator).source)
     if keeps_features:
         return _roughly(each * (len(job.source) + val))
     steps = job.schedule.steps

@@ -23,11 +23,15 @@ log = logging.getLogger(__name__)
 _FEATURE_BUDGET = 4 * 2**30
 
 
+def varies_images(recipe: Recipe) -> bool:
+    """Or needs them in every step for a teacher."""
+    augment = recipe.augment.model_dump(exclude_defaults=True, exclude={"repeats"})
+    is_augmented = any(value not in (0, "none") for value in augment.values())
+    return is_augmented or recipe.mix.is_on or recipe.distill.teacher is not None
+
+
 def can_keep_features(recipe: Recipe, probe: Probe, samples: int) -> bool:
-    augment = recipe.augment
-    varies = augment.crop != "none" or augment.flip or augment.scales or augment.erase
-    varies = varies or augment.policy != "none" or augment.color_jitter
-    if varies or recipe.mix.is_on or recipe.distill.teacher:
+    if varies_images(recipe):
         return False
     if 4 * samples * math.prod(probe.feature_shape) > _FEATURE_BUDGET:
         log.info("The features would take more than 4 GiB, so they are computed in every epoch.")

@@ -89,8 +89,21 @@ def read_record(run: Path, summary: Mapping[str, Any] | None = None) -> Record:
 
 
 def _so_far(lines: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """For a run that is going on, or was killed: its latest scores."""
-    latest: Mapping[str, Any] = next((line for line in reversed(lines) if "val_count" in line), {})
-    scores = {k[4:]: v for k, v in latest.items() if k.startswith("val_") and v is not None}
+    """For a run that is going on, or was killed."""
+    scored = [
+        {
+            key.removeprefix(prefix): value
+            for key, value in line.items()
+            if key.startswith(prefix) and value is not None
+        }
+        for line in lines
+        for prefix in ("val_", "val_ema_")
+        if line.get(f"{prefix}loss") is not None
+    ]
+    best = max(
+        scored,
+        key=lambda s: (s.get("top1") or s.get("map") or s.get("oiou") or 0, -s["loss"]),
+        default={},
+    )
     steps = lines[-1]["step"] if lines else 0
-    return {"status": "running", "steps": steps, "metrics": scores, "timings": {}}
+    return {"status": "running", "steps": steps, "metrics": best, "timings": {}}

@@ -48,7 +48,11 @@ def run_page(run: Record) -> str:
         run=run,
         findings=run.findings,
         headline=headline(run.summary["metrics"]),
-        remarks=list(remarks(run.summary, run.lines, run.findings)),
+        remarks=list(
+            remarks(
+                run.summary, run.lines, run.findings, run.settings.get("probe", "none") != "none"
+            )
+        ),
         weakest_first=sorted(
             run.findings.per_class, key=lambda each: (not each.images, each.recall or 0)
         ),

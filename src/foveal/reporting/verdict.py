@@ -24,7 +24,10 @@ def headline(metrics: Mapping[str, Any]) -> str:
 
 
 def remarks(
-    summary: Mapping[str, Any], lines: Sequence[Mapping[str, Any]], findings: Findings
+    summary: Mapping[str, Any],
+    lines: Sequence[Mapping[str, Any]],
+    findings: Findings,
+    is_probe: bool,
 ) -> Iterator[str]:
     metrics = summary["metrics"]
     if summary["status"] == "failed":
@@ -35,6 +38,11 @@ def remarks(
         yield from _on_accuracy(metrics, findings)
     if "prec@50" in metrics:
         yield f"{metrics['prec@50']:.0f}% of the masks have an IoU above 0.5."
+    if is_probe and metrics.get("top1", 100) < 95:
+        yield (
+            "Only the head was trained. If the images are unlike everyday photos, fine-tuning "
+            "should do better: train again, with this run's folder as --weights."
+        )
     if summary["status"] == "finished" and summary.get("best_step") is not None:
         yield from _on_length(summary, [line for line in lines if line.get("val_loss") is not None])
     if unreadable := len(summary.get("unreadable", ())) + metrics.get("skipped", 0):

@@ -4,8 +4,10 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from foveal.data.images import UNSUPPORTED
 from foveal.data.layouts.folders import Folder, read_class_folders, unlabelled_splits
 from foveal.data.layouts.shards import find_shards
+from foveal.data.layouts.tabular import is_named_for_labels
 from foveal.data.listing import is_image_name
 from foveal.data.names import normal_name
 from foveal.data.problems import Problems
@@ -34,6 +36,14 @@ def _read(archives: Sequence[Path], labelled: bool, problems: Problems) -> dict[
     pictures = [member for member in members if is_image_name(member.name)]
     if not pictures:
         raise InputError(f"{archives[0]} holds no images. If it holds other data, unpack it.")
+    for member in members:
+        path = archives[member.archive] / member.name
+        if member.name.lower().endswith(UNSUPPORTED):
+            problems.note(path, "this format is not read; save it as JPEG or PNG")
+        elif labelled and path.suffix.lower() in (".csv", ".tsv", ".jsonl"):
+            if is_named_for_labels(path) and path.stem.lower() != "metadata":
+                raise InputError(f"{path} is a table, which is not read in an archive. Unpack it.")
+            problems.note(path, "a table is not read in an archive; to use it, unpack that")
     root = _ArchiveFolder(archives[0], archives, pictures, 0)
     # People zip the folder that holds the data.
     while len(inner := root.folders()) == 1 and not root.loose_images() and inner[0].folders():
@@ -50,8 +60,15 @@ def _read(archives: Sequence[Path], labelled: bool, problems: Problems) -> dict[
         return read_class_folders(root, problems)
     for member in (member for member, name in zip(pictures, names, strict=True) if not name):
         problems.note(f"{archives[member.archive]}/{member.name}", "it has no .cls file beside it")
-    kept = [member for member, name in zip(pictures, names, strict=True) if name]
-    return {"train": Samples.named(ArchivedImages.of(archives, kept), list(filter(None, names)))}
+    splits: dict[str, dict[Member, str]] = {}
+    for member, name in zip(pictures, names, strict=True):
+        if name:
+            top = member.name.split("/")[root.depth].lower()
+            splits.setdefault(SPLIT_NAMES.get(top, "train"), {})[member] = name
+    return {
+        split: Samples.named(ArchivedImages.of(archives, list(own)), list(own.values()))
+        for split, own in splits.items()
+    }
 
 
 def _key(member: Member) -> tuple[int, str, str]:

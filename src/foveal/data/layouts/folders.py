@@ -11,7 +11,7 @@ from foveal.data.listing import files_in, find_images, is_image_name, subfolders
 from foveal.data.names import normal_name
 from foveal.data.problems import Problems
 from foveal.data.samples import Samples
-from foveal.data.split_names import SPLIT_NAMES
+from foveal.data.split_names import SPLIT_NAMES, split_named_in
 from foveal.data.stores.base import Images
 from foveal.data.stores.files import ImageFiles
 from foveal.errors import InputError, listing
@@ -57,14 +57,21 @@ class DiskFolder(Folder):
 
 def read_class_folders(root: Folder, problems: Problems) -> dict[str, Samples]:
     folders = root.folders()
-    split_folders = [folder for folder in folders if folder.path.name.lower() in SPLIT_NAMES]
+    names = {folder: SPLIT_NAMES.get(folder.path.name.lower()) for folder in folders}
+    loosely = {folder: split_named_in(folder.path.name) for folder in folders}
+    if "train" in loosely.values() and {"val", "test"} & set(loosely.values()):
+        # Such as training_set beside test_set, which are never classes.
+        names = {
+            f: name or (None if loosely[f] in names.values() else loosely[f])
+            for f, name in names.items()
+        }
     # A class may be called "training"; a split holds classes.
-    are_classes = len(split_folders) < len(folders) and not any(f.folders() for f in split_folders)
-    if are_classes or not split_folders:
+    elif not any(names.values()) or not (
+        all(names.values()) or any(f.folders() for f in folders if names[f])
+    ):
         return {"train": _read_classes(root, problems)}
     splits = {}
-    for folder in folders:
-        name = SPLIT_NAMES.get(folder.path.name.lower())
+    for folder, name in names.items():
         if name is None:
             problems.note(folder.path, "it lies beside the split folders, and is not used")
         elif name in splits:
@@ -74,7 +81,7 @@ def read_class_folders(root: Folder, problems: Problems) -> dict[str, Samples]:
                 splits[name] = _read_classes(folder, problems)
             except InputError:
                 # Competitions ship an unlabelled test folder, which is no reason not to train.
-                if name != "test" or len(split_folders) == 1:
+                if name != "test" or len(folders) == 1:
                     raise
                 problems.note(folder.path, "it has no images in class folders, so cannot be scored")
     return splits
@@ -98,6 +105,9 @@ def unlabelled_splits(images: Images, top_folders: Iterator[str]) -> dict[str, S
 
 
 def _read_classes(root: Folder, problems: Problems) -> Samples:
+    inner = root.folders()
+    if len(inner) == 1 and inner[0].path.name == root.path.name and inner[0].folders():
+        root = inner[0]  # Unpacking an archive often doubles its folder.
     images, counts = root.images_by_folder(problems)
     loose = root.loose_images()
     if not len(images):

@@ -14,8 +14,9 @@ from foveal.data.tables import Columns, MissingColumns, Row
 from foveal.errors import InputError
 
 _FLAGS = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
+_NUMBERINGS = ("id", "index", "unnamed: 0")
 # What pandas writes for a list.
-_PRINTED_LIST = re.compile(r"\[(\s*(['\"]).*\2\s*)?\]")
+_PRINTED_LIST = re.compile(r"\[(\s*(['\"]).*\2\s*|[\d\s,]*)\]")
 
 
 def read_label_tables(
@@ -26,7 +27,10 @@ def read_label_tables(
         return {name: Samples.unlabelled(_files(entries)) for name, entries in splits.items()}
     splits = _read(tables, config.columns, problems)
     rows = [entry.row for entries in splits.values() for entry in entries]
-    separator = config.label_separator or _separator(rows, config.multi_label)
+    _refuse_rows_of_flags(rows, next(iter(tables), None))
+    # A comma may be part of a name, as in ImageNet's, so it separates only on request.
+    usual = {None: "[;|]", True: "[;|,]", False: None}[config.multi_label]
+    separator = re.escape(config.label_separator) if config.label_separator else usual
     is_multi = config.multi_label
     if is_multi is None:
         is_multi = any(len(_labels(row, separator) or "") > 1 for row in rows)
@@ -50,30 +54,40 @@ def _read(
 
 
 def _from_flags(entry: Entry) -> Entry:
-    flags = {name: _FLAGS[cell.lower()] for name, cell in (entry.row.others or {}).items()}
+    others = (entry.row.others or {}).items()
+    flags = {name: _FLAGS[cell.lower()] for name, cell in others if name.lower() not in _NUMBERINGS}
     if len(flags) < 2:
         raise KeyError
     cells = {**entry.row.cells, "label": tuple(name for name, is_set in flags.items() if is_set)}
     return entry._replace(row=Row(entry.row.line, cells))
 
 
-def _separator(rows: Sequence[Row], multi_label: bool | None) -> str | None:
-    """A comma may be part of a name, as in ImageNet's, so it separates only on request."""
-    marks = {None: ";|", True: ";|,", False: ""}[multi_label]
-    return next((mark for mark in marks if any(mark in row.text("label") for row in rows)), None)
+def _refuse_rows_of_flags(rows: Sequence[Row], table: Path | None) -> None:
+    """[1, 0, 0] would otherwise be read as the classes 0 and 1."""
+    lists = (_listed(row) or () for row in rows)
+    if rows and all(len(names) > 1 and set(names) <= _FLAGS.keys() for names in lists):
+        raise InputError(
+            f"The labels of {table} are lists of 0 and 1. List the classes' names, or give each "
+            "class a column."
+        )
+
+
+def _listed(row: Row) -> list[str] | None:
+    cell = row.cells.get("label", "")
+    if not isinstance(cell, str):
+        return list(cell)
+    if not _PRINTED_LIST.fullmatch(cell):
+        return None
+    return [quoted or number for _, quoted, number in re.findall(r"(['\"])(.*?)\1|(\d+)", cell)]
 
 
 def _labels(row: Row, separator: str | None) -> list[str] | None:
     """None for an empty cell, which is not the same as a list that is empty."""
-    cell = row.cells.get("label", "")
-    if not isinstance(cell, str):
-        names = list(cell)
-    elif _PRINTED_LIST.fullmatch(cell):
-        names = [name for _, name in re.findall(r"(['\"])(.*?)\1", cell)]
-    elif not cell:
-        return None
-    else:
-        names = cell.split(separator) if separator else [cell]
+    cell, names = row.cells.get("label", ""), _listed(row)
+    if names is None:
+        if not cell:
+            return None
+        names = re.split(separator, str(cell)) if separator else [str(cell)]
     return list(dict.fromkeys(normal_name(name.strip()) for name in names if name.strip()))
 
 

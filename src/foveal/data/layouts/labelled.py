@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from foveal.data.config import DataConfig
+from foveal.data.images import SUFFIXES
 from foveal.data.layouts.archives import read_archives
 from foveal.data.layouts.cifar import read_cifar
 from foveal.data.layouts.folders import DiskFolder, read_class_folders, read_image_folders
@@ -12,8 +13,10 @@ from foveal.data.layouts.label_table import read_label_tables
 from foveal.data.layouts.npz import read_npz
 from foveal.data.layouts.parquet import read_parquet
 from foveal.data.layouts.tabular import find_tables, is_named_for_labels
+from foveal.data.listing import subfolders
 from foveal.data.problems import Problems
 from foveal.data.samples import Samples
+from foveal.data.split_names import SPLIT_NAMES
 from foveal.errors import InputError
 
 _COMPRESSED = (".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".7z", ".rar")
@@ -33,9 +36,16 @@ def read_images(
             read_class_folders(DiskFolder(path), own) if labelled else read_image_folders(path, own)
         )
 
-    table = {"a table": lambda own: read_label_tables(tables, labelled, config, own)}
+    def read_tables(own: Problems) -> dict[str, Samples]:
+        splits = read_label_tables(tables, labelled, config, own)
+        for name in subfolders(path) if splits and path.is_dir() else ():
+            if SPLIT_NAMES.get(name.lower()) == "val" and "val" not in splits:
+                own.note(path / name, "no table names it as val; to use it, give it to --val-data")
+        return splits
+
+    table = {"a table": read_tables}
     # A stray table, such as one of predictions, must not outrank class folders.
-    is_table_meant = bool(config.columns) or (labelled and any(map(is_named_for_labels, tables)))
+    is_table_meant = bool(config.columns) or any(map(is_named_for_labels, tables))
     readers: dict[str, Callable[[Problems], dict[str, Samples]]] = {
         "IDX files": lambda _: read_idx(path, labelled),
         "CIFAR batches": lambda _: read_cifar(path),
@@ -55,12 +65,12 @@ def read_images(
         except InputError as refusal:
             refusals[layout] = refusal
             continue
-        if not labelled or any(len(split.classes) > 1 for split in splits.values()):
-            if splits:
-                _heed(refusals, layout, splits)
-                problems += own
-                return layout, splits
-        elif splits or own:
+        if any(len(split.classes) > 1 if labelled else split for split in splits.values()):
+            if layout == "folders" and labelled:
+                _heed(refusals, list(tables), problems)
+            problems += own
+            return layout, splits
+        if splits or own:
             poor = poor if poor and layout == "folders" else (layout, splits, own)
     # Any folder looks like class folders, so what else it looks like says more.
     if telling := [error for layout, error in refusals.items() if layout != "folders"]:
@@ -71,13 +81,19 @@ def read_images(
     raise refusals.get("folders") or _unknown(path)
 
 
-def _heed(refusals: dict[str, InputError], layout: str, splits: dict[str, Samples]) -> None:
-    """Beside a table that cannot be read, folders such as train_images are not its classes."""
-    names = " ".join(name.lower() for split in splits.values() for name in split.classes)
-    are_no_classes = "image" in names or ("train" in names and "test" in names)
-    for other, refusal in refusals.items():
-        if layout == "folders" and (other != "a table" or are_no_classes):
+def _heed(refusals: dict[str, InputError], tables: list[Path], problems: Problems) -> None:
+    """Folders are not the classes if something beside them was meant to say what is."""
+    for layout, refusal in refusals.items():
+        if layout != "a table" or any(map(_surely_labels_images, tables)):
             raise refusal
+    for table in tables:
+        problems.note(table, "the folders are the classes; to use this table, give it to --data")
+
+
+def _surely_labels_images(table: Path) -> bool:
+    with table.open("rb") as file:
+        opening = file.read(4096).replace(b"\0", b"").decode("latin-1").lower()
+    return table.stem.lower() != "metadata" and any(suffix in opening for suffix in SUFFIXES)
 
 
 def _unknown(path: Path) -> InputError:

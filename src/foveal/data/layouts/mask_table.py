@@ -22,7 +22,7 @@ def read_mask_tables(
 
 
 def _referents(entries: Sequence[Entry], problems: Problems) -> Referents:
-    root = entries[0].table.parent
+    root = entries[0].table.parent if entries else Path()
     objects: dict[tuple[str, str], Referent] = {}
     for entry in entries:
         key, sentences = (entry.files["image"], entry.files["mask"]), entry.row.texts("text")

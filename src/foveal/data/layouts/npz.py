@@ -19,9 +19,10 @@ from foveal.data.split_names import split_named_in
 from foveal.data.stores.arrays import ImageArray
 from foveal.errors import InputError, first_line, listing
 
+_POSITIONAL = {"arr_0": "x", "arr_1": "y", "arr_2": "x_test", "arr_3": "y_test"}
 _ROLES = {
-    "images": re.compile(r"(^|_)(x|data|imgs?|images?|arr_0)($|_)", re.IGNORECASE),
-    "labels": re.compile(r"(^|_)(y|labels?|targets?|arr_1)($|_)", re.IGNORECASE),
+    "images": re.compile(r"(^|_)(x|data|imgs?|images?)($|_)", re.IGNORECASE),
+    "labels": re.compile(r"(^|_)(y|labels?|targets?)($|_)", re.IGNORECASE),
 }
 
 
@@ -31,10 +32,12 @@ def read_npz(path: Path, labelled: bool) -> dict[str, Samples]:
         if len(files) > 1:
             raise InputError(f"{path} holds several .npz files. Name one: {listing(files)}.")
         arrays, found = _load(files[0]), dict[str, dict[str, str]]()
-        for key in arrays:
-            roles = [role for role, pattern in _ROLES.items() if pattern.search(key)]
-            if roles and "name" not in key.lower():
-                found.setdefault(split_named_in(key) or default, {}).setdefault(roles[-1], key)
+        # The plainest name first, so that labels beats label_weights.
+        for key in sorted(arrays, key=len):
+            name = _POSITIONAL.get(key) or re.sub(r"(?i)^([xy])(train|val|test)", r"\1_\2", key)
+            roles = [role for role, pattern in _ROLES.items() if pattern.search(name)]
+            if roles and "name" not in name.lower():
+                found.setdefault(split_named_in(name) or default, {}).setdefault(roles[-1], key)
         if not found or any(
             len(keys) < 1 + labelled or "images" not in keys for keys in found.values()
         ):

@@ -32,25 +32,32 @@ def find_tables(path: Path) -> dict[Path, str]:
     if not path.is_dir():
         return {path: "train"} if is_table(path) else {}
     tables = _tables_in(path)
-    by_split = {table: name for table in tables if (name := split_named_in(table.stem))}
-    if "train" in by_split.values():
-        if len(set(by_split.values())) < len(by_split):
-            # Such as train.csv beside train_sizes.csv.
-            return {t: name for t, name in by_split.items() if t.stem.lower() in SPLIT_NAMES}
-        return by_split
+    names = {table: split_named_in(table.stem) for table in filter(is_named_for_labels, tables)}
+    if "train" in names.values():
+        rivals = {name: [t for t in names if names[t] == name] for name in names.values() if name}
+        return {min(own, key=_preference): name for name, own in rivals.items()}
     within = {
-        table: SPLIT_NAMES[name.lower()]
+        min(own, key=_preference): SPLIT_NAMES[name.lower()]
         for name in subfolders(path)
         if name.lower() in SPLIT_NAMES
-        for table in filter(is_named_for_labels, _tables_in(path / name)[:1])
+        and (own := list(filter(is_named_for_labels, _tables_in(path / name))))
     }
-    tables = [table for table in tables if table.suffix.lower() != ".txt"]
-    lone = list(filter(is_named_for_labels, tables)) or tables
-    return {lone[0]: "train"} if len(lone) == 1 else within
+    named = [table for table, name in names.items() if not name and table.suffix.lower() != ".txt"]
+    if named:
+        return {min(named, key=_preference): "train"}
+    others = [table for table in tables if table.suffix.lower() != ".txt"]
+    return within or ({others[0]: "train"} if len(others) == 1 else {})
 
 
 def is_named_for_labels(table: Path) -> bool:
-    return table.stem.lower() in _LONE_TABLES or split_named_in(table.stem) is not None
+    stem = table.stem.lower()
+    return (stem in _LONE_TABLES or split_named_in(table.stem) is not None) and "pred" not in stem
+
+
+def _preference(table: Path) -> tuple[bool, bool, bool, int]:
+    """train.csv or train_labels.csv, before train_sizes.csv."""
+    stem = table.stem.lower()
+    return stem not in SPLIT_NAMES, "label" not in stem, table.suffix.lower() == ".txt", len(stem)
 
 
 def _tables_in(folder: Path) -> list[Path]:
@@ -76,7 +83,7 @@ def read_entries(
             continue
         for name, rows in by_split.items():
             splits.setdefault(name, []).extend(_with_files(table, name, rows, columns, problems))
-    return {name: entries for name, entries in splits.items() if entries}
+    return splits if any(splits.values()) else {}
 
 
 def _by_split(

@@ -1,0 +1,58 @@
+"""What a classifier learns from its images before the first step."""
+
+import logging
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from foveal.data.image_source import ImageSource
+from foveal.data.normalize import Normalizer
+from foveal.data.source import Request
+from foveal.data.stores.base import Indices
+from foveal.models.features import embed
+from foveal.models.whitened_cnn import WhitenedCNN
+from foveal.recipes.choices import samples_in_a_pass
+
+log = logging.getLogger(__name__)
+
+_IMAGES = 1000
+_INVERSE_PENALTY = 0.03
+
+
+def fit_whitening(model: WhitenedCNN, source: ImageSource) -> None:
+    model.fit_whitening(_plain(source, np.arange(0, len(source), -(-len(source) // _IMAGES))))
+
+
+@torch.no_grad()
+def fit_head(model: nn.Module, head: nn.Linear, source: ImageSource, device: torch.device) -> None:
+    """Logistic regression on frozen features. A random head's gradients would distort the backbone
+    before it had learnt anything (Kumar et al., 2022). With several labels it stays random."""
+    from sklearn.linear_model import LogisticRegression
+
+    if source.labels.ndim > 1:
+        return
+    classes = head.out_features
+    members = (np.flatnonzero(source.labels == label) for label in range(classes))
+    indices = np.concatenate(
+        [own[:: -(-len(own) // max(5, _IMAGES // classes))] for own in members]
+    )
+    log.info(f"Fitting the head to the frozen features of {len(indices)} images.")
+    chunks = torch.from_numpy(indices).split(samples_in_a_pass(source.preprocessing.image_size))
+    model.to(device).eval()
+    features = torch.cat([embed(model, _plain(source, c.numpy()).to(device)).cpu() for c in chunks])
+    model.cpu()
+    mean, spread = features.mean(0), features.std(0) + 1e-6
+    regression = LogisticRegression(C=_INVERSE_PENALTY, max_iter=500)
+    regression.fit(((features - mean) / spread).numpy(), source.labels[indices])
+    weight = torch.from_numpy(regression.coef_).float() / spread
+    bias = torch.from_numpy(regression.intercept_).float() - weight @ mean
+    # For two classes it gives one row, the second's lead over the first.
+    for parameter, fitted in ((head.weight, weight), (head.bias, bias)):
+        parameter.copy_(torch.cat([-fitted, fitted]) / 2 if classes == 2 else fitted)
+
+
+def _plain(source: ImageSource, indices: Indices) -> Tensor:
+    plain = ImageSource(source.images, source.labels, source.preprocessing)
+    images = plain.load(Request(indices, indices.astype(np.uint64))).batch["image"]
+    return Normalizer(source.preprocessing, channels_last=False)(images)
