@@ -21,7 +21,11 @@ STEPS = 400
 
 
 def compare(data: Path, scratch: Path) -> None:
-    shared = {"val_data": cut(data, scratch / "val", slice(58_000, None)), "augment": {"flip": 0.5}}
+    shared = {
+        "model": "small_cnn",
+        "val_data": cut(data, scratch / "val", slice(58_000, None)),
+        "augment": {"flip": 0.5},
+    }
     many = cut(data, scratch / "many", slice(58_000))
     few = cut(data, scratch / "few", slice(LABELS))
     teacher = foveal.train(

@@ -227,6 +227,11 @@ def test_split_folders_under_other_names_are_not_classes():
     assert classes_of(lay_out(files)) == {"train": ("a", "b"), "test": ("a", "b")}
 
 
+def test_classes_may_have_a_splits_name_in_theirs():
+    names = ("bullet_train", "cat", "dog", "eel", "test_tube")
+    assert classes_of(lay_out({f"{name}/1.png": "" for name in names})) == {"train": names}
+
+
 def test_each_splits_rows_stay_in_its_own_folder_and_its_plainest_table_is_taken():
     rows = "id,label\n1,a\n2,b\n3,b"
     files = {f"train/{n}.png": "" for n in "123"} | {"val/1.png": "", "val/2.png": ""}

@@ -147,7 +147,8 @@ def _build_model(recipe: Recipe, choice: ModelChoice, card: ModelCard) -> nn.Mod
         model = Probe(model, recipe.probe, card.preprocessing.image_size, len(card.classes))
         # Few images would never unlearn a random start. LARS steps in proportion to the weights.
         if recipe.probe == "linear" and "lar" not in (recipe.optimizer or ""):
-            nn.init.zeros_(model.get_parameter("head.1.weight"))
+            for parameter in model.head.parameters():
+                nn.init.zeros_(parameter)
     outputs = count_outputs(model, card.architecture, card.preprocessing.image_size)
     if outputs != len(card.classes):
         raise InputError(

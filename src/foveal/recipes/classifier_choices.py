@@ -193,7 +193,8 @@ def _choose_images(recipe: Recipe, choice: ModelChoice, side: int) -> Recipe:
     fields["augment.crop"] = "shift" if shifts else "resized"
     recipe = fill(recipe, fields)
     if recipe.augment.crop == "shift":
-        return fill(recipe, {"augment.shift": max(1, settled(recipe.image_size) // 16)})
+        share = 16 if name == "whitened_cnn" else 14  # Its short runs have no time for more.
+        return fill(recipe, {"augment.shift": max(1, settled(recipe.image_size) // share)})
     if recipe.augment.crop == "resized":
         return fill(recipe, {"augment.min_area": 0.08 if recipe.weights == "none" else 0.35})
     return recipe

@@ -56,19 +56,8 @@ class DiskFolder(Folder):
 
 
 def read_class_folders(root: Folder, problems: Problems) -> dict[str, Samples]:
-    folders = root.folders()
-    names = {folder: SPLIT_NAMES.get(folder.path.name.lower()) for folder in folders}
-    loosely = {folder: split_named_in(folder.path.name) for folder in folders}
-    if "train" in loosely.values() and {"val", "test"} & set(loosely.values()):
-        # Such as training_set beside test_set, which are never classes.
-        names = {
-            f: name or (None if loosely[f] in names.values() else loosely[f])
-            for f, name in names.items()
-        }
-    # A class may be called "training"; a split holds classes.
-    elif not any(names.values()) or not (
-        all(names.values()) or any(f.folders() for f in folders if names[f])
-    ):
+    names = _split_names(root.folders())
+    if not any(names.values()):
         return {"train": _read_classes(root, problems)}
     splits = {}
     for folder, name in names.items():
@@ -81,10 +70,24 @@ def read_class_folders(root: Folder, problems: Problems) -> dict[str, Samples]:
                 splits[name] = _read_classes(folder, problems)
             except InputError:
                 # Competitions ship an unlabelled test folder, which is no reason not to train.
-                if name != "test" or len(folders) == 1:
+                if name != "test" or len(names) == 1:
                     raise
                 problems.note(folder.path, "it has no images in class folders, so cannot be scored")
     return splits
+
+
+def _split_names(folders: Sequence[Folder]) -> dict[Folder, str | None]:
+    """The split that each folder is; none at all if they are classes."""
+    exact = {folder: SPLIT_NAMES.get(folder.path.name.lower()) for folder in folders}
+    loose = {folder: split_named_in(folder.path.name) for folder in folders}
+    # training_set beside test_set are splits, but not ImageNet's bullet train and test tube.
+    named = [name for name in loose.values() if name]
+    if "train" in named and len(set(named)) > 1 and 2 * len(named) >= len(folders):
+        taken = set(exact.values())
+        return {f: exact[f] or (None if name in taken else name) for f, name in loose.items()}
+    # A class may be called "training"; a split holds classes.
+    are_splits = all(exact.values()) or any(f.folders() for f, name in exact.items() if name)
+    return exact if are_splits else {}
 
 
 def read_image_folders(root: Path, problems: Problems) -> dict[str, Samples]:
