@@ -86,14 +86,22 @@ def choose_run(settings: Kind, workload: Workload, group: Group, processes: int)
     return fill(settings, {"schedule.warmup_steps": _count_steps(settings, workload.samples) // 10})
 
 
-def samples_in_a_pass(image_size: int) -> int:
-    """Evaluation's batch. It depends on the model alone, so every command gives the same bits."""
+def samples_that_fit(image_size: int) -> int:
     return max(1, min(256, _PIXELS_IN_A_PASS // image_size**2))
 
 
-def masks_in_a_pass(image_size: int) -> int:
+def masks_that_fit(image_size: int) -> int:
     """A mask head works at the image's full size, and takes some four times the memory."""
-    return samples_in_a_pass(2 * image_size)
+    return samples_that_fit(2 * image_size)
+
+
+def samples_in_a_pass(image_size: int, device: torch.device) -> int:
+    """Evaluation's batch. Nothing else decides it, so every command gives the same bits.
+
+    A CPU is faster on a quarter of what fits: its allocator reuses small tensors' memory, but
+    takes fresh pages from the system for each large one.
+    """
+    return samples_that_fit(image_size * (2 if device.type == "cpu" else 1))
 
 
 def schedule_of(settings: RunSettings, samples: int) -> Schedule:

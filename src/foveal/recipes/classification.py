@@ -83,7 +83,8 @@ def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) ->
 
     task = build_task(recipe, model, train, teacher, group.device)
     workers = 0 if val_source.fits_in_memory else settled(recipe.workers)
-    evaluator = Evaluator(task, val_source, samples_in_a_pass(preprocessing.image_size), workers)
+    in_a_pass = samples_in_a_pass(preprocessing.image_size, group.device)
+    evaluator = Evaluator(task, val_source, in_a_pass, workers)
     balance = train.labels if recipe.balance == "sampling" else None
     stream = SampleStream(len(train), recipe.seed, recipe.augment.repeats, balance)
     schedule = schedule_of(recipe, len(train))

@@ -11,7 +11,7 @@ from foveal.data.images import UnreadableImage
 from foveal.data.photos import Photo
 from foveal.data.samples import Samples
 from foveal.errors import InputError
-from foveal.recipes.choices import Workload, samples_in_a_pass
+from foveal.recipes.choices import Workload, samples_that_fit
 from foveal.recipes.conduct import Start
 from foveal.recipes.fields import Fields, fill, prefer, to_fields
 from foveal.recipes.model_choice import ModelChoice, is_mae, segments
@@ -68,7 +68,7 @@ def workload_of(recipe: Recipe, model: nn.Module, source: ImageSource) -> Worklo
         rate,
         is_heavy=not is_small,
         needs_workers=source.is_costly,
-        cpu_micro_batch=samples_in_a_pass(size),
+        cpu_micro_batch=samples_that_fit(size),
     )
 
 

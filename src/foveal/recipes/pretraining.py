@@ -19,7 +19,13 @@ from foveal.models.card import ModelCard
 from foveal.models.create import load_into
 from foveal.models.mae.autoencoder import MaskedAutoencoder
 from foveal.models.weight_files import read_tensors
-from foveal.recipes.choices import Workload, choose_run, samples_in_a_pass, schedule_of
+from foveal.recipes.choices import (
+    Workload,
+    choose_run,
+    samples_in_a_pass,
+    samples_that_fit,
+    schedule_of,
+)
 from foveal.recipes.conduct import Assembly, Start
 from foveal.recipes.fields import Fields, fill, prefer, to_fields
 from foveal.recipes.findings import reconstruction_findings
@@ -68,7 +74,6 @@ def assemble_pretraining(read: Reader, group: Group, start: Start[Recipe]) -> As
     # A validation image's number fixes its mask.
     numbered = replace(val, labels=np.arange(len(val)))
     source, val_source = image_sources(recipe, train, numbered, group)
-    in_a_pass = samples_in_a_pass(preprocessing.image_size)
     is_heavy = preprocessing.image_size > LARGEST_SMALL_IMAGE
     workload = Workload(
         len(train),
@@ -77,13 +82,14 @@ def assemble_pretraining(read: Reader, group: Group, start: Start[Recipe]) -> As
         1e-3 if not is_heavy else 1.5e-4,
         is_heavy,
         source.is_costly,
-        in_a_pass,
+        samples_that_fit(preprocessing.image_size),
     )
     recipe = choose_run(recipe, workload, group, start.processes)
 
     task = MaskedModelling(
         Normalizer(preprocessing, channels_last=True), recipe.mae, model.patch_count
     )
+    in_a_pass = samples_in_a_pass(preprocessing.image_size, group.device)
     evaluator = Evaluator(
         task, val_source, in_a_pass, 0 if val_source.fits_in_memory else settled(recipe.workers)
     )

@@ -22,7 +22,7 @@ from foveal.models.cgformer import CGFormer
 from foveal.models.cgformer.parts import Text, find_text, load_pretrained_parts
 from foveal.models.create import load_into
 from foveal.models.weight_files import find_weights, read_backbone
-from foveal.recipes.choices import Workload, choose_run, masks_in_a_pass, schedule_of
+from foveal.recipes.choices import Workload, choose_run, masks_that_fit, schedule_of
 from foveal.recipes.conduct import Assembly, Start
 from foveal.recipes.fields import Fields, fill, prefer, to_fields
 from foveal.recipes.findings import mask_findings
@@ -76,7 +76,7 @@ def assemble_referring(read: Reader, group: Group, start: Start[Recipe]) -> Asse
         task,
         ObjectSource(train, preprocessing, text.tokenizer, recipe.augment),
         SampleStream(len(train), recipe.seed, recipe.augment.repeats),
-        Evaluator(task, sentences, masks_in_a_pass(size), settled(recipe.workers)),
+        Evaluator(task, sentences, masks_that_fit(size), settled(recipe.workers)),
         schedule_of(recipe, len(train)),
         card.model_dump(),
         {TOKENIZER: text.tokenizer.to_str()},
@@ -143,6 +143,6 @@ def _workload(samples: int, size: int, architecture: str) -> Workload:
         1e-3 if is_small else 1e-4,
         is_heavy=True,
         needs_workers=True,
-        cpu_micro_batch=masks_in_a_pass(size),
+        cpu_micro_batch=masks_that_fit(size),
         epochs_between_evaluations=max(1, epochs // 10) if samples < 1000 else 1,
     )

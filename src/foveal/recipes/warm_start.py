@@ -38,7 +38,8 @@ def fit_head(model: nn.Module, head: nn.Linear, source: ImageSource, device: tor
         [own[:: -(-len(own) // max(5, _IMAGES // classes))] for own in members]
     )
     log.info(f"Fitting the head to the frozen features of {len(indices)} images.")
-    chunks = torch.from_numpy(indices).split(samples_in_a_pass(source.preprocessing.image_size))
+    in_a_pass = samples_in_a_pass(source.preprocessing.image_size, device)
+    chunks = torch.from_numpy(indices).split(in_a_pass)
     model.to(device).eval()
     features = torch.cat([embed(model, _plain(source, c.numpy()).to(device)).cpu() for c in chunks])
     model.cpu()

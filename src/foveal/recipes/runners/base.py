@@ -58,13 +58,11 @@ class Evaluation(NamedTuple):
 
 
 class Runner(ABC):
-    in_a_pass = staticmethod(samples_in_a_pass)
-
     def __init__(self, opened: Opened, options: InferenceOptions, group: Group) -> None:
         self.opened = opened
         self._group = group
         self._normalize = Normalizer(opened.preprocessing, opened.channels_last)
-        self._batch_size = options.batch_size or self.in_a_pass(opened.preprocessing.image_size)
+        self._batch_size = options.batch_size or self._in_a_pass()
         self._workers = choose_workers(group) if options.workers is None else options.workers
         self._precision = options.precision
         opened.module.to(group.device).eval()
@@ -87,6 +85,9 @@ class Runner(ABC):
             else:
                 log.warning(f"{path} cannot be read and is left out: {error}.")
         return found
+
+    def _in_a_pass(self) -> int:
+        return samples_in_a_pass(self.opened.preprocessing.image_size, self._group.device)
 
     def _plain(self, queries: Queries) -> ImageSource:
         images = queries.images

@@ -12,7 +12,7 @@ from foveal.data.referents import Referents
 from foveal.data.referring_source import SentenceSource, tokenize
 from foveal.data.samples import Samples
 from foveal.errors import InputError
-from foveal.recipes.choices import masks_in_a_pass
+from foveal.recipes.choices import masks_that_fit
 from foveal.recipes.runners.base import Evaluation, Prediction, Runner
 from foveal.reporting.pictures import overlay
 from foveal.settings import settled
@@ -20,8 +20,6 @@ from foveal.tasks.referring.task import Referring, mask_at
 
 
 class Segmenter(Runner):
-    in_a_pass = staticmethod(masks_in_a_pass)
-
     def score(self, samples: Samples, subset: str | None) -> Evaluation:
         if subset is not None:
             raise InputError("classes has no effect on masks. Use --categories.")
@@ -48,3 +46,6 @@ class Segmenter(Runner):
 
     def embeddings(self, queries: Queries) -> NoReturn:
         raise InputError("This model's features depend on a sentence, so images have no embedding.")
+
+    def _in_a_pass(self) -> int:
+        return masks_that_fit(self.opened.preprocessing.image_size)
