@@ -21,6 +21,8 @@ from foveal.recipes.opening import Opened, open_model
 from foveal.recipes.options import ModelOptions
 from foveal.version import __version__
 
+log = logging.getLogger(__name__)
+
 _OPSET = 18
 _TOLERANCE = 1e-4
 _SENTENCES = ("the man in red", "a small dog on the left of the table", "cup")
@@ -57,6 +59,7 @@ def export_onnx(source: str, options: ModelOptions, out: Path) -> float:
     if getattr(opened.module, "eval_noise", False):
         raise InputError("Random answers cannot be checked. Give --model-args eval_noise=false.")
     module = _Deployed(opened).eval()
+    log.info("Tracing the model. A deep one takes a few minutes.")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
@@ -72,6 +75,8 @@ def export_onnx(source: str, options: ModelOptions, out: Path) -> float:
 
 
 def _write(module: _Deployed, opened: Opened, path: Path) -> None:
+    from onnxscript import optimizer
+
     inputs, batch = _examples(opened, 2), torch.export.Dim.DYNAMIC
     try:
         with _quietly(), torch.no_grad():
@@ -83,8 +88,12 @@ def _write(module: _Deployed, opened: Opened, path: Path) -> None:
                 dynamic_shapes=[{0: batch}] * len(inputs),
                 opset_version=_OPSET,
                 dynamo=True,
+                # Its search for patterns takes quadratic time, and runtimes fuse for themselves.
+                optimize=False,
                 verbose=False,
             )
+            optimizer.fold_constants(program.model, onnx_shape_inference=True)
+            optimizer.remove_unused_nodes(program.model)
     except torch.onnx.OnnxExporterError as error:
         cause = first_line(error.__cause__ or error)
         raise RunError(f"torch cannot write this model as ONNX: {cause}") from error
