@@ -1,6 +1,7 @@
 """The ways a command can end other than well, each with its exit status."""
 
 import difflib
+import signal
 from collections.abc import Iterable
 
 
@@ -46,3 +47,10 @@ def listing(names: Iterable[object], limit: int = 5) -> str:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def how_it_ended(exit_code: int) -> str:
+    """A child process's exit code, as the rest of a sentence about it."""
+    if exit_code < 0:
+        return f"was killed by {signal.Signals(-exit_code).name}"
+    return f"ended with status {exit_code}"

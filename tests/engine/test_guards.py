@@ -170,6 +170,19 @@ def test_a_failing_logger_is_reported_once_and_ends_nothing(capsys):
     assert capsys.readouterr().err.count("the tracker is down") == 1
 
 
+@pytest.mark.parametrize("kind", [ConnectionResetError, RuntimeError])
+def test_a_datasets_broken_connection_is_not_taken_for_a_lost_peer(kind):
+    class Remote(torch.utils.data.Dataset):
+        def __len__(self):
+            return 50
+
+        def __getitem__(self, index):
+            raise kind("Connection reset by peer")
+
+    with pytest.raises(kind, match=r"^Connection reset by peer$"):
+        fit(mlp(), train=Remote())
+
+
 def test_the_time_limit_stops_as_sigterm_does(monkeypatch):
     with pytest.raises(SystemExit) as stop:
         fit(mlp(), time_limit=1e-9, out="run")

@@ -3,12 +3,14 @@
 import signal
 import warnings
 from collections.abc import Generator, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from foveal.data.source import Loaded, Request, Source
+from foveal.data.workers import Supervisor
 from foveal.errors import FovealError
 
 STOP_SIGNALS = [
@@ -37,13 +39,11 @@ def load_batches(
             generator=torch.Generator(),
         )
         batches = iter(loader)
-    try:
+    with Supervisor(batches) if workers else nullcontext():
         for loaded in batches:
             if isinstance(loaded, FovealError):
                 raise loaded
             yield Loaded(to_device(loaded.batch, device), loaded.unreadable)
-    finally:
-        _end_workers(batches)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -78,14 +78,3 @@ def _leave_signals_to_parent(_worker: int) -> None:
     """Ctrl-C and Slurm signal every process, but the step in progress still needs its data."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-
-
-def _end_workers(batches: Any) -> None:
-    """The loader ends a stuck worker with SIGTERM, which ours ignore; Python would wait on it."""
-    workers = getattr(batches, "_workers", [])
-    try:
-        if workers:
-            batches._shutdown_workers()
-    finally:
-        for worker in workers:
-            worker.kill()

@@ -20,7 +20,7 @@ from foveal.data.loader import STOP_SIGNALS
 from foveal.engine.joining import PeerLost, Place
 from foveal.engine.memory import RestartSmaller
 from foveal.engine.signals import catching_signals
-from foveal.errors import FovealError, RunError, Stopped
+from foveal.errors import FovealError, RunError, Stopped, how_it_ended
 
 log = logging.getLogger(__name__)
 
@@ -88,10 +88,8 @@ def _death(rank: int, process: Any) -> BaseException:
         return PeerLost(f"Lost contact with process {rank}, which has stopped responding.")
     if -process.exitcode in STOP_SIGNALS:
         return Stopped(-process.exitcode)
-    if process.exitcode < 0:
-        name = signal.Signals(-process.exitcode).name
-        return RunError(f"Process {rank} was killed by {name}. Was the machine out of memory?")
-    return RunError(f"Process {rank} ended with status {process.exitcode}.")
+    hint = " Was the machine out of memory?" if process.exitcode < 0 else ""
+    return RunError(f"Process {rank} {how_it_ended(process.exitcode)}.{hint}")
 
 
 def _process(

@@ -237,10 +237,6 @@ def _explained(error: BaseException, out: Path) -> FovealError | None:
     message = first_line(error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return RunError(f"Could not write to {out}: {error.strerror}. Make room, then resume.")
-    if message.startswith("DataLoader worker"):
-        return RunError(
-            f"A loader worker died: {message.strip()} Resume, perhaps with fewer --workers."
-        )
     if message.startswith("Expected more than 1 value per channel"):
         return InputError(
             "BatchNorm cannot train on a single value. Use a micro_batch of 2 or more."

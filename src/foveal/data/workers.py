@@ -1,0 +1,81 @@
+"""Sees a DataLoader's worker processes through to their end, however it comes.
+
+torch has no public way to do any of this, so all use of its iterator's private parts is here.
+"""
+
+import signal
+import threading
+from contextlib import AbstractContextManager
+from multiprocessing.connection import wait
+from typing import Any
+
+from torch.utils.data._utils.signal_handling import _remove_worker_pids
+
+from foveal.errors import RunError, how_it_ended
+
+# Longer than the five seconds in which a loader that is not blocked notices a death by itself.
+_SECONDS_UNTIL_BLOCKED = 10.0
+
+
+class Supervisor(AbstractContextManager[None]):
+    """Ends the workers on leaving. If one has died, that is the error, whatever it caused."""
+
+    def __init__(self, batches: Any) -> None:
+        self._batches = batches
+        self._workers = batches._workers
+        self._exit_code: int | None = None
+        self._left = threading.Event()
+
+    def __enter__(self) -> None:
+        # torch's SIGCHLD handler raises in whichever line is running, and can leave a lock held.
+        _remove_worker_pids(id(self._batches))
+        self._batches._worker_pids_set = False
+        self._batches._workers_done_event = _WithoutLock(self._batches._workers_done_event)
+        threading.Thread(target=self._watch, name="loader supervisor", daemon=True).start()
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        try:
+            # It waits for each, so one that has hung up but not yet died is seen dead.
+            self._batches._shutdown_workers()
+        finally:
+            self._left.set()
+            self._look_for_death()
+            # The loader ends a stuck worker with SIGTERM, which ours ignore.
+            self._kill()
+        if self._exit_code and isinstance(error, Exception):
+            raise RunError(
+                f"A loader worker died: it {how_it_ended(self._exit_code)}. If memory or shared "
+                "memory ran out, run the command again with fewer --workers."
+            ) from error
+
+    def _watch(self) -> None:
+        """Frees a loader that waits for the rest of a dead worker's message."""
+        wait([worker.sentinel for worker in self._workers])
+        if self._left.wait(_SECONDS_UNTIL_BLOCKED):
+            return
+        self._look_for_death()
+        if self._exit_code:
+            self._kill()
+            self._batches._worker_result_queue._writer.close()  # The last one: reading now ends.
+
+    def _look_for_death(self) -> None:
+        for worker in self._workers:
+            # SIGTERM is the loader's own doing, where a worker cannot ignore it.
+            if (code := worker.exitcode) and code != -signal.SIGTERM:
+                self._exit_code = self._exit_code or code
+
+    def _kill(self) -> None:
+        for worker in self._workers:
+            worker.kill()
+
+
+class _WithoutLock(threading.Event):
+    """Sets the workers' event without its lock, which a worker may have held when it died."""
+
+    def __init__(self, shared: Any) -> None:
+        super().__init__()
+        self._shared = shared
+
+    def set(self) -> None:
+        super().set()
+        self._shared._flag.release()
