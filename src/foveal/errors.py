@@ -51,6 +51,7 @@ def first_line(error: BaseException) -> str:
 
 def how_it_ended(exit_code: int) -> str:
     """A child process's exit code, as the rest of a sentence about it."""
-    if exit_code < 0:
-        return f"was killed by {signal.Signals(-exit_code).name}"
-    return f"ended with status {exit_code}"
+    if exit_code >= 0:
+        return f"ended with status {exit_code}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-exit_code, f'signal {-exit_code}')}"

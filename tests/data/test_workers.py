@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import closing
 from multiprocessing import resource_sharer
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from foveal.data import workers
 from foveal.data.loader import load_batches
 from foveal.data.source import Loaded, Source, in_order
 from foveal.errors import RunError
+from tests.processes import ended, started
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the mishaps are Linux's")
 
@@ -56,6 +58,20 @@ def give_up():
     os._exit(3)
 
 
+def leave_quietly():
+    os._exit(0)
+
+
+def be_killed_by_a_nameless_signal():
+    os.kill(os.getpid(), 40)
+
+
+def run_out_of_shared_memory():
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))
+
+
 def hang_up_then_be_killed():
     """A killed process closes its sockets a moment before it is reported dead."""
     time.sleep(0.2)
@@ -81,10 +97,12 @@ def lose_the_network():
     [
         (Numbers(be_killed), "was killed by SIGKILL"),
         (Numbers(give_up), "ended with status 3"),
+        (Numbers(leave_quietly), "ended with status 0"),
+        (Numbers(be_killed_by_a_nameless_signal), "was killed by signal 40"),
         (Numbers(hang_up_then_be_killed, SlowToUnpack()), "was killed by SIGKILL"),
         (Numbers(be_killed_holding_the_loaders_lock), "was killed by SIGKILL"),
     ],
-    ids=["killed", "exited", "still dying", "holding a lock"],
+    ids=["killed", "exited", "exited with 0", "nameless signal", "still dying", "holding a lock"],
 )
 def test_a_dead_worker_is_named(source, cause):
     with pytest.raises(RunError, match=f"worker died: it {cause}"), batches_of(source) as batches:
@@ -102,6 +120,59 @@ def test_a_death_interrupts_nothing_and_is_named_when_a_batch_is_missed(extra):
         time.sleep(0.1)
         with pytest.raises(RunError, match="worker died"):
             list(batches)
+
+
+def test_a_batch_that_cannot_be_shared_is_an_error():
+    source = Numbers(run_out_of_shared_memory)
+    with pytest.raises(RunError, match="could not hand over"), batches_of(source) as batches:
+        list(batches)
+
+
+@pytest.fixture
+def _spawning():
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("spawn", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
+
+
+class SignalledAtStart(Numbers):
+    """A spawned worker gets the signal while it unpacks this source."""
+
+    def __init__(self, number):
+        self.first = Raises(number)
+        super().__init__(extra="x" * 10**6)
+
+
+class Raises:
+    def __init__(self, number):
+        self.number = int(number)
+
+    def __reduce__(self):
+        return signal.raise_signal, (self.number,)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_spawning")
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+def test_a_stop_signal_spares_a_worker_that_is_still_starting(name):
+    with batches_of(SignalledAtStart(signal.Signals[name])) as batches:
+        assert [int(loaded.batch[1]) for loaded in batches] == list(range(12))
+
+
+@pytest.mark.slow
+def test_a_script_whose_spawned_workers_cannot_start_ends():
+    Path("unguarded.py").write_text(
+        "import multiprocessing\n"
+        "if __name__ != '__main__':\n"
+        "    raise SystemExit(5)\n"
+        "from tests.data.test_workers import Numbers, batches_of\n"
+        "multiprocessing.set_start_method('spawn')\n"
+        "with batches_of(Numbers(extra='x' * 10**6)) as batches:\n"
+        "    list(batches)\n"
+    )
+    with started(sys.executable, "unguarded.py") as process:
+        assert "A loader worker died: it ended with status 5" in ended(process).err
 
 
 def test_a_datasets_own_error_is_not_blamed_on_the_worker():

@@ -1,21 +1,17 @@
 """Turns requests into batches on the device, in order, with or without worker processes."""
 
-import signal
 import warnings
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
+from foveal.data.fetcher import Fetcher
 from foveal.data.source import Loaded, Request, Source
-from foveal.data.workers import Supervisor
+from foveal.data.workers import Supervisor, holding_signals, leave_signals_to_parent
 from foveal.errors import FovealError
-
-STOP_SIGNALS = [
-    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)
-]
 
 
 def load_batches(
@@ -25,16 +21,16 @@ def load_batches(
     if workers == 0 and device.type == "cpu":
         yield from map(source.load, requests)
         return
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), holding_signals() if workers else nullcontext():
         warnings.filterwarnings("ignore", "This DataLoader will create")
         loader = DataLoader(
-            _Fetcher(source),
+            Fetcher(source),
             batch_size=None,
             sampler=requests,
             collate_fn=_unchanged,
             num_workers=workers,
             pin_memory=device.type == "cuda",
-            worker_init_fn=_leave_signals_to_parent,
+            worker_init_fn=leave_signals_to_parent,
             # Without its own, the loader would draw from the generator that dropout uses.
             generator=torch.Generator(),
         )
@@ -58,23 +54,5 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return batch
 
 
-class _Fetcher(Dataset[Loaded | FovealError]):
-    def __init__(self, source: Source) -> None:
-        self.source = source
-
-    def __getitem__(self, request: Request) -> Loaded | FovealError:
-        try:
-            return self.source.load(request)
-        except FovealError as error:
-            # Raised in a worker, it would come back with a traceback in its message.
-            return error
-
-
 def _unchanged(value: Any) -> Any:
     return value
-
-
-def _leave_signals_to_parent(_worker: int) -> None:
-    """Ctrl-C and Slurm signal every process, but the step in progress still needs its data."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)

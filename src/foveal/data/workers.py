@@ -1,11 +1,13 @@
-"""Sees a DataLoader's worker processes through to their end, however it comes.
+"""Sees a DataLoader's worker processes through from their start to their end.
 
-torch has no public way to do any of this, so all use of its iterator's private parts is here.
+torch has no public way to do this, so all use of its iterator's private parts is here.
 """
 
 import signal
 import threading
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from multiprocessing import get_start_method, resource_tracker
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -13,8 +15,33 @@ from torch.utils.data._utils.signal_handling import _remove_worker_pids
 
 from foveal.errors import RunError, how_it_ended
 
+STOP_SIGNALS = [
+    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)
+]
+
 # Longer than the five seconds in which a loader that is not blocked notices a death by itself.
 _SECONDS_UNTIL_BLOCKED = 10.0
+
+
+def leave_signals_to_parent(_worker: int) -> None:
+    """Ctrl-C and Slurm signal every process, but the step in progress still needs its data."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+@contextmanager
+def holding_signals() -> Iterator[None]:
+    """Workers started in here inherit the mask, which shields them while they import."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    if get_start_method() != "fork":
+        resource_tracker.ensure_running()  # Started later, it would lift the mask.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class Supervisor(AbstractContextManager[None]):
@@ -34,6 +61,7 @@ class Supervisor(AbstractContextManager[None]):
         threading.Thread(target=self._watch, name="loader supervisor", daemon=True).start()
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        self._look_for_death()
         try:
             # It waits for each, so one that has hung up but not yet died is seen dead.
             self._batches._shutdown_workers()
@@ -42,7 +70,7 @@ class Supervisor(AbstractContextManager[None]):
             self._look_for_death()
             # The loader ends a stuck worker with SIGTERM, which ours ignore.
             self._kill()
-        if self._exit_code and isinstance(error, Exception):
+        if self._exit_code is not None and isinstance(error, Exception):
             raise RunError(
                 f"A loader worker died: it {how_it_ended(self._exit_code)}. If memory or shared "
                 "memory ran out, run the command again with fewer --workers."
@@ -51,18 +79,19 @@ class Supervisor(AbstractContextManager[None]):
     def _watch(self) -> None:
         """Frees a loader that waits for the rest of a dead worker's message."""
         wait([worker.sentinel for worker in self._workers])
-        if self._left.wait(_SECONDS_UNTIL_BLOCKED):
-            return
-        self._look_for_death()
-        if self._exit_code:
-            self._kill()
-            self._batches._worker_result_queue._writer.close()  # The last one: reading now ends.
+        while not self._left.wait(_SECONDS_UNTIL_BLOCKED):
+            self._look_for_death()
+            if self._exit_code is not None:
+                self._kill()
+                self._batches._worker_result_queue._writer.close()  # The last, so reading ends.
+                return
 
     def _look_for_death(self) -> None:
-        for worker in self._workers:
-            # SIGTERM is the loader's own doing, where a worker cannot ignore it.
-            if (code := worker.exitcode) and code != -signal.SIGTERM:
-                self._exit_code = self._exit_code or code
+        codes = [worker.exitcode for worker in self._workers]
+        # In its shutdown the loader asks workers to leave, and sends SIGTERM to the slow ones.
+        expected = (None, 0, -signal.SIGTERM) if self._batches._shutdown else (None,)
+        if self._exit_code is None:
+            self._exit_code = next((code for code in codes if code not in expected), None)
 
     def _kill(self) -> None:
         for worker in self._workers:

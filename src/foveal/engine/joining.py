@@ -130,8 +130,8 @@ def _meet(place: Place, patience: timedelta) -> dist.Store:
 
 def as_peer_lost(error: BaseException) -> PeerLost | None:
     """None for a broken connection of any other kind, such as a Dataset's to its storage."""
-    may_be_gloos = type(error) is RuntimeError and dist.is_initialized()
-    if isinstance(error, dist.DistError) or (may_be_gloos and _LOST_CONTACT.search(str(error))):
+    is_from_gloo = type(error) is RuntimeError and _LOST_CONTACT.search(str(error))
+    if is_from_gloo or isinstance(error, dist.DistError):
         detail = re.sub(r"^\[.*?\] |\. This is typically.*", "", first_line(error))
         return PeerLost(f"Lost contact with another process of the job ({detail}).")
     return None

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from foveal.data.loader import STOP_SIGNALS
+from foveal.data.workers import STOP_SIGNALS
 from foveal.engine.joining import PeerLost, Place
 from foveal.engine.memory import RestartSmaller
 from foveal.engine.signals import catching_signals

@@ -143,7 +143,7 @@ def conduct(
                 group.on_main(lambda: folder.begin(resolved, fingerprint))
             summary = _run(loop, out, report)
         except Exception as error:
-            raise _explained(error, out) or error  # noqa: B904
+            raise _explained(error, out, group) or error  # noqa: B904
         if group.size > 1:
             group.gather(None)  # Nobody goes on to read the folder before it is complete.
 
@@ -198,7 +198,7 @@ def _run(loop: Loop, out: Path, report: RunReport) -> dict[str, Any]:
     except Exception as error:
         if loop.group.is_main:
             with suppress(OSError):
-                reason = str(_explained(error, out) or error)
+                reason = str(_explained(error, out, loop.group) or error)
                 write_json(out / SUMMARY, summary := _summary(loop, "failed", reason))
                 report.write(summary)
         raise
@@ -230,7 +230,7 @@ def _summary(loop: Loop, status: str, reason: str | None) -> dict[str, Any]:
     }
 
 
-def _explained(error: BaseException, out: Path) -> FovealError | None:
+def _explained(error: BaseException, out: Path, group: Group) -> FovealError | None:
     """Failures of the machine, in words. A fault in the code keeps its traceback."""
     if isinstance(error, FovealError):
         return None
@@ -246,4 +246,4 @@ def _explained(error: BaseException, out: Path) -> FovealError | None:
             f"Out of memory in a way that no smaller micro-batch can mend ({message}). "
             "Use a smaller model, or --parallel.strategy fsdp on several devices."
         )
-    return as_peer_lost(error)
+    return as_peer_lost(error) if group.size > 1 else None
