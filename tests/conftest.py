@@ -21,6 +21,12 @@ def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A test's random inputs must not depend on which tests its process ran before."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
     """Three colours, 36 images to train on and 12 to validate. Tests must not change it."""

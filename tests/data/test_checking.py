@@ -2,6 +2,7 @@ import json
 import pickle
 import shutil
 import struct
+import time
 import zlib
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -17,6 +18,9 @@ from foveal.data.stores import files
 from tests.processes import run
 from tests.referring_support import write_mask_table
 from tests.support import TINY, write_class_folders
+
+# Older kernels stamp files with a clock that moves every few milliseconds.
+FILE_CLOCK_TICK = 0.02
 
 
 @pytest.fixture
@@ -103,6 +107,7 @@ def test_a_listing_is_remembered_until_its_folder_changes(monkeypatch):
     monkeypatch.setattr(listing, "_scan", lambda path: scanned.append(path.name) or scan(path))
     assert read_splits("data")["train"].fingerprint() == first
     assert not {"red", "blue"} & set(scanned)
+    time.sleep(FILE_CLOCK_TICK)
     Path("data/red/0.png").unlink()
     for path in list(Path(".cache/listings").iterdir())[:1]:
         path.write_bytes(path.read_bytes()[:-4])
@@ -112,6 +117,7 @@ def test_a_listing_is_remembered_until_its_folder_changes(monkeypatch):
 def test_remembered_identities_notice_a_changed_file(monkeypatch):
     monkeypatch.setattr(files, "_MANY", 1)
     for contents, distinct in (("abc", 3), ("abc", 3), ("aac", 2)):
+        time.sleep(FILE_CLOCK_TICK)
         for name, content in zip("xyz", contents, strict=True):
             if not Path(name).exists() or Path(name).read_text() != content:
                 Path(name).write_text(content)

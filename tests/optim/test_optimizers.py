@@ -25,7 +25,8 @@ from tests.support import (
 )
 
 CONSTANT = {"shape": "constant", "warmup_steps": 0}
-PICTURES = TensorDataset(torch.randn(8, 3, 8, 8), torch.randn(8, 2))
+_DRAWS = torch.Generator().manual_seed(0)
+PICTURES = TensorDataset(*(torch.randn(8, *shape, generator=_DRAWS) for shape in ((3, 8, 8), (2,))))
 
 
 def vit():
