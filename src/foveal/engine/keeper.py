@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from foveal.engine.checkpoints import Checkpoint, CheckpointWriter, newest_whole, read_checkpoint
-from foveal.engine.snapshot import Tensors, copy_into, host_copies, pack_optimizer, unpack_optimizer
+from foveal.engine.snapshot import (
+    Tensors,
+    copy_weights,
+    host_copies,
+    pack_optimizer,
+    restore_weights,
+    unpack_optimizer,
+)
 from foveal.engine.step import Stepper
 from foveal.errors import RunError, listing
 from foveal.model_folder import write_model_folder
@@ -53,9 +60,9 @@ class Keeper:
         if path is not None:
             state, tensors = read_checkpoint(path)
             if self.average is not None:
-                copy_into(self.model.state_dict(), tensors["average"])
+                restore_weights(self.model, tensors["average"])
                 self.average.reset()
-            copy_into(self.model.state_dict(), tensors["model"])
+            restore_weights(self.model, tensors["model"])
             unpack_optimizer(self.optimizer, self.model, state["optimizer"], tensors["optimizer"])
             for name, part in parts.items():
                 part.restore(state[name])
@@ -95,7 +102,7 @@ class Keeper:
         self._write_model("last", self._weights())
 
     def _weights(self) -> Tensors:
-        weights = host_copies(self.model.state_dict(), self.group.is_main)
+        weights = copy_weights(self.model, self.group.is_main)
         spoilt = [
             name
             for name, tensor in weights.items()

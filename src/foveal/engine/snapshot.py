@@ -31,8 +31,14 @@ def host_copies(tensors: Mapping[str, Any], is_main: bool) -> Tensors:
     return copies
 
 
+def copy_weights(model: nn.Module, is_main: bool) -> Tensors:
+    """The model's weights and buffers on the host, under the names that they are stored by."""
+    return host_copies(model.state_dict(), is_main)
+
+
 @torch.no_grad()
-def copy_into(targets: Mapping[str, Tensor], stored: Tensors) -> None:
+def restore_weights(model: nn.Module, stored: Tensors) -> None:
+    targets = model.state_dict()
     differing = sorted(targets.keys() ^ stored.keys()) or [
         name for name, target in targets.items() if target.shape != stored[name].shape
     ]
