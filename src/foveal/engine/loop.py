@@ -58,6 +58,10 @@ class Job:
     """The text of any other files that its folder should hold, by name."""
     inspect: Callable[[nn.Module, Mapping[str, Tensor]], None] | None = None
     """Called on every process with each new best model, and its unsummed validation rows."""
+    score_start: bool = False
+    """Whether the starting weights are trained, so are evaluated at step 0 and compete."""
+    frozen_prefix: str | None = None
+    """Tensors whose names begin so never change, and are stored once."""
 
 
 class Stop(NamedTuple):
