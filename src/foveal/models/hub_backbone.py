@@ -11,10 +11,16 @@ from torch import Tensor, nn
 from foveal.data.config import Preprocessing
 from foveal.errors import InputError
 from foveal.models.layers import linear_head
-from foveal.models.transformers_parts import fetching, instantiate, locate, parse_config
+from foveal.models.transformers_parts import (
+    fetching,
+    instantiate,
+    is_architecture,
+    locate,
+    parse_config,
+)
 
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
-_LAYER = re.compile(r"\.(?:layers?|stages|blocks)\.(\d+)\.")
+_LAYER = re.compile(r"(?:^|\.)(?:layers?|stages|blocks)\.(\d+)\.")
 
 
 class HubClassifier(nn.Module):
@@ -95,7 +101,8 @@ def _backbone(origin: str | None, stored: Mapping[str, Any], changes: Mapping[st
 
     if "vision_config" in stored:  # The image half of a model such as CLIP.
         stored = {"model_type": f"{stored['model_type']}_vision_model", **stored["vision_config"]}
-    if unknown := [key for key in changes if not hasattr(parse_config(stored), key)]:
+    published = parse_config(stored)
+    if unknown := [k for k in changes if not (is_architecture(k) and hasattr(published, k))]:
         raise ValueError(f"its config has no entry '{unknown[0]}'")
     config = parse_config({**stored, **changes})
     if config.model_type == "vit_mae":

@@ -1,6 +1,8 @@
 """Transformers' models as parts of ours. Neither a repository nor a stored config runs code."""
 
 import inspect
+import pickle
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +15,12 @@ from foveal.models.hub import reaching_hub
 _NOT_ARCHITECTURE = (
     *("_", "auto_map", "attn_implementation", "experts_implementation", "quantization_config"),
     *("custom_", "transformers_", "id2label", "label2id", "dtype", "torch_dtype"),
+    *("trust_remote_code", "use_kernels", "kernel_config", "allow_all_kernels", "fusion_config"),
 )
+# Each has the library read another repository's config, which would escape the filter above.
+_OTHER_REPOSITORY = ("backbone", "backbone_kwargs", "use_timm_backbone", "use_pretrained_backbone")
+# A few models, such as RWKV, make these calls whatever `use_kernels` says.
+_FETCHES_KERNELS = re.compile(r"\b(?:get_kernel|lazy_load_kernel)\(")
 
 
 @contextmanager
@@ -30,6 +37,8 @@ def fetching(name: str) -> Iterator[Any]:
             yield transformers
     except InputError:
         raise
+    except pickle.UnpicklingError as error:  # Its message advises to turn the safety off.
+        raise InputError(f"'{name}' is damaged, or holds more than plain tensors.") from error
     except (ValueError, ImportError, KeyError) as error:
         raise InputError(f"Transformers cannot open '{name}': {first_line(error)}") from error
     finally:
@@ -50,15 +59,29 @@ def parse_config(stored: Mapping[str, Any]) -> Any:
     return AutoConfig.for_model(**_architecture(stored))
 
 
+def is_architecture(key: str) -> bool:
+    """Whether a config's entry describes the model. The others are dropped."""
+    return not key.startswith(_NOT_ARCHITECTURE) and key not in _OTHER_REPOSITORY
+
+
 def instantiate(kind: Any, config: Any, origin: str | None = None) -> Any:
     """The model without its pooler, with all its weights from `origin` or with fresh ones."""
+    _refuse_foreign_code(config.to_dict())
     has_pooler = "add_pooling_layer" in inspect.signature(kind.__init__).parameters
     options = {"add_pooling_layer": False} if has_pooler else {}
     if origin is None:
         return kind(config, **options)
     with fetching(origin):
         model, report = kind.from_pretrained(
-            locate(origin), config=config, output_loading_info=True, dtype="float32", **options
+            locate(origin),
+            config=config,
+            output_loading_info=True,
+            dtype="float32",
+            # Kernels are code from the hub, and some have no backward pass.
+            use_kernels=False,
+            trust_remote_code=False,
+            weights_only=True,
+            **options,
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"'{origin}' has no weights for {listing(missing)}.")
@@ -70,9 +93,26 @@ def locate(name: str) -> str:
     return str(path) if path.is_dir() else name.removeprefix("hf:")
 
 
-def _architecture(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: _architecture(value) if isinstance(value, Mapping) else value
-        for key, value in config.items()
-        if not str(key).startswith(_NOT_ARCHITECTURE)
-    }
+def _architecture(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {k: _architecture(item) for k, item in value.items() if is_architecture(str(k))}
+    return [_architecture(item) for item in value] if isinstance(value, list) else value
+
+
+def _refuse_foreign_code(config: Mapping[str, Any]) -> None:
+    """Refuses a model that would fetch code or open files by itself, or that has such a part."""
+    from transformers import CONFIG_MAPPING, MODEL_MAPPING
+
+    name = config.get("model_type", "")
+    if name in ("timm_wrapper", "timm_backbone"):  # Their configs can name a pickle to load.
+        raise InputError("This model wraps one of timm's. Give --model its name in timm instead.")
+    kind: Any = name in CONFIG_MAPPING and MODEL_MAPPING.get(CONFIG_MAPPING[name], None)
+    module = inspect.getmodule(kind) if isinstance(kind, type) else None
+    if module and _FETCHES_KERNELS.search(inspect.getsource(module)):
+        raise InputError(
+            f"A model of type '{name}' downloads kernels and runs them, and foveal runs no "
+            "downloaded code. Choose another."
+        )
+    for part in config.values():
+        if isinstance(part, Mapping):
+            _refuse_foreign_code(part)
