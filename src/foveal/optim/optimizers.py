@@ -1,7 +1,6 @@
 """Builds an optimizer, and steps it unless the step is to be skipped."""
 
 import inspect
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -70,9 +69,15 @@ def _factory(name: str, is_sharded: bool) -> Any:
     if name.startswith("kron"):
         raise InputError(f"'{name}' keeps random state of its own, so its runs could not resume.")
     try:
-        return get_optimizer_class(name)
+        factory = get_optimizer_class(name)
     except (ImportError, AssertionError) as error:
         raise InputError(f"The optimizer '{name}' is not installed: {first_line(error)}") from error
+    if name.endswith("muon"):
+        from foveal.optim.muon import Muon
+
+        # timm binds what a name implies, such as Nesterov's momentum, in a partial.
+        return partial(Muon, **getattr(factory, "keywords", {}))
+    return factory
 
 
 def _options(name: str, factory: Any, config: OptimConfig) -> dict[str, Any]:
@@ -107,15 +112,3 @@ def _mend(name: str, optimizer: Optimizer) -> None:
             group.update(params=matrices or vectors, always_adapt=bool(matrices))
             if matrices and vectors:
                 optimizer.add_param_group({**group, "params": vectors, "always_adapt": False})
-    elif name.endswith("muon") and weights[0].device.type == "cpu":
-        optimizer.step = _in_fp32(optimizer.step)  # type: ignore[method-assign]
-
-
-def _in_fp32(step: Callable[..., Any]) -> Callable[..., Any]:
-    """timm's Muon has no setting for it, and its bf16 is twenty times slower on many CPUs."""
-    from unittest.mock import patch
-
-    from timm.optim import muon
-
-    exact = partial(muon.zeropower_via_newtonschulz, dtype=torch.float32)
-    return patch.object(muon, "zeropower_via_newtonschulz", exact)(step)

@@ -1,0 +1,109 @@
+"""Muon (Jordan et al., 2024) and AdaMuon, with a choice of precision that timm's step lacks."""
+
+import math
+from typing import Any
+
+import torch
+from timm.optim import muon
+from timm.optim.adamw import adamw
+from timm.optim.nadamw import nadamw
+from torch import Tensor
+
+# timm's default, "quintic": one (a, b, c) for each Newton-Schulz iteration.
+_COEFFICIENTS = [
+    (4.0848, -6.8946, 2.9270),
+    (3.9505, -6.3029, 2.6377),
+    (3.7418, -5.5913, 2.3037),
+    (2.8769, -3.1427, 1.2046),
+    (2.8366, -3.0525, 1.2012),
+]
+
+
+class Muon(muon.Muon):
+    """Orthogonalises the updates of matrices, and steps all other parameters with AdamW.
+
+    It has the state and the arithmetic of timm's at its default shapes and scales, but uses fp32
+    on the CPU, where a product in bf16 can be twenty times slower.
+    """
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        # Older timm fixes AdamW's rate here, out of reach of the schedule and of layer decay.
+        param_group.pop("adamw_lr", None)
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            others = []
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
+                if self.state[weight].setdefault("use_muon", _is_matrix(weight)):
+                    self._step_matrix(weight, weight.grad, group)
+                else:
+                    others.append(weight)
+            if others:
+                self._step_adamw(others, group)
+
+    def _step_matrix(self, weight: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
+        state, beta, eps = self.state[weight], group["momentum"], group["eps"]
+        _start_at_zero(state, weight, "momentum_buffer")
+        momentum = state["momentum_buffer"].lerp_(grad, 1 - beta)
+        direction = grad.lerp(momentum, beta) if group["nesterov"] else momentum
+        matrix = direction.reshape(len(weight), -1)
+        dtype = torch.float32 if weight.device.type == "cpu" else torch.bfloat16
+        update = muon.zeropower_via_newtonschulz(
+            matrix, group["ns_steps"], _COEFFICIENTS, eps=eps, dtype=dtype
+        ).reshape(weight.shape)
+
+        if group.get("algo") == "adamuon":
+            _start_at_zero(state, weight, "step", "exp_avg_sq")
+            state["step"] += 1
+            beta2 = group["betas"][1]
+            squares = state["exp_avg_sq"].mul_(beta2).addcmul_(update, update, value=1 - beta2)
+            update = update / squares.sqrt().add_(eps)
+            update, size = update / update.norm().add_(eps), math.prod(matrix.shape)
+        else:
+            size = max(matrix.shape)
+        # Either scale gives the update an RMS of 0.2, as AdamW's has, so that they share a rate.
+        scale = 0.2 * size**0.5
+        weight.mul_(1 - group["lr"] * group["weight_decay"])
+        weight.add_(update, alpha=-group["lr"] * scale)
+
+    def _step_adamw(self, weights: list[Tensor], group: dict[str, Any]) -> None:
+        states = [self.state[weight] for weight in weights]
+        for weight, state in zip(weights, states, strict=True):
+            _start_at_zero(state, weight, "step", "exp_avg", "exp_avg_sq")
+        arguments: dict[str, Any] = {
+            "params": weights,
+            "grads": [weight.grad for weight in weights],
+            "exp_avgs": [state["exp_avg"] for state in states],
+            "exp_avg_sqs": [state["exp_avg_sq"] for state in states],
+            "state_steps": [state["step"] for state in states],
+            "beta1": group["betas"][0],
+            "beta2": group["betas"][1],
+            "lr": group.get("adamw_lr", group["lr"]),  # A run stored with a fixed rate keeps it.
+            "weight_decay": group["weight_decay"],
+            "eps": group["eps"],
+            "caution": False,
+            "maximize": False,
+            "max_lr": None,
+        }
+        if group["nesterov"]:
+            nadamw(**arguments)
+        else:
+            adamw(**arguments, max_exp_avg_sqs=[], amsgrad=False)
+
+
+def _is_matrix(weight: Tensor) -> bool:
+    """Applies timm's rule: no vectors, position tables, depthwise kernels or thin strips."""
+    if weight.ndim < 2 or 1 in weight.shape[:2]:
+        return False
+    short, long = sorted((len(weight), math.prod(weight.shape[1:])))
+    return short >= 4 and long <= 128 * short
+
+
+def _start_at_zero(state: dict[str, Any], weight: Tensor, *names: str) -> None:
+    for name in names:
+        if name not in state:
+            state[name] = torch.tensor(0.0) if name == "step" else torch.zeros_like(weight)
