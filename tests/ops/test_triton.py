@@ -96,6 +96,16 @@ def test_kernels_pass_their_self_check(operator, dtype):
         assert backends.triton_is_sound(operator, torch.device(DEVICE), dtype)
 
 
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:The Triton form")
+@pytest.mark.parametrize("name", ["short", "stride1"])
+def test_cuda_takes_the_kernels_by_default_and_keeps_them(name, monkeypatch):
+    monkeypatch.setattr(backends, "_given_up", set())
+    case, expected = GOLDENS[name]
+    assert_near(case.run(None, device="cuda"), expected, 1e-5)
+    assert all(backends._verdicts.values())
+
+
 def test_a_kernel_that_cannot_run_is_given_up_with_a_warning(monkeypatch):
     monkeypatch.setattr(backends, "_verdicts", {})
     with pytest.warns(UserWarning, match="Triton form of selective_scan is not used"):

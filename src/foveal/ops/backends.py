@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from torch.autograd import forward_ad
 from foveal.errors import InputError, first_line
 
 Backend: TypeAlias = Literal["reference", "numba", "triton"]
+Choice: TypeAlias = Backend | Literal["triton_or_reference"]
+Result = TypeVar("Result")
 Trial: TypeAlias = Callable[[Backend, torch.device, torch.dtype], tuple[Tensor, Sequence[Tensor]]]
 
 TRIALS: dict[str, Trial] = {}
@@ -18,9 +20,10 @@ TRIALS: dict[str, Trial] = {}
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _verdicts: dict[tuple[str, torch.device, torch.dtype], bool] = {}
+_given_up: set[tuple[str, torch.device]] = set()
 
 
-def choose_backend(operator: str, asked: Backend | None, like: Tensor) -> Backend:
+def choose_backend(operator: str, asked: Backend | None, like: Tensor) -> Choice:
     device = like.device
     if asked is not None:
         if asked not in ("reference", "numba", "triton"):
@@ -38,9 +41,61 @@ def choose_backend(operator: str, asked: Backend | None, like: Tensor) -> Backen
         return "reference"
     if device.type in ("cpu", "meta"):
         return "numba"
-    if device.type == "cuda" and like.dtype != torch.float64:
-        return "triton" if triton_is_sound(operator, device, like.dtype) else "reference"
+    if device.type != "cuda":
+        _warn_of_no_kernel(operator, device)
+    elif like.dtype != torch.float64 and triton_is_sound(operator, device, like.dtype):
+        return "triton_or_reference"
     return "reference"
+
+
+def launch(
+    operator: str,
+    choice: str,
+    device: torch.device,
+    kernel: Callable[[str], Result],
+    reference: Callable[[], Result],
+) -> Result:
+    """Runs a backend's kernel, or the reference once a Triton kernel chosen by default has failed.
+
+    Triton compiles anew for other windows, alignments and sizes, so the trial cannot vouch for
+    every call. The switch is made within the custom operator, so that compiled graphs make it too,
+    and a checkpointed block saves the same tensors when it is recomputed.
+    """
+    if choice != "triton_or_reference":
+        return kernel(choice)
+    if (operator, device) not in _given_up:
+        try:
+            return kernel("triton")
+        except Exception as error:  # A compiler can fail in any way.
+            if _is_out_of_memory(error):
+                raise
+            _given_up.add((operator, device))
+            _warn_of_failure(operator, device, error)
+    return reference()
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """Tells what a smaller batch cures. The reference would only need more memory."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in str(error)
+
+
+def _warn_of_failure(operator: str, device: torch.device, error: Exception) -> None:
+    warnings.warn(
+        f"The Triton form of {operator} is not used on {device}: {first_line(error)}. "
+        "The PyTorch form takes over, and is much slower.",
+        stacklevel=3,
+    )
+
+
+@torch.compiler.assume_constant_result
+def _warn_of_no_kernel(operator: str, device: torch.device) -> None:
+    if (operator, device) not in _given_up:
+        _given_up.add((operator, device))
+        warnings.warn(
+            f"{operator} has no kernel for {device.type}, so it runs in its PyTorch form, which is "
+            "much slower. The CPU may be faster.",
+            stacklevel=4,
+        )
 
 
 def _is_transformed() -> bool:
@@ -63,12 +118,10 @@ def triton_is_sound(operator: str, device: torch.device, dtype: torch.dtype) -> 
                     raise ArithmeticError("its results differ from the reference's")
             _verdicts[key] = True
         except Exception as error:  # A compiler can fail in any way.
+            if _is_out_of_memory(error):
+                raise
             _verdicts[key] = False
-            warnings.warn(
-                f"The Triton form of {operator} is not used on {device}: {first_line(error)}. "
-                "The PyTorch form takes over, and is much slower.",
-                stacklevel=2,
-            )
+            _warn_of_failure(operator, device, error)
     return _verdicts[key]
 
 
@@ -130,6 +183,14 @@ def differentiable_gradients(
         torch.autograd.grad(output, wanted, grad_output, create_graph=True, allow_unused=True)
     )
     return [next(found) if alias.requires_grad else None for alias in aliases]
+
+
+def reference_gradients(
+    reference: Callable[[list[Tensor]], Tensor], inputs: list[Tensor], grad_output: Tensor
+) -> list[Tensor]:
+    """Differentiates the reference within a custom operator, where autograd records nothing."""
+    gradients: list[Tensor] = torch.func.vjp(reference, inputs)[1](grad_output)[0]
+    return gradients
 
 
 def typed_like(gradients: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:

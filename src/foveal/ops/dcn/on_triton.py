@@ -11,6 +11,9 @@ from foveal.ops.dcn.window import Window
 
 ITEMS = 32
 
+# Triton would compile again whenever one of these became 1 or a multiple of 16.
+_VARYING = ["items", "height", "width", "rows", "columns"]
+
 
 def forward(inputs: list[Tensor], window: Window, scale: float) -> Tensor:
     value, offset, mask = (tensor.contiguous() for tensor in inputs)
@@ -116,7 +119,7 @@ def _corner(
     return addresses, is_inside[:, None] & (lane < channels), across, down
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_VARYING)
 def forward_kernel(
     value: tl.tensor,
     offset: tl.tensor,
@@ -149,7 +152,7 @@ def forward_kernel(
     tl.store(output + item[:, None] * channels + lane, result, is_real[:, None] & (lane < channels))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_VARYING)
 def backward_kernel(
     value: tl.tensor,
     offset: tl.tensor,

@@ -59,10 +59,10 @@ def dcnv3(
         int(bool(remove_center)),
     )
     _check(input, offset, mask, window)
-    backend = backends.choose_backend(_NAME, backend, input)
-    if backend == "reference":
+    choice = backends.choose_backend(_NAME, backend, input)
+    if choice == "reference":
         return reference.deform([input, offset, mask], window, offset_scale)
-    output: Tensor = _deform(input, offset, mask, list(window), float(offset_scale), backend)
+    output: Tensor = _deform(input, offset, mask, list(window), float(offset_scale), choice)
     return output
 
 
@@ -96,10 +96,16 @@ def _check(input: Tensor, offset: Tensor, mask: Tensor, window: Window) -> None:
 def _deform(
     value: Tensor, offset: Tensor, mask: Tensor, window: list[int], scale: float, backend: str
 ) -> Tensor:
-    kernels = import_module(f"foveal.ops.dcn.on_{backend}")
+    inputs = [value, offset, mask]
     with torch.cuda.device_of(value):
-        output: Tensor = kernels.forward([value, offset, mask], Window(*window), scale)
-    return output.to(value.dtype)
+        output: Tensor = backends.launch(
+            _NAME,
+            backend,
+            value.device,
+            lambda name: _kernels(name).forward(inputs, Window(*window), scale),
+            lambda: reference.deform(inputs, Window(*window), scale),
+        )
+    return output.to(value.dtype).contiguous()
 
 
 @torch.library.custom_op("foveal::dcnv3_backward", mutates_args=())
@@ -113,11 +119,21 @@ def _deform_backward(
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     inputs = [value, offset, mask]
-    kernels = import_module(f"foveal.ops.dcn.on_{backend}")
+    deform = partial(reference.deform, window=Window(*window), scale=scale)
     with torch.cuda.device_of(doutput):
-        gradients = kernels.backward(inputs, doutput, Window(*window), scale)
+        gradients = backends.launch(
+            _NAME,
+            backend,
+            doutput.device,
+            lambda name: _kernels(name).backward(inputs, doutput, Window(*window), scale),
+            lambda: backends.reference_gradients(deform, inputs, doutput),
+        )
     dvalue, doffset, dmask = backends.typed_like(gradients, inputs)
     return dvalue, doffset, dmask
+
+
+def _kernels(backend: str) -> Any:
+    return import_module(f"foveal.ops.dcn.on_{backend}")
 
 
 @_deform.register_fake

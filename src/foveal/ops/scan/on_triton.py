@@ -15,6 +15,9 @@ from foveal.ops.scan import CHUNK
 BLOCK = 8
 """The channels of one program."""
 
+# Triton would compile again whenever one of these became 1 or a multiple of 16.
+_VARYING = ["length"]
+
 
 def forward(inputs: list[Tensor], use_softplus: bool, reverse: bool) -> tuple[Tensor, Tensor]:
     inputs = [tensor.contiguous() for tensor in inputs]
@@ -93,7 +96,7 @@ def _steps(raw: tl.tensor, is_real: tl.tensor, SOFTPLUS: tl.constexpr) -> tl.ten
     return tl.where(is_real[:, None], raw, 0.0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_VARYING)
 def forward_kernel(
     u: tl.tensor,
     delta: tl.tensor,
@@ -140,7 +143,7 @@ def forward_kernel(
         state = tl.sum(tl.where((i == CHUNK - 1)[:, None, None], hs, 0.0), 0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_VARYING)
 def backward_kernel(
     u: tl.tensor,
     delta: tl.tensor,

@@ -52,11 +52,11 @@ def selective_scan(
     _check({"u": u, "delta": delta, "A": A, "B": B, "C": C, **given})
     D, bias = (A.new_zeros(len(A)) if vector is None else vector for vector in (D, delta_bias))
     inputs = [u.mT, delta.mT, A, B.mT, C.mT, D, bias]
-    backend = backends.choose_backend(_NAME, backend, u)
-    if backend == "reference":
+    choice = backends.choose_backend(_NAME, backend, u)
+    if choice == "reference":
         y: Tensor = reference.scan(inputs, delta_softplus, reverse)
     else:
-        y = _scan(inputs, delta_softplus, reverse, backend)[0]
+        y = _scan(inputs, delta_softplus, reverse, choice)[0]
     return y.mT if z is None else (y.mT * functional.silu(z)).to(u.dtype)
 
 
@@ -82,7 +82,14 @@ def _scan(
     inputs: list[Tensor], softplus: bool, reverse: bool, backend: str
 ) -> tuple[Tensor, Tensor]:
     with torch.cuda.device_of(inputs[0]):
-        y, kept = import_module(f"foveal.ops.scan.on_{backend}").forward(inputs, softplus, reverse)
+        y, kept = backends.launch(
+            _NAME,
+            backend,
+            inputs[0].device,
+            lambda name: _kernels(name).forward(inputs, softplus, reverse),
+            # The reference's backward pass starts from the inputs, and reads no kept states.
+            lambda: (reference.scan(inputs, softplus, reverse), _empty_states(inputs)),
+        )
     return y.to(inputs[0].dtype).contiguous(), kept.contiguous()
 
 
@@ -90,16 +97,31 @@ def _scan(
 def _scan_backward(
     inputs: list[Tensor], kept: Tensor, dy: Tensor, softplus: bool, reverse: bool, backend: str
 ) -> list[Tensor]:
-    kernels = import_module(f"foveal.ops.scan.on_{backend}")
+    scan = partial(reference.scan, softplus=softplus, reverse=reverse)
     with torch.cuda.device_of(dy):
-        return backends.typed_like(kernels.backward(inputs, kept, dy, softplus, reverse), inputs)
+        gradients = backends.launch(
+            _NAME,
+            backend,
+            dy.device,
+            lambda name: _kernels(name).backward(inputs, kept, dy, softplus, reverse),
+            lambda: backends.reference_gradients(scan, inputs, dy),
+        )
+    return backends.typed_like(gradients, inputs)
+
+
+def _kernels(backend: str) -> Any:
+    return import_module(f"foveal.ops.scan.on_{backend}")
+
+
+def _empty_states(inputs: list[Tensor]) -> Tensor:
+    u, (batch, length, channels) = inputs[0], inputs[0].shape
+    shape = (batch, (length + CHUNK - 1) // CHUNK, inputs[2].shape[1], channels)
+    return u.new_empty(shape, dtype=backends.working_dtype(u))
 
 
 @_scan.register_fake
 def _scan_shapes(inputs: list[Tensor], *_: Any) -> tuple[Tensor, Tensor]:
-    u, (batch, length, channels) = inputs[0], inputs[0].shape
-    kept = (batch, (length + CHUNK - 1) // CHUNK, inputs[2].shape[1], channels)
-    return u.new_empty(u.shape), u.new_empty(kept, dtype=backends.working_dtype(u))
+    return inputs[0].new_empty(inputs[0].shape), _empty_states(inputs)
 
 
 def _remember(ctx: Any, inputs: Any, output: Any) -> None:
