@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import rich.progress
 from torch import nn
 
 from foveal.protocols import Hook, Progress
+from foveal.reporting.bars import Bar, NotebookBar
 from foveal.reporting.console import console
-from foveal.reporting.text import duration, figures, number, printable
+from foveal.reporting.text import duration, figures, number
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,8 @@ def show_ending(out: Path, summary: Mapping[str, Any], task: str | None) -> None
     if summary["status"] == "stopped":
         how = f"foveal resume {run}" if task else f"run the script again with out={run}"
         log.warning(f"Stopped by {summary['reason']} and saved at step {steps}. To go on: {how}")
+        if summary["best_step"] == 0:
+            log.info("Training has not yet improved on the starting weights, so best/ holds those.")
         return
     took = duration(sum(summary["timings"].values()))
     why = f", by {summary['reason']}" if "reason" in summary else ""
@@ -51,6 +53,8 @@ def show_ending(out: Path, summary: Mapping[str, Any], task: str | None) -> None
         count, step = summary["metrics"]["count"], summary["best_step"]
         origin = f"{'the average ' if summary['best_weights'] == 'ema' else ''}at step {step}"
         log.info(f"best    {scores}  on {count} validation samples, {origin}")
+        if step == 0:
+            log.warning("Training did not improve on the starting weights, so best/ holds those.")
     log.info(f"model   {out / 'best'}")
     log.info(f"report  {out / 'report.html'}")
     if task:
@@ -59,41 +63,35 @@ def show_ending(out: Path, summary: Mapping[str, Any], task: str | None) -> None
 
 
 class ProgressDisplay(Hook):
-    """A bar on a terminal, and plain lines anywhere else."""
+    """Shows a bar in a terminal or a notebook, and plain lines anywhere else."""
 
     def __init__(self) -> None:
-        self._bar: rich.progress.Progress | None = None
+        self._bar: Bar | None = None
 
     def on_start(self, progress: Progress) -> None:
-        if console.is_terminal and log.isEnabledFor(logging.INFO):
-            self._bar = rich.progress.Progress(
-                rich.progress.BarColumn(24),
-                rich.progress.MofNCompleteColumn(),
-                rich.progress.TextColumn("{task.description}", markup=False),
-                console=console,
-                transient=True,
-                redirect_stdout=False,
-                refresh_per_second=4,
-            )
-            self._task = self._bar.add_task("", total=progress.steps, completed=progress.step)
+        if (console.is_terminal or console.is_jupyter) and log.isEnabledFor(logging.INFO):
+            self._bar = (NotebookBar if console.is_jupyter else Bar)(progress.step, progress.steps)
             self._bar.start()
 
     def on_step(self, progress: Progress) -> None:
         if self._bar is not None:
-            self._bar.update(self._task, completed=progress.step)
+            self._bar.advance(progress.step)
 
     def on_log(self, progress: Progress, line: Mapping[str, Any]) -> None:
         if "lr" not in line and "val_count" not in line:
             return
         place = f"step {line['step']}/{progress.steps}  epoch {line['epoch']:.1f}"
-        if "lr" not in line:
-            log.info(f"{place}  {figures(_shown(line))}", extra={"style": "bold"})
-            return
-        pace = f"{line['images_per_second']:.1f}/s  {duration(line['seconds_left'])} left"
-        if self._bar is None:
-            log.info(f"{place}  {figures(_shown(line))}  {pace}")
+        shown = figures(_shown(line))
+        if "lr" in line:
+            pace = f"{line['images_per_second']:.1f}/s  {duration(line['seconds_left'])} left"
+            if self._bar is None:
+                log.info(f"{place}  {shown}  {pace}")
+            else:
+                self._bar.describe(f"{shown}  {pace}")
+        elif self._bar is None:
+            log.info(f"{place}  {shown}", extra={"style": "bold"})
         else:
-            self._bar.update(self._task, description=printable(f"{figures(_shown(line))}  {pace}"))
+            self._bar.show_scores(f"{place}  {shown}")
 
     def on_end(self, progress: Progress) -> None:
         if self._bar is not None:
