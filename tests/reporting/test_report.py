@@ -1,4 +1,5 @@
 import os
+import shlex
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -6,7 +7,9 @@ from pathlib import Path
 import pytest
 
 import foveal
+from foveal.recipes.reports import read_record, write_report
 from foveal.reporting.findings import Confusion
+from tests.reporting.stored import rewrite
 from tests.support import TINY, StopAt, fit, mlp, points, write_class_folders
 
 NAMES = ["<script>alert(1)<_script>", "\"><img src=x onerror=alert(2)> [bold]'", "=1+1"]
@@ -27,7 +30,9 @@ def test_the_report_finds_the_misfiled_image_and_says_how_the_run_went(odd_run):
     page = Path("a/report.html").read_text()
     assert "The model gets 91.7% of 12 validation images right." in page
     assert "misfiled.png" in page.partition("The most confident mistakes")[2].partition("<h2>")[0]
-    assert page.count("<img ") == 1 + 12
+    suspects = page.partition("Likely label errors")[2].partition("<h2>")[0]
+    assert (suspects.count("<img "), "misfiled.png" in suspects) == (1, True)
+    assert page.count("<img ") == 1 + 1 + 12
     assert "waiting for data" in page
 
 
@@ -101,3 +106,20 @@ def test_in_a_browser_names_stay_text_and_nothing_is_fetched(
         assert page.locator("script, img:not([src^='data:'])").count() == 0
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+@pytest.mark.slow
+def test_in_a_browser_flags_stay_whole_and_a_command_is_copied_exactly(browser, photos):
+    run = foveal.train(**TINY, data=photos, steps=2, out="it's  <b>")
+    rewrite(run.path, [(1, 50, 1), (2, 60, 1), (3, 70, 1)])
+    write_report([read_record(run.path)], None)
+    page = browser.new_page()
+    page.goto((run.path / "report.html").resolve().as_uri())
+    for width in range(300, 700, 9):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert page.locator(".flag").evaluate_all(
+            "flags => flags.map(flag => flag.getClientRects().length)"
+        ) == [1, 1]
+    page.click("pre")
+    copied = shlex.split(page.evaluate("getSelection().toString()"))
+    assert copied == ["foveal", "resume", str(run.path.resolve()), "--extend", "--steps", "6"]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -90,14 +91,19 @@ def label_findings(
         )
     wrong = [row for row in np.argsort(-confidence, kind="stable") if is_wrong[row]]
 
+    @cache
+    def picture(row: int) -> str:
+        return as_data_uri(val.images.open(indices[row]))
+
     def describe(row: int) -> Suspect:
         answer = f"{'not ' if denies[row] else ''}{val.classes[answers[row]]}"
         label = val.label_of(indices[row]) or "nothing"
-        return Suspect(val.images.name(indices[row]), label, answer, float(confidence[row]))
+        name = val.images.name(indices[row])
+        return Suspect(name, label, answer, float(confidence[row]), picture(row))
 
     mistakes = [
         Figure(
-            as_data_uri(val.images.open(indices[row])),
+            picture(row),
             f"{each.answer} ({each.confidence:.0%})",
             f"labelled {each.label}",
             each.name,

@@ -1,32 +1,35 @@
 """Keeps a run's report fresh, and makes reports from run folders."""
 
-import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from foveal.errors import InputError, first_line
-from foveal.files import read_json, read_text, write_json, write_text, writing
+from foveal.files import read_json, write_json, write_text, writing
 from foveal.group import Group
 from foveal.keys import seed_generators, sparing_generators
 from foveal.protocols import Hook, Progress
 from foveal.recipes.files import read_recipe
-from foveal.recipes.run_folder import FINDINGS, RECIPE, REPORT, SUMMARY, RunFolder
+from foveal.recipes.run_folder import FINDINGS, RECIPE, REPORT, SUMMARY
 from foveal.reporting.findings import Findings
-from foveal.reporting.page import Record, comparison_page, run_page
+from foveal.reporting.history import History
+from foveal.reporting.page import comparison_page, run_page
+from foveal.reporting.record import Record, Summary
 
 log = logging.getLogger(__name__)
 
 Examine: TypeAlias = Callable[[Any, Mapping[str, Any]], Findings]
 """Takes the best model and its validation rows."""
+Stored = TypeVar("Stored", bound=BaseModel)
+
+_METRICS = "metrics.jsonl"
 
 
 class RunReport(Hook):
-    """No failure here is worth a run."""
+    """Writes report.html at each evaluation. A failure here is a warning, and never ends a run."""
 
     def __init__(
         self, out: Path, facts: Mapping[str, str], summarize: Callable[[], Mapping[str, Any]]
@@ -34,6 +37,8 @@ class RunReport(Hook):
         self._out = out
         self._facts = {topic: facts[topic] for topic in ("model", "data")}
         self._summarize = summarize
+        # First read after a resumed run has cut the file back; from then on it only grows.
+        self._history = History(out / _METRICS)
 
     def examine(self, find: Examine, group: Group, model: Any, rows: Mapping[str, Any]) -> None:
         """On every process, because a sharded model cannot run on one alone."""
@@ -52,7 +57,8 @@ class RunReport(Hook):
 
     def write(self, summary: Mapping[str, Any]) -> None:
         try:
-            write_text(self._out / REPORT, run_page(read_record(self._out, summary)))
+            record = read_record(self._out, summary, self._history)
+            write_text(self._out / REPORT, run_page(record))
         except Exception as error:
             log.warning(f"{self._out / REPORT} could not be written: {first_line(error)}")
 
@@ -69,41 +75,30 @@ def write_report(runs: Sequence[Record], out: Path | None) -> Path:
     return path
 
 
-def read_record(run: Path, summary: Mapping[str, Any] | None = None) -> Record:
+def read_record(
+    run: Path, summary: Mapping[str, Any] | None = None, history: History | None = None
+) -> Record:
+    """Reads a run folder. A live run gives its own summary, and the history read so far."""
     folder = run.expanduser()
-    if not RunFolder(folder).holds_run:
+    if not (folder / RECIPE).is_file():
         raise InputError(f"{run} is not a run folder: it has no {RECIPE}.")
-    lines = []
-    if (folder / "metrics.jsonl").exists():
-        for text in read_text(folder / "metrics.jsonl").splitlines():
-            with suppress(ValueError):  # A live run may be halfway through its last line.
-                lines.append(json.loads(text))
+    history = history or History(folder / _METRICS)
+    history.update()
     if summary is None:
-        summary = read_json(folder / SUMMARY) if (folder / SUMMARY).exists() else _so_far(lines)
+        outcome = _read(folder / SUMMARY, Summary) or Summary.so_far(history)
+    else:
+        outcome = Summary.model_validate(summary)
+    findings = _read(folder / FINDINGS, Findings) or Findings()
+    settings = read_recipe(folder / RECIPE)
+    return Record(str(run), folder.resolve(), settings, outcome, history, findings)
+
+
+def _read(path: Path, kind: type[Stored]) -> Stored | None:
     try:
-        stored = read_json(folder / FINDINGS) if (folder / FINDINGS).exists() else {}
-        findings = Findings.model_validate(stored)
+        return kind.model_validate(read_json(path)) if path.exists() else None
     except ValidationError as error:
-        raise InputError(f"{folder / FINDINGS} is damaged. Delete it.") from error
-    return Record(str(run), read_recipe(folder / RECIPE), summary, lines, findings)
-
-
-def _so_far(lines: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """For a run that is going on, or was killed."""
-    scored = [
-        {
-            key.removeprefix(prefix): value
-            for key, value in line.items()
-            if key.startswith(prefix) and value is not None
-        }
-        for line in lines
-        for prefix in ("val_", "val_ema_")
-        if line.get(f"{prefix}loss") is not None
-    ]
-    best = max(
-        scored,
-        key=lambda s: (s.get("top1") or s.get("map") or s.get("oiou") or 0, -s["loss"]),
-        default={},
-    )
-    steps = lines[-1]["step"] if lines else 0
-    return {"status": "running", "steps": steps, "metrics": best, "timings": {}}
+        problem = error.errors()[0]
+        field = "".join(f"{name}: " for name in problem["loc"][:1])
+        raise InputError(
+            f"{path} is damaged ({field}{problem['msg']}). Delete it to get a report without it."
+        ) from error

@@ -8,7 +8,7 @@ from typing import NamedTuple
 Points = Sequence[tuple[float, float]]
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 388, 10, 190
-_MOST_POINTS = 300
+_LEAST_SPAN = 0.05
 
 
 class Line(NamedTuple):
@@ -24,14 +24,16 @@ class Chart(NamedTuple):
     y_ticks: list[tuple[float, str]]
 
 
-def draw_chart(title: str, series: Mapping[str, Points]) -> Chart | None:
-    """A series keeps its colour by its place, whether or not those before it have points."""
-    thinned = {name: _thinned(points) for name, points in series.items()}
-    every = [point for points in thinned.values() for point in points]
+def draw_chart(title: str, series: Mapping[str, Points], ceiling: float = math.inf) -> Chart | None:
+    """Lays out a chart. A series keeps its colour by its place, even after one with no points.
+
+    The axis goes above `ceiling`, such as 100 for a percentage, only if the values do.
+    """
+    every = [point for points in series.values() for point in points]
     if not every:
         return None
     last = max(x for x, _ in every) or 1
-    ys = _ticks(min(y for _, y in every), max(y for _, y in every))
+    ys = _ticks(*_widened(min(y for _, y in every), max(y for _, y in every), ceiling))
 
     def place(x: float, y: float) -> tuple[float, float]:
         height = (y - ys[0]) / (ys[-1] - ys[0])
@@ -43,7 +45,7 @@ def draw_chart(title: str, series: Mapping[str, Points]) -> Chart | None:
         title,
         [
             Line(name, colour, [place(*point) for point in points])
-            for colour, (name, points) in enumerate(thinned.items())
+            for colour, (name, points) in enumerate(series.items())
             if points
         ],
         [(place(x, ys[0])[0], f"{x:.4g}") for x in _ticks(0, last) if x <= last],
@@ -51,16 +53,16 @@ def draw_chart(title: str, series: Mapping[str, Points]) -> Chart | None:
     )
 
 
-def _thinned(points: Points) -> Points:
-    """Means of neighbours, which keep a spike in sight where skipping points could lose it."""
-    stride = math.ceil(len(points) / _MOST_POINTS) or 1
-    groups = (points[start : start + stride] for start in range(0, len(points), stride))
-    return [(group[-1][0], sum(y for _, y in group) / len(group)) for group in groups]
+def _widened(low: float, high: float, ceiling: float) -> tuple[float, float]:
+    """Puts room round a range that is narrow for its size, so that a flat curve looks flat."""
+    size = ceiling if math.isfinite(ceiling) else max(abs(low), abs(high)) or 1
+    margin = max(0, _LEAST_SPAN * size - (high - low)) / 2
+    return max(low - margin, 0 if low >= 0 else -math.inf), min(high + margin, max(high, ceiling))
 
 
 def _ticks(low: float, high: float) -> list[float]:
     """About five round numbers that take in both ends."""
-    least = max(high - low, 0.01 * abs(high), 1e-30) / 5
+    least = max(high - low, 1e-30) / 5
     power = 10 ** math.floor(math.log10(least))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
     first = math.floor(low / step)

@@ -2,7 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 _Z = 1.959964
 
@@ -11,7 +15,7 @@ class ClassScore(NamedTuple):
     """In percent. A score is None where there is nothing to divide by."""
 
     name: str
-    images: int
+    images: Count
     precision: float | None
     recall: float | None
     average_precision: float | None = None

@@ -5,16 +5,18 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
-from foveal.reporting.class_scores import ClassScore
+from foveal.reporting.class_scores import ClassScore, Count
 
 _LEGIBLE = 12
 _PAIRS = 10
 
+Picture = Annotated[str, Field(pattern=r"^data:image/(png|jpeg);base64,")]
+
 
 class Figure(NamedTuple):
-    source: Annotated[str, Field(pattern=r"^data:image/(png|jpeg);base64,")]
+    source: Picture
     caption: str = ""
     note: str = ""
     name: str = ""
@@ -30,13 +32,14 @@ class Suspect(NamedTuple):
     name: str
     label: str
     answer: str
-    confidence: float
+    confidence: Annotated[float, Field(ge=0, le=1)]
+    picture: Picture | None = None
 
 
 class Confusion(NamedTuple):
     classes: list[str]
     """All of them if they are few, else those that are confused most."""
-    counts: list[list[int]]
+    counts: list[list[Count]]
     """A row for each true class and a column for each answer, and last for all other answers."""
     pairs: list[tuple[str, str, int]]
     is_whole: bool
@@ -67,6 +70,12 @@ class Findings(BaseModel):
     suspect_count: int = 0
     galleries: list[Gallery] = []
     batch: Gallery | None = None
+
+    @model_validator(mode="after")
+    def _check_confusion(self) -> Self:
+        if self.confusion and len(self.confusion.counts) != len(self.confusion.classes):
+            raise ValueError("the confusion matrix needs one row for each class")
+        return self
 
 
 def natural_order(name: str) -> list[str]:

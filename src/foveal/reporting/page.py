@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from foveal.reporting.charts import Chart, Points, draw_chart
-from foveal.reporting.findings import Findings
+from foveal.reporting.record import Record
 from foveal.reporting.text import duration, number, printable, tenths
 from foveal.reporting.verdict import headline, remarks
 
@@ -18,55 +18,38 @@ _SCORES = {
 _TIMES = {"model": "computing", "data": "waiting for data", "evaluation": "evaluating"}
 
 
-class Record(NamedTuple):
-    """What a run folder holds."""
-
-    name: str
-    settings: Mapping[str, Any]
-    summary: Mapping[str, Any]
-    lines: Sequence[Mapping[str, Any]]
-    findings: Findings
-
-    def curve(self, key: str) -> Points:
-        return [(line["epoch"], line[key]) for line in self.lines if line.get(key) is not None]
-
-
 def run_page(run: Record) -> str:
-    losses = {"training": run.curve("loss"), "validation": run.curve("val_loss")}
-    charts = [draw_chart("Loss", losses)]
+    curve = run.history.curve
+    charts = [draw_chart("Loss", {"training": curve("loss"), "validation": curve("val_loss")})]
     for key, title in _SCORES.items():
-        weights = {"weights": f"val_{key}", "their average": f"val_ema_{key}"}
-        charts.append(draw_chart(title, {name: run.curve(k) for name, k in weights.items()}))
-    charts.append(draw_chart("Learning rate", {"rate": run.curve("lr")}))
-    seconds = {
-        name: run.summary["timings"].get(f"{key}_seconds", 0) for key, name in _TIMES.items()
-    }
+        weights = {"weights": curve(f"val_{key}"), "their average": curve(f"val_ema_{key}")}
+        charts.append(draw_chart(title, weights, ceiling=100))
+    charts.append(draw_chart("Learning rate", {"rate": curve("lr")}))
+    findings = run.findings
     return _render(
         "run.html",
         charts,
         title=run.name,
         run=run,
-        findings=run.findings,
-        headline=headline(run.summary["metrics"]),
-        remarks=list(
-            remarks(
-                run.summary, run.lines, run.findings, run.settings.get("probe", "none") != "none"
-            )
-        ),
+        findings=findings,
+        headline=headline(run.summary.metrics),
+        remarks=list(remarks(run)),
         weakest_first=sorted(
-            run.findings.per_class, key=lambda each: (not each.images, each.recall or 0)
+            findings.per_class, key=lambda each: (not each.images, each.recall or 0)
         ),
-        seconds=seconds,
+        # Older runs stored no pictures of label errors, but most are among the mistakes.
+        pictures={f.name: f.source for gallery in findings.galleries for f in gallery.figures},
+        seconds={name: run.summary.timings.get(f"{k}_seconds", 0) for k, name in _TIMES.items()},
     )
 
 
 def comparison_page(runs: Sequence[Record]) -> str:
-    titles = {f"val_{key}": title for key, title in _SCORES.items()}
-    titles |= {"val_loss": "Validation loss", "loss": "Training loss", "lr": "Learning rate"}
-    charts = [
-        draw_chart(title, {run.name: run.curve(key) for run in runs})
-        for key, title in titles.items()
-    ]
+    def curves(key: str) -> dict[str, Points]:
+        return {run.name: run.history.curve(key) for run in runs}
+
+    others = {"val_loss": "Validation loss", "loss": "Training loss", "lr": "Learning rate"}
+    charts = [draw_chart(title, curves(f"val_{k}"), ceiling=100) for k, title in _SCORES.items()]
+    charts += [draw_chart(title, curves(key)) for key, title in others.items()]
     outcomes, settings = outcome_rows(runs), differing_settings(runs)
     return _render(
         "comparison.html",
@@ -75,17 +58,17 @@ def comparison_page(runs: Sequence[Record]) -> str:
         runs=runs,
         outcomes=outcomes,
         settings=settings,
-        headlines=[headline(run.summary["metrics"]) for run in runs],
+        headlines=[headline(run.summary.metrics) for run in runs],
     )
 
 
 def outcome_rows(runs: Sequence[Record]) -> list[list[str]]:
     outcomes = [
         {
-            **run.summary["metrics"],
-            "status": run.summary["status"],
-            "steps": run.summary["steps"],
-            "time": duration(sum(run.summary["timings"].values())),
+            **run.summary.metrics,
+            "status": run.summary.status,
+            "steps": run.summary.steps,
+            "time": duration(sum(run.summary.timings.values())),
         }
         for run in runs
     ]
