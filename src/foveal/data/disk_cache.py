@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import secrets
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,7 +27,20 @@ def recall(subject: str, stamp: str) -> bytes | None:
 def remember(subject: str, stamp: str, content: bytes) -> None:
     with suppress(OSError):
         _path(subject).parent.mkdir(parents=True, exist_ok=True)
-        _path(subject).write_bytes(_seal(stamp, content) + content)
+        write_atomically(_path(subject), [_seal(stamp, content), content])
+
+
+def write_atomically(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+    """Writes a new file and renames it into place, so that it never writes through a link."""
+    scratch = Path(f"{path}-{secrets.token_hex(8)}.partial")
+    file = scratch.open("xb")
+    try:
+        with file:
+            file.writelines(parts)
+        scratch.replace(path)
+    except OSError:
+        scratch.unlink(missing_ok=True)
+        raise
 
 
 def _path(subject: str) -> Path:
