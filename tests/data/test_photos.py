@@ -1,8 +1,10 @@
 """The quick ways to a crop, against Pillow's and timm's plain ones."""
 
 import os
+import shutil
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,15 +13,22 @@ from sklearn.datasets import load_sample_image
 from timm.data import create_transform
 
 import foveal
-from foveal.data import photo_cache
+from foveal.data import disk_cache, photo_cache
 from foveal.data.config import AugmentConfig, Preprocessing
-from foveal.data.geometry import evaluation_view, mirror, resized_crop, resized_crop_box
+from foveal.data.geometry import (
+    evaluation_view,
+    mirror,
+    resized_crop,
+    resized_crop_box,
+    simple_crop,
+)
 from foveal.data.image_source import ImageSource
 from foveal.data.photo_cache import PhotoCache
 from foveal.data.photos import open_photo
 from foveal.data.source import Request
+from foveal.data.stores.arrays import ImageArray
 from foveal.data.stores.files import ImageFiles
-from foveal.keys import derive_each
+from foveal.keys import derive_each, uniforms
 from tests.support import TINY, StopAt, assert_same_run, write_class_folders
 
 
@@ -115,6 +124,52 @@ def test_evaluation_is_timms_to_the_pixel_up_to_four_times_the_size_and_near_it_
     assert np.abs(ours - np.int32(theirs).transpose(1, 2, 0)).mean() <= bound
 
 
+def noise(width, height):
+    pixels = np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)
+    return open_photo(ImageArray.of("noise", pixels[None]), 0)
+
+
+def enlarged(photo, side, interpolation):
+    size = tuple(int(side * length / min(photo.size)) for length in photo.size)
+    return Image.fromarray(photo.pixels(1)).resize(size, Image.Resampling[interpolation.upper()])
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos"])
+@pytest.mark.parametrize(
+    ("shape", "bound"),
+    [((37, 23), 0), ((5, 160), 0), ((2000, 50), 0), ((101, 3), 2), ((1, 400), 2)],
+    ids=str,
+)
+@pytest.mark.parametrize("size", [3, 16])
+def test_a_view_is_a_crop_of_the_whole_resized_image(size, shape, bound, interpolation):
+    photo = noise(*shape)
+    for ratio in (0.875, 1.3):
+        whole = enlarged(photo, int(size / ratio), interpolation)
+        left, top = (round((length - size) / 2) for length in whole.size)
+        expected = np.int32(whole.crop((left, top, left + size, top + size)))
+        rule = Preprocessing(image_size=size, crop_ratio=ratio, interpolation=interpolation)
+        assert np.abs(evaluation_view(photo, rule) - expected).max() <= bound
+    padded = np.pad(enlarged(photo, size, interpolation), ((4, 4), (4, 4), (0, 0)), "reflect")
+    for key in range(40):
+        draws = uniforms(np.array([key], np.uint64), "crop", 2)[0]
+        top, left = (draws * (np.array(padded.shape[:2]) - size + 1)).astype(int)
+        expected = np.int32(padded[top : top + size, left : left + size])
+        assert np.abs(simple_crop(photo, size, interpolation, key) - expected).max() <= bound
+
+
+@pytest.mark.parametrize("shape", [(20_000, 3), (3, 20_000)], ids=str)
+def test_a_thin_strip_costs_one_view(shape, monkeypatch):
+    resize = Image.Image.resize
+
+    def bounded(image, size, *rest):
+        assert max(size) <= 256
+        return resize(image, size, *rest)
+
+    monkeypatch.setattr(Image.Image, "resize", bounded)
+    assert evaluation_view(noise(*shape), Preprocessing()).shape == (224, 224, 3)
+    assert simple_crop(noise(*shape), 224, "bicubic", 0).shape == (224, 224, 3)
+
+
 def test_large_images_are_mirrored_as_small_ones_are():
     images = np.random.default_rng(0).integers(256, size=(2, 3, 71, 3), dtype=np.uint8)
     mirror(found := images.copy(), np.array([False, True]))
@@ -139,7 +194,12 @@ def cached_bytes():
 
 
 @pytest.fixture
-def _data():
+def _roomy_disk(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=2**40, free=2**40))
+
+
+@pytest.fixture
+def _data(_roomy_disk):
     for folder in map(Path, ("data", "other")):
         folder.mkdir()
         for number in range(6):
@@ -182,6 +242,51 @@ def test_the_cache_is_bounded_and_gives_way_to_the_data_in_use():
         assert len([path for path in Path(".cache/images").iterdir() if path.is_dir()]) == 1
 
 
+@pytest.mark.usefixtures("_data")
+def test_the_cache_deletes_and_overwrites_only_its_own_files():
+    batch(1)
+    root, name = Path(".cache/images"), "0" * 32
+    (own,) = filter(Path.is_dir, root.iterdir())
+    theirs = [root / "holiday/1.jpg", root / name / "1.jpg", root / "ledger", own / "my.partial"]
+    theirs += [root / "holiday" / f"{name}-1", Path(f"far/{name}-1"), Path("far/notes")]
+    for path in theirs:
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(b"mine" * 2**16)
+    links = {root / ("1" * 32): "far", own / f"{name}-2": "far/notes"}
+    for link, target in links.items():
+        link.symlink_to(Path(target).resolve())
+    for data in ("data", "other", "data"):
+        np.testing.assert_array_equal(batch(2**-12, data), batch(data=data))
+    assert all(path.read_bytes() == b"mine" * 2**16 for path in theirs)
+    assert all(link.is_symlink() for link in links)
+
+
+def test_nothing_is_remembered_through_a_link():
+    disk_cache.remember("subject", "stamp", b"first")
+    (entry,) = Path(".cache/listings").iterdir()
+    Path("notes").write_bytes(b"mine")
+    entry.unlink()
+    entry.symlink_to(Path("notes").resolve())
+    disk_cache.remember("subject", "stamp", b"second")
+    assert Path("notes").read_bytes() == b"mine"
+    assert disk_cache.recall("subject", "stamp") == b"second"
+
+
+@pytest.mark.usefixtures("_data")
+@pytest.mark.parametrize("gigabytes", [50, 1e308])
+def test_the_cache_leaves_the_disk_a_reserve(gigabytes, monkeypatch, caplog):
+    for spare in (2**21, 2**20):  # The second time, something else has taken space.
+
+        def disk(_, spare=spare):
+            return SimpleNamespace(total=2**40, free=16 * 2**30 + spare - cached_bytes())
+
+        monkeypatch.setattr(shutil, "disk_usage", disk)
+        np.testing.assert_array_equal(batch(gigabytes), batch())
+        assert 0 < cached_bytes() <= spare
+    assert "The cache is limited" in caplog.text
+
+
+@pytest.mark.usefixtures("_roomy_disk")
 def test_workers_share_the_cache_and_a_run_resumes_to_the_same_bits_with_it():
     data = write_class_folders(Path("data"), {"red": 9, "blue": 9}, size=(90, 70), suffix=".jpg")
     augment = {"crop": "resized", "policy": "rand-m9", "erase": 0.5}

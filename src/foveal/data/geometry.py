@@ -21,6 +21,8 @@ _ASPECT_RANGE = (3 / 4, 4 / 3)
 _CROP_ATTEMPTS = 10
 _MIRRORED = 4
 _TOO_SMALL_TO_LOOP_OVER = 64
+_STRIP_ASPECT = 32
+_FILTER_REACH = 4
 
 
 def resampling(name: str) -> Image.Resampling:
@@ -35,19 +37,22 @@ def evaluation_view(photo: Photo, preprocessing: Preprocessing) -> Pixels:
         width = height = side
     else:
         width, height = (int(side * length / min(photo.size)) for length in photo.size)
-    image = _resized(photo, (width, height), preprocessing.interpolation)
     left, top = round((width - size) / 2), round((height - size) / 2)
-    return np.asarray(image.crop((left, top, left + size, top + size)))
+    box = (left, top, left + size, top + size)
+    return np.asarray(_resize_and_crop(photo, (width, height), box, preprocessing.interpolation))
 
 
 def simple_crop(photo: Photo, size: int, interpolation: str, key: int) -> Pixels:
     """DeiT III's crop: the shorter side becomes `size`, and the borders are mirrored."""
     width, height = (int(size * length / min(photo.size)) for length in photo.size)
-    pixels = np.asarray(_resized(photo, (width, height), interpolation))
+    places = np.array([height, width]) + 2 * _MIRRORED - size + 1
+    top, left = (uniforms(np.array([key], np.uint64), "crop", 2)[0] * places).astype(int).tolist()
+    # The crop, and around it all that a mirrored border could show.
+    x, y = max(0, left - 3 * _MIRRORED), max(0, top - 3 * _MIRRORED)
+    box = (x, y, min(width, left + size + _MIRRORED), min(height, top + size + _MIRRORED))
+    pixels = np.asarray(_resize_and_crop(photo, (width, height), box, interpolation))
     padded = np.pad(pixels, (*[(_MIRRORED, _MIRRORED)] * 2, (0, 0)), mode="reflect")
-    places = np.array(padded.shape[:2]) - size + 1
-    top, left = (uniforms(np.array([key], np.uint64), "crop", 2)[0] * places).astype(int)
-    return padded[top : top + size, left : left + size]
+    return padded[top - y : top - y + size, left - x : left - x + size]
 
 
 def resized_crop(photo: Photo, box: Box, size: int, interpolation: str) -> Pixels:
@@ -62,6 +67,35 @@ def resized_crop(photo: Photo, box: Box, size: int, interpolation: str) -> Pixel
     planes = torch.from_numpy(np.array(crop, order="C"))[None].permute(0, 3, 1, 2)
     resized = functional.interpolate(planes, (size, size), mode=interpolation, antialias=True)
     return resized[0].permute(1, 2, 0).numpy()
+
+
+def _resize_and_crop(
+    photo: Photo, size: tuple[int, int], box: Box, interpolation: str
+) -> Image.Image:
+    """Cuts a box out of the resized photo, with black where it reaches outside.
+
+    Resizing only the box rounds a little differently, so it is kept for thin strips, which could
+    take gigabytes if they were enlarged whole.
+    """
+    if max(size) <= max(_STRIP_ASPECT * min(size), *photo.size):
+        return _resized(photo, size, interpolation).crop(box)
+    left, top, right, bottom = box
+    x, y = max(0, left), max(0, top)
+    inside = (x, y, min(right, size[0]), min(bottom, size[1]))
+    part = _enlarged_part(photo, size, inside, interpolation)
+    return part.crop((left - x, top - y, right - x, bottom - y))
+
+
+def _enlarged_part(
+    photo: Photo, size: tuple[int, int], box: Box, interpolation: str
+) -> Image.Image:
+    corners = np.reshape(box, (2, 2)) / size * photo.size
+    # Pillow holds a box in float32, too coarse far along a strip, so the rest is cut off first.
+    left, top = np.maximum(0, corners[0].astype(int) - _FILTER_REACH)
+    right, bottom = corners[1].astype(int) + _FILTER_REACH
+    near = as_image(photo.pixels(1)[top:bottom, left:right])
+    within = tuple((corners - (left, top)).ravel().tolist())
+    return near.resize((box[2] - box[0], box[3] - box[1]), resampling(interpolation), within)
 
 
 def _resized(photo: Photo, size: tuple[int, int], interpolation: str) -> Image.Image:
