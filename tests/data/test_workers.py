@@ -1,22 +1,25 @@
 """Whatever a worker was doing when it died, loading ends, and the error names the death."""
 
+import errno
 import multiprocessing
 import os
+import pickle
+import runpy
 import signal
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from multiprocessing import resource_sharer
-from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from foveal.data import workers
 from foveal.data.loader import load_batches
-from foveal.data.source import Loaded, Source, in_order
+from foveal.data.names import Names
+from foveal.data.source import DatasetSource, Loaded, Source, in_order
 from foveal.errors import RunError
-from tests.processes import ended, started
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the mishaps are Linux's")
 
@@ -160,19 +163,73 @@ def test_a_stop_signal_spares_a_worker_that_is_still_starting(name):
         assert [int(loaded.batch[1]) for loaded in batches] == list(range(12))
 
 
+class EndsAtStart:
+    def __reduce__(self):
+        return os._exit, (5,)
+
+
 @pytest.mark.slow
-def test_a_script_whose_spawned_workers_cannot_start_ends():
-    Path("unguarded.py").write_text(
-        "import multiprocessing\n"
-        "if __name__ != '__main__':\n"
-        "    raise SystemExit(5)\n"
-        "from tests.data.test_workers import Numbers, batches_of\n"
-        "multiprocessing.set_start_method('spawn')\n"
-        "with batches_of(Numbers(extra='x' * 10**6)) as batches:\n"
-        "    list(batches)\n"
-    )
-    with started(sys.executable, "unguarded.py") as process:
-        assert "A loader worker died: it ended with status 5" in ended(process).err
+@pytest.mark.usefixtures("_spawning")
+def test_loading_ends_if_spawned_workers_cannot_start():
+    source = Numbers(extra=(EndsAtStart(), "x" * 10**6))
+    with pytest.raises(RunError, match="ended with status 5"), batches_of(source) as batches:
+        list(batches)
+
+
+def hang_up():
+    signal.raise_signal(signal.SIGHUP)
+
+
+def test_a_dropped_terminal_spares_the_workers():
+    with batches_of(Numbers(hang_up)) as batches:
+        assert len(list(batches)) == 12
+
+
+@pytest.mark.parametrize("mishap", [None, lose_the_network])
+@pytest.mark.parametrize("part", ["function", "attribute"])
+def test_the_stock_loader_serves_if_torchs_private_parts_change(part, mishap, monkeypatch):
+    if part == "function":
+        monkeypatch.setitem(sys.modules, "torch.utils.data._utils.signal_handling", None)
+    else:
+        monkeypatch.setattr(workers, "_PRIVATE_PARTS", ["_renamed"])
+    others = set(multiprocessing.active_children())
+    outcome = pytest.raises(ConnectionResetError) if mishap else nullcontext()
+    with outcome, batches_of(Numbers(mishap)) as batches:
+        assert [int(loaded.batch[1]) for loaded in batches] == list(range(12))
+    assert set(multiprocessing.active_children()) == others
+
+
+def test_the_import_needs_none_of_torchs_private_parts(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch.utils.data._utils.signal_handling", None)
+    runpy.run_path(workers.__file__)
+
+
+def test_full_shared_memory_is_named_when_names_are_shared():
+    import resource
+
+    names, limits = Names.of(["a.jpg"]), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
+    try:
+        with pytest.raises(RunError, match="Shared memory"):
+            pickle.dumps(names)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_full_shared_memory_is_named_when_workers_start(monkeypatch):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("_multiprocessing.SemLock", no_space)
+    with pytest.raises(RunError, match="Shared memory"), batches_of(Numbers()) as batches:
+        list(batches)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_tensors_on_an_accelerator_are_not_sent_to_workers(device):
+    tensors = TensorDataset(torch.zeros(4, 2, device=device), torch.zeros(4))
+    for dataset in (tensors, ConcatDataset([Subset(tensors, [0, 1])]), list(tensors)):
+        assert DatasetSource(dataset).suits_workers == (device == "cpu")
 
 
 def test_a_datasets_own_error_is_not_blamed_on_the_worker():

@@ -1,41 +1,30 @@
 """Turns requests into batches on the device, in order, with or without worker processes."""
 
+import multiprocessing
 import warnings
-from collections.abc import Generator, Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from foveal.data.fetcher import Fetcher
+from foveal.data.shared_memory import using_shared_memory
 from foveal.data.source import Loaded, Request, Source
-from foveal.data.workers import Supervisor, holding_signals, leave_signals_to_parent
+from foveal.data.spawning import can_reach_workers, starting_workers
+from foveal.data.workers import holding_signals, leave_signals_to_parent, supervise
 from foveal.errors import FovealError
 
 
 def load_batches(
     source: Source, requests: Iterable[Request], workers: int, device: torch.device
 ) -> Generator[Loaded]:
-    workers = workers if source.suits_workers else 0
-    if workers == 0 and device.type == "cpu":
-        yield from map(source.load, requests)
+    if not (workers and source.suits_workers and can_reach_workers(source)):
+        for loaded in map(source.load, requests):
+            yield loaded if device.type == "cpu" else _pin_and_move(loaded, device)
         return
-    with warnings.catch_warnings(), holding_signals() if workers else nullcontext():
-        warnings.filterwarnings("ignore", "This DataLoader will create")
-        loader = DataLoader(
-            Fetcher(source),
-            batch_size=None,
-            sampler=requests,
-            collate_fn=_unchanged,
-            num_workers=workers,
-            pin_memory=device.type == "cuda",
-            worker_init_fn=leave_signals_to_parent,
-            # Without its own, the loader would draw from the generator that dropout uses.
-            generator=torch.Generator(),
-        )
-        batches = iter(loader)
-    with Supervisor(batches) if workers else nullcontext():
+    with _start_workers(source, requests, workers, pin_memory=device.type == "cuda") as batches:
         for loaded in batches:
             if isinstance(loaded, FovealError):
                 raise loaded
@@ -43,15 +32,53 @@ def load_batches(
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
+    # Only CUDA is safe to copy to without waiting.
+    return _map_tensors(lambda t: t.to(device, non_blocking=device.type == "cuda"), batch)
+
+
+def _start_workers(
+    source: Source, requests: Iterable[Request], workers: int, pin_memory: bool
+) -> AbstractContextManager[Iterator[Any]]:
+    with (
+        warnings.catch_warnings(),
+        holding_signals(),
+        starting_workers(source),
+        using_shared_memory(),
+    ):
+        # Fails first if shared memory is full: a half-built loader prints a traceback as it goes.
+        multiprocessing.Lock()
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        loader = DataLoader(
+            Fetcher(source),
+            batch_size=None,
+            sampler=requests,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            pin_memory=pin_memory,
+            worker_init_fn=leave_signals_to_parent,
+            # Without its own, the loader would draw from the generator that dropout uses.
+            generator=torch.Generator(),
+        )
+        return supervise(iter(loader))
+
+
+def _map_tensors(change: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
     if isinstance(batch, torch.Tensor):
-        # Only pinned memory is safe to copy from without waiting.
-        return batch.to(device, non_blocking=device.type == "cuda")
+        return change(batch)
     if isinstance(batch, Mapping):
-        return {key: to_device(value, device) for key, value in batch.items()}
+        return {key: _map_tensors(change, value) for key, value in batch.items()}
     if isinstance(batch, list | tuple):
-        moved = [to_device(value, device) for value in batch]
-        return type(batch)(*moved) if hasattr(batch, "_fields") else type(batch)(moved)
+        changed = [_map_tensors(change, value) for value in batch]
+        return type(batch)(*changed) if hasattr(batch, "_fields") else type(batch)(changed)
     return batch
+
+
+def _pin_and_move(loaded: Loaded, device: torch.device) -> Loaded:
+    """DataLoader's own pinning would fail on a tensor that is already on a GPU."""
+    batch = loaded.batch
+    if device.type == "cuda":
+        batch = _map_tensors(lambda t: t.pin_memory() if t.is_cpu else t, batch)
+    return Loaded(to_device(batch, device), loaded.unreadable)
 
 
 def _unchanged(value: Any) -> Any:

@@ -9,6 +9,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from foveal.data.shared_memory import using_shared_memory
+
 
 def normal_name(name: str) -> str:
     """One spelling for names that look the same: macOS stores accents decomposed."""
@@ -56,4 +58,5 @@ class Names:
         """Where workers are spawned and not forked, torch hands them tensors without a copy."""
         import torch
 
-        return tuple(torch.tensor(part).share_memory_() for part in (self._text, self._spans))
+        with using_shared_memory():
+            return tuple(torch.tensor(part).share_memory_() for part in (self._text, self._spans))

@@ -1,7 +1,8 @@
 """How the engine asks for samples, whatever they are and wherever they lie."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -14,6 +15,9 @@ from foveal.errors import InputError
 from foveal.keys import Keys, seed_generators
 
 T = TypeVar("T")
+
+_LEVELS_SEARCHED = 6
+_ITEMS_SEARCHED = 8
 
 
 class Request(NamedTuple):
@@ -86,6 +90,8 @@ class DatasetSource(Source):
         if len(dataset) == 0:
             raise InputError(f"The {type(dataset).__name__} is empty.")
         self.dataset: Dataset[Any] = dataset
+        # A forked worker cannot use the GPU, and has nothing to add to data that is there.
+        self.suits_workers = all(tensor.is_cpu for tensor in _tensors_in(dataset))
 
     def __len__(self) -> int:
         return len(cast(Sized, self.dataset))
@@ -93,9 +99,29 @@ class DatasetSource(Source):
     def load(self, request: Request) -> Loaded:
         if type(self.dataset) is TensorDataset:
             rows = torch.from_numpy(request.indices)
-            return Loaded([tensor.index_select(0, rows) for tensor in self.dataset.tensors], {})
+            return Loaded([_select(tensor, rows) for tensor in self.dataset.tensors], {})
         items = []
         for index, key in zip(request.indices.tolist(), request.keys.tolist(), strict=True):
             seed_generators(key)
             items.append(self.dataset[index])
         return Loaded(default_collate(items), {})
+
+
+def _select(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    return tensor.index_select(0, rows.to(tensor.device, non_blocking=tensor.is_cuda))
+
+
+def _tensors_in(value: object, levels: int = _LEVELS_SEARCHED) -> Iterator[torch.Tensor]:
+    """The tensors that a Dataset holds, also inside a Subset and the like; of a list, a few.
+
+    Loading an item would be surer, but would open files that a Dataset opens once per worker.
+    """
+    parts: Iterable[object] = ()
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        parts = islice(value.values() if isinstance(value, dict) else value, _ITEMS_SEARCHED)
+    elif isinstance(value, Dataset) or levels == _LEVELS_SEARCHED:
+        parts = getattr(value, "__dict__", {}).values()
+    for part in parts if levels else ():
+        yield from _tensors_in(part, levels - 1)

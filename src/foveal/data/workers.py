@@ -1,30 +1,45 @@
 """Sees a DataLoader's worker processes through from their start to their end.
 
-torch has no public way to do this, so all use of its iterator's private parts is here.
+torch has no public way to do this, so all use of its iterator's private parts is here. If a
+release of torch changes them, the loader runs as torch made it.
 """
 
+import logging
 import signal
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from multiprocessing import get_start_method, resource_tracker
 from multiprocessing.connection import wait
-from typing import Any
-
-from torch.utils.data._utils.signal_handling import _remove_worker_pids
+from operator import attrgetter
+from typing import Any, cast
 
 from foveal.errors import RunError, how_it_ended
 
+log = logging.getLogger(__name__)
+
 STOP_SIGNALS = [
-    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)
+    getattr(signal, name)
+    for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP")
+    if hasattr(signal, name)
 ]
+
+_PRIVATE_PARTS = (
+    "_shutdown",
+    "_shutdown_workers",
+    "_worker_pids_set",
+    "_worker_result_queue._writer",
+    "_workers",
+    "_workers_done_event._flag",
+)
 
 # Longer than the five seconds in which a loader that is not blocked notices a death by itself.
 _SECONDS_UNTIL_BLOCKED = 10.0
 
 
 def leave_signals_to_parent(_worker: int) -> None:
-    """Ctrl-C and Slurm signal every process, but the step in progress still needs its data."""
+    """Ignores stop signals, which reach every process while the last step still needs its data."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
@@ -35,30 +50,60 @@ def holding_signals() -> Iterator[None]:
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
-    if get_start_method() != "fork":
-        resource_tracker.ensure_running()  # Started later, it would lift the mask.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
+        if get_start_method() != "fork":
+            resource_tracker.ensure_running()  # It needs the shield too, and its start lifts it.
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-class Supervisor(AbstractContextManager[None]):
+def supervise(batches: Iterator[Any]) -> AbstractContextManager[Iterator[Any]]:
+    """Takes charge of a DataLoader's iterator. Its workers end when the context is left."""
+    try:
+        return _Supervisor(batches)
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        log.debug(f"Using the stock DataLoader, because its private parts have changed: {error}")
+        return _StockLoader(batches)
+
+
+class _StockLoader(AbstractContextManager[Iterator[Any]]):
+    """Ends the workers in the only public way: by dropping every reference to the iterator."""
+
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches = batches
+
+    def __enter__(self) -> Iterator[Any]:
+        return iter(lambda: next(self._batches), None)
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        while error is not None:  # The frames of a traceback hold some.
+            traceback.clear_frames(error.__traceback__)
+            error = error.__context__
+        del self._batches
+
+
+class _Supervisor(AbstractContextManager[Iterator[Any]]):
     """Ends the workers on leaving. If one has died, that is the error, whatever it caused."""
 
     def __init__(self, batches: Any) -> None:
+        from torch.utils.data._utils.signal_handling import _remove_worker_pids
+
+        attrgetter(*_PRIVATE_PARTS)(batches)  # Raises before anything has been changed.
+        # torch's SIGCHLD handler raises in whichever line is running, and can leave a lock held.
+        _remove_worker_pids(id(batches))
+        batches._worker_pids_set = False
+        batches._workers_done_event = _WithoutLock(batches._workers_done_event)
         self._batches = batches
         self._workers = batches._workers
         self._exit_code: int | None = None
         self._left = threading.Event()
 
-    def __enter__(self) -> None:
-        # torch's SIGCHLD handler raises in whichever line is running, and can leave a lock held.
-        _remove_worker_pids(id(self._batches))
-        self._batches._worker_pids_set = False
-        self._batches._workers_done_event = _WithoutLock(self._batches._workers_done_event)
+    def __enter__(self) -> Iterator[Any]:
         threading.Thread(target=self._watch, name="loader supervisor", daemon=True).start()
+        return cast(Iterator[Any], self._batches)
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         self._look_for_death()
