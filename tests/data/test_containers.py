@@ -214,3 +214,101 @@ def test_an_archives_folders_are_not_classes_if_its_labels_lie_elsewhere():
     write_zip("a.zip", images | {"train.csv": "id,label"})
     with pytest.raises(InputError, match="Unpack it"):
         read_splits("a.zip")
+
+
+@pytest.mark.parametrize("zeroed", [slice(30 * 1024, None), slice(38 * 1024, 39 * 1024)], ids=str)
+def test_images_lost_to_zeros_in_a_tar_are_reported(zeroed):
+    write_tar("a.tar", {f"{n % 2}/{n}.png": png(PIXELS[0, :4, :4]) for n in range(40)})
+    assert find_data("a.tar", "classification", DataConfig()).problems == []
+    content = np.fromfile("a.tar", np.uint8)
+    content[zeroed] = 0
+    content.tofile("a.tar")
+    (problem,) = find_data("a.tar", "classification", DataConfig()).problems
+    assert "ends at a block of zeros" in problem.reason
+
+
+def write_repeated(value, rows, wrap=lambda values: values, column="image"):
+    repeated = wrap(pa.DictionaryArray.from_arrays(np.zeros(rows, np.int32), [value]))
+    columns = {"image": [b"x"] * rows, "label": np.arange(rows) % 2, column: repeated}
+    pq.write_table(pa.table(columns), "a.parquet", compression="zstd", store_schema=False)
+
+
+def in_struct(values):
+    return pa.StructArray.from_arrays([values], ["bytes"])
+
+
+@pytest.mark.parametrize(
+    ("value", "options"),
+    [(b"\0", {}), (b"\0", {"wrap": in_struct}), ("a", {"column": "label"})],
+    ids=["bytes", "struct", "label"],
+)
+def test_a_parquet_value_repeated_beyond_the_limit_is_refused(value, options):
+    write_repeated(value * 2**20, 23 * 1024, **options)
+    with pytest.raises(InputError, match=r"holds 23\.0 GiB"):
+        read_splits("a.parquet")
+
+
+def test_a_parquet_value_repeated_by_its_prefix_is_refused(monkeypatch):
+    monkeypatch.setattr("foveal.data.layouts.parquet.ARRAY_BYTES", 2**20)
+    table = pa.table({"image": [bytes(2**16)] * 64})
+    pq.write_table(table, "a.parquet", use_dictionary=False, column_encoding="DELTA_BYTE_ARRAY")
+    with pytest.raises(InputError, match="the limit is"):
+        read_splits("a.parquet", "mae")
+
+
+def test_a_parquet_value_repeated_within_the_limit_is_held_once():
+    write_repeated(bytes(2**20), 256, in_struct)
+    images, before = read_splits("a.parquet")["train"].images, pa.total_allocated_bytes()
+    assert images.content(255) == bytes(2**20)
+    assert pa.total_allocated_bytes() - before < 2**23
+
+
+def write_described(description, labels=LABELS):
+    columns = {"image": [png(each) for each in PIXELS], "label": labels}
+    pq.write_table(pa.table(columns, metadata={"huggingface": description}), "a.parquet")
+
+
+def test_parquet_classes_of_the_same_name_stay_apart():
+    features = {"label": {"names": ["crane", "crane", "b"]}}
+    write_described(json.dumps({"info": {"features": features}}), np.arange(8) % 3)
+    found = find_data("a.parquet", "classification", DataConfig())
+    assert found.splits["train"].counts() == {"b": 2, "crane (0)": 3, "crane (1)": 3}
+    assert "kept apart as crane (0), crane (1)" in found.problems[0].reason
+
+
+@pytest.mark.parametrize("description", ["[" * 10**5, "{", "[]"], ids=["deep", "cut", "list"])
+def test_a_parquet_files_damaged_description_is_refused(description):
+    write_described(description)
+    with pytest.raises(InputError, match="damaged Hugging Face metadata"):
+        read_splits("a.parquet")
+
+
+@pytest.mark.parametrize("kind", [pa.binary(), pa.null(), None], ids=str)
+def test_parquet_with_paths_in_place_of_bytes_says_so(kind):
+    images = pa.array([f"{n}.png" for n in range(8)])
+    if kind is not None:
+        images = pa.StructArray.from_arrays([pa.nulls(8, kind), images], ["bytes", "path"])
+    pq.write_table(pa.table({"image": images, "label": LABELS}), "a.parquet")
+    with pytest.raises(InputError, match=r"path.*Store the images' bytes"):
+        foveal.train(**TINY, data="a.parquet", steps=1)
+
+
+def test_arrays_too_large_for_memory_are_not_called_damaged(monkeypatch):
+    def out_of_memory(*_, **__):
+        raise MemoryError
+
+    np.savez("a.npz", images=PIXELS, labels=LABELS)
+    write_idx(Path("train-images-idx3-ubyte"), PIXELS[..., 0])
+    monkeypatch.setattr(np, "load", out_of_memory)
+    monkeypatch.setattr("foveal.data.layouts.idx.require_size", out_of_memory)
+    for data in ("a.npz", "."):
+        with pytest.raises(InputError, match="Out of memory while reading"):
+            read_splits(data, "mae")
+
+
+def test_an_array_that_announces_more_than_it_holds_is_damaged():
+    header = {"descr": "|u1", "fortran_order": False, "shape": (2**60,)}
+    np.lib.format.write_array_header_1_0(file := io.BytesIO(), header)
+    write_zip("a.npz", {"images.npy": file.getvalue()})
+    with pytest.raises(InputError, match="damaged"):
+        read_splits("a.npz", "mae")

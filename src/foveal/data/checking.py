@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ from numpy.typing import NDArray
 
 from foveal.data.images import UnreadableImage
 from foveal.data.layouts import Found
-from foveal.data.problems import Problems
+from foveal.data.problems import Problem, Problems
+from foveal.data.progress import with_progress
 from foveal.data.referents import Referents
 from foveal.data.samples import Samples
 from foveal.data.stores.base import EncodedImages, Images, Indices
@@ -85,29 +87,30 @@ def _look(samples: Samples, problems: Problems) -> NDArray[np.void]:
     threads = min(16, os.cpu_count() or 1)
     # The reader sets warnings aside too, which among threads it could not undo.
     with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(threads) as pool:
-        for own in pool.map(partial(_look_from, samples, seen), range(0, len(samples), _CHUNK)):
-            problems += own
+        chunks = pool.map(partial(_look_from, samples, seen), range(0, len(samples), _CHUNK))
+        found = with_progress(chain.from_iterable(chunks), "decoding images", len(samples))
+        problems.extend(filter(None, found))
     return seen
 
 
-def _look_from(samples: Samples, seen: NDArray[np.void], start: int) -> Problems:
-    problems = Problems()
-    for index in range(start, min(start + _CHUNK, len(samples))):
-        try:
-            image = (
-                samples.open(index)[0]
-                if isinstance(samples, Referents)
-                else samples.images.open(index)
-            )
-        except UnreadableImage as error:
-            problems.note(error.args[0], error.reason)
-        except InputError as error:
-            problems.note(samples.images.name(index), str(error).rstrip("."), is_fatal=True)
-        else:
-            digest = hashlib.sha256(image.tobytes())
-            digest.update(str(image.size).encode())
-            seen[index] = *image.size, int.from_bytes(digest.digest()[:8])
-    return problems
+def _look_from(samples: Samples, seen: NDArray[np.void], start: int) -> list[Problem | None]:
+    indices = range(start, min(start + _CHUNK, len(samples)))
+    return [_look_at(samples, seen, index) for index in indices]
+
+
+def _look_at(samples: Samples, seen: NDArray[np.void], index: int) -> Problem | None:
+    try:
+        image = (
+            samples.open(index)[0] if isinstance(samples, Referents) else samples.images.open(index)
+        )
+    except UnreadableImage as error:
+        return Problem(str(error.args[0]), error.reason)
+    except InputError as error:
+        return Problem(samples.images.name(index), str(error).rstrip("."), is_fatal=True)
+    digest = hashlib.sha256(image.tobytes())
+    digest.update(str(image.size).encode())
+    seen[index] = *image.size, int.from_bytes(digest.digest()[:8])
+    return None
 
 
 def _note_copies(

@@ -22,6 +22,7 @@ from foveal.data.geometry import (
 from foveal.data.images import Pixels, UnreadableImage
 from foveal.data.photo_cache import PhotoCache
 from foveal.data.photos import Photo, open_photo
+from foveal.data.progress import with_progress
 from foveal.data.source import Loaded, Request, Source, first_readable
 from foveal.data.stores.arrays import ImageArray
 from foveal.data.stores.base import EncodedImages, Images, Indices
@@ -156,7 +157,7 @@ class ImageSource(Source):
         ):
             return self.images.pixels
         views = np.zeros((len(self), size, size, 3), np.uint8)
-        for index in range(len(self)):
+        for index in with_progress(range(len(self)), "loading images", len(self)):
             try:
                 views[index] = self._view(index, 0, self.preprocessing)
             except UnreadableImage as error:

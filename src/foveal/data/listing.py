@@ -9,6 +9,7 @@ from foveal.data import disk_cache
 from foveal.data.images import SUFFIXES, UNSUPPORTED
 from foveal.data.names import is_hidden, normal_name
 from foveal.data.problems import Problems
+from foveal.data.progress import with_progress
 from foveal.errors import InputError
 
 _WORTH_REMEMBERING = 200
@@ -35,10 +36,11 @@ def find_images(top: Path, problems: Problems, avoid: Collection[str] = ()) -> I
     `avoid` holds the real paths of folders not to enter.
     """
     real, seen = Path(os.path.realpath(top)), set[str]()
-
-    def walk(prefix: str) -> Iterator[str]:
-        folder = top / prefix
-        for kind, name in _entries(folder):
+    # A stack of open folders, because they can be nested deeper than Python can recurse.
+    stack = [("", top, _entries(top))]
+    while stack:
+        prefix, folder, entries = stack[-1]
+        for kind, name in entries:
             if kind == _LINK:
                 target = os.path.realpath(folder / name)
                 # What lies below the top is found under its own name; what lies above is a loop.
@@ -48,13 +50,14 @@ def find_images(top: Path, problems: Problems, avoid: Collection[str] = ()) -> I
                     continue
                 seen.add(target)
             if _is_folder(folder, kind, name):
-                yield from walk(f"{prefix}{name}/")
-            elif is_image_name(name):
+                stack.append((f"{prefix}{name}/", folder / name, _entries(folder / name)))
+                break
+            if is_image_name(name):
                 yield prefix + name
             elif name.lower().endswith(UNSUPPORTED):
                 problems.note(folder / name, "this format is not read; save it as JPEG or PNG")
-
-    return walk("")
+        else:
+            stack.pop()
 
 
 def _is_folder(folder: Path, kind: str, name: str) -> bool:
@@ -83,7 +86,7 @@ def _scan(folder: Path) -> list[str]:
     with os.scandir(folder) as found:
         entries = [
             f"{e.name}\1{_LINK if e.is_symlink() else _FOLDER if e.is_dir() else _FILE}"
-            for e in found
+            for e in with_progress(found, f"listing {folder}")
             if not is_hidden(e.name)
         ]
     entries.sort(key=normal_name)

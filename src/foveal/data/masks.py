@@ -70,7 +70,7 @@ class CocoMask(Mask):
                     part = coco.frPyObjects(part, self.height, self.width)
                 with warnings.catch_warnings(action="ignore"):  # About its use of NumPy 1's API.
                     union |= coco.decode(part) > 0
-        except (ValueError, TypeError, OverflowError) as error:
+        except (ValueError, TypeError, OverflowError, RecursionError) as error:
             raise UnreadableImage("its mask", f"its run lengths are damaged: {error}") from error
         return union
 

@@ -31,7 +31,9 @@ class Problems(list[Problem]):
             log.warning(self.in_brief())
 
     def in_brief(self) -> str:
-        lines = [str(problem) for problem in self[:_SHOWN]]
-        if len(self) > _SHOWN:
-            lines.append(f"There are {len(self) - _SHOWN} more, which `foveal check` lists.")
-        return "\n".join(lines)
+        more = len(self) - _SHOWN
+        hint = f"\nThere are {more} more, which `foveal check` lists." if more > 0 else ""
+        return Problems(self[:_SHOWN]).in_full() + hint
+
+    def in_full(self) -> str:
+        return "\n".join(map(str, self))

@@ -184,14 +184,24 @@ def _json_rows(path: Path, text: str, columns: Columns) -> Iterator[Row]:
             yield Row(line, {}, f"it lacks one of {listing(columns.required)}")
         else:
             has_matched = True
-            yield Row(line, {role: _json_cell(values[place]) for role, place in places.items()})
+            yield _json_row(line, {role: values[place] for role, place in places.items()})
     if not has_matched:
         raise columns.refusal(path, keys)
 
 
-def _json_cell(value: Any) -> tuple[str, ...] | str:
-    if isinstance(value, list):
-        return tuple(str(_json_cell(item)) for item in value)
+def _json_row(line: int, values: Mapping[str, Any]) -> Row:
+    cells: dict[str, tuple[str, ...] | str] = {}
+    for role, value in values.items():
+        if not isinstance(value, list):
+            cells[role] = _json_text(value)
+        elif any(isinstance(item, list) for item in value):
+            return Row(line, {}, f"its {role} is a list of lists")
+        else:
+            cells[role] = tuple(map(_json_text, value))
+    return Row(line, cells)
+
+
+def _json_text(value: Any) -> str:
     if isinstance(value, bool):
         return json.dumps(value)
     return value.strip(_BLANKS) if isinstance(value, str) else ""

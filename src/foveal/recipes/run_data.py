@@ -51,7 +51,11 @@ class RunData:
         if self.val is not None:
             return self.train, self.val
         assert val_share is not None
-        return cut_validation(self.train, val_share)
+        try:
+            return cut_validation(self.train, val_share)
+        except InputError:
+            spread_over(self.train.images)  # Unreadable images all look alike: name that cause.
+            raise
 
 
 Reader = Callable[[str, str | None], RunData]

@@ -1,6 +1,7 @@
 """Finds out how a data set is laid out, and reads its splits."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,20 +27,34 @@ class Found(NamedTuple):
 def read_splits(
     data: str, task: TaskName = "classification", config: DataConfig = _PLAIN
 ) -> dict[str, Samples]:
-    found = find_data(data, task, config)
+    found = find_data(data, task, config, Problems.in_brief)
     found.problems.announce()
     return found.splits
 
 
-def find_data(data: str, task: TaskName, config: DataConfig) -> Found:
-    """For masked pre-training labels need not exist, and all images count as one class."""
+def find_data(
+    data: str,
+    task: TaskName,
+    config: DataConfig,
+    describe: Callable[[Problems], str] = Problems.in_full,
+) -> Found:
+    """Reads the splits, and collects their problems. `describe` words them if nothing is usable.
+
+    For masked pre-training labels need not exist, and all images count as one class.
+    """
     problems = Problems()
     read = _read_referring if task == "referring" else _read_images
-    layout, splits = read(data, task, config, problems)
+    try:
+        layout, splits = read(data, task, config, problems)
+    except MemoryError as error:
+        raise InputError(
+            f"Out of memory while reading {data}. Use a machine with more, or save the images as "
+            "files in class folders, which are read one at a time."
+        ) from error
     if config.columns and "table" not in layout:
         raise InputError(f"columns has no effect on {data}, which is {layout}.")
     if not any(splits.values()):
-        raise InputError(f"{data} holds no usable sample.\n{problems.in_brief()}".strip())
+        raise InputError(f"{data} holds no usable sample.\n{describe(problems)}".strip())
     # An empty split stays, or another would be scored in its place.
     return Found(layout, dict(splits), problems)
 
@@ -49,8 +64,19 @@ def has_masks(data: str, config: DataConfig) -> bool:
 
 
 def locate(data: str) -> str:
-    """A name for the data that holds from any working directory."""
-    return data if data in (DIGITS, SHAPES) else str(Path(data).expanduser().resolve())
+    """Returns a name for the data that holds from any working directory, for a run to store."""
+    if data in (DIGITS, SHAPES):
+        return data
+    path = os.path.realpath(Path(data).expanduser())
+    try:
+        path.encode()
+    except UnicodeEncodeError as error:
+        shown = os.fsencode(path).decode(errors="backslashreplace")
+        raise InputError(
+            f"The path {shown} is not valid UTF-8, so a run's recipe.toml cannot store it. "
+            "Rename it, or move the data."
+        ) from error
+    return path
 
 
 def _read_referring(
@@ -90,7 +116,11 @@ def _read_images(
 
 def _existing(data: str) -> Path:
     path = Path(data).expanduser()
-    if not path.exists():
+    try:
+        exists = path.exists()
+    except OSError as error:
+        raise InputError(f"The data '{data}' cannot be read: {error.strerror}.") from error
+    if not exists:
         beside = [DIGITS, SHAPES, *(str(other) for other in path.parent.glob("*"))]
         raise InputError(
             f"The data '{data}' does not exist. Give --data a folder with one subfolder of "

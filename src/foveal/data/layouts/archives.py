@@ -11,6 +11,7 @@ from foveal.data.layouts.tabular import is_named_for_labels
 from foveal.data.listing import is_image_name
 from foveal.data.names import normal_name
 from foveal.data.problems import Problems
+from foveal.data.progress import with_progress
 from foveal.data.samples import Samples
 from foveal.data.split_names import SPLIT_NAMES
 from foveal.data.stores.archives import ArchivedImages, Member, list_members, read_member
@@ -32,7 +33,7 @@ def read_archives(path: Path, labelled: bool, problems: Problems) -> dict[str, S
 
 
 def _read(archives: Sequence[Path], labelled: bool, problems: Problems) -> dict[str, Samples]:
-    members = list(list_members(archives, problems))
+    members = list(with_progress(list_members(archives, problems), "listing archived files"))
     pictures = [member for member in members if is_image_name(member.name)]
     if not pictures:
         raise InputError(f"{archives[0]} holds no images. If it holds other data, unpack it.")
@@ -55,7 +56,10 @@ def _read(archives: Sequence[Path], labelled: bool, problems: Problems) -> dict[
         return unlabelled_splits(ArchivedImages.of(archives, pictures), tops)
     label_files = {_key(m): m for m in members if m.name.rpartition(".")[2] == "json"}
     label_files |= {_key(m): m for m in members if m.name.rpartition(".")[2] in _LABEL_FILES[:-1]}
-    names = [_label(archives, label_files.get(_key(member))) for member in pictures]
+    names = [
+        _label(archives, label_files.get(_key(member)))
+        for member in with_progress(pictures, "reading labels", len(pictures))
+    ]
     if not any(names):
         return read_class_folders(root, problems)
     for member in (member for member, name in zip(pictures, names, strict=True) if not name):
@@ -85,7 +89,7 @@ def _label(archives: Sequence[Path], file: Member | None) -> str:
         if file.name.endswith(".json"):
             record = json.loads(text)
             text = next(str(record[key]) for key in _LABEL_FILES if record.get(key) is not None)
-    except (ValueError, AttributeError, StopIteration):
+    except (ValueError, AttributeError, StopIteration, RecursionError):
         return ""
     return normal_name(text.strip())
 

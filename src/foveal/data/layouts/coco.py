@@ -22,6 +22,14 @@ _REFS = re.compile(r"refs\((?P<by>\w+)\)\.(p|json)")
 _SPLIT_BY = ("unc", "umd", "google")
 _REFER_IMAGES = ("images/mscoco/images/train2014", "images/train2014", "train2014", "images")
 _INSTANCES = ("annotations/instances*.json", "instances*.json", "*/_annotations.coco.json")
+_MALFORMED = (
+    pickle.UnpicklingError,
+    EOFError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    RecursionError,
+)
 
 
 def find_refs(path: Path) -> Path | None:
@@ -145,5 +153,5 @@ def _as_layout(path: Path, what: str) -> Iterator[None]:
         raise
     except KeyError as error:
         raise InputError(f"{path} does not hold {what}: {error} is missing.") from error
-    except (pickle.UnpicklingError, EOFError, TypeError, ValueError, AttributeError) as error:
+    except _MALFORMED as error:
         raise InputError(f"{path} does not hold {what}: {first_line(error)}.") from error

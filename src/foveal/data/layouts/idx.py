@@ -63,7 +63,7 @@ def _read_array(path: Path, dimensions: int) -> Pixels:
             shape = struct.unpack(f">{dimensions}I", sides)
             require_size(path, ARRAY_BYTES, math.prod(shape))
             content = stream.read(math.prod(shape) + 1)
-    except (OSError, EOFError, zlib.error, MemoryError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} is damaged ({error}). Download it again.") from error
     if len(content) != math.prod(shape) or 0 in shape:
         held = "more" if len(content) > math.prod(shape) else len(content)

@@ -8,6 +8,7 @@ from foveal.data.config import DataConfig
 from foveal.data.layouts.tabular import Entry, read_entries
 from foveal.data.names import normal_name
 from foveal.data.problems import Problems
+from foveal.data.progress import with_progress
 from foveal.data.samples import Samples
 from foveal.data.stores.files import ImageFiles
 from foveal.data.tables import Columns, MissingColumns, Row
@@ -96,7 +97,7 @@ def _samples(
 ) -> Samples:
     found: dict[str, tuple[Entry, list[str]]] = {}
     contested = set()
-    for entry in entries:
+    for entry in with_progress(entries, "reading labels", len(entries)):
         file, names = entry.files["image"], _labels(entry.row, separator)
         path = entry.table.parent / file if file in found or not names or len(names) > 1 else None
         if names is None or not (is_multi or len(names) == 1):

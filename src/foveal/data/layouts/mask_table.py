@@ -8,6 +8,7 @@ from foveal.data.layouts.tabular import Entry, read_entries
 from foveal.data.masks import MaskFile
 from foveal.data.names import normal_name
 from foveal.data.problems import Problems
+from foveal.data.progress import with_progress
 from foveal.data.referents import UNCATEGORISED, Referent, Referents, size_mismatch
 from foveal.data.stores.files import ImageFiles
 from foveal.data.tables import Columns
@@ -24,7 +25,7 @@ def read_mask_tables(
 def _referents(entries: Sequence[Entry], problems: Problems) -> Referents:
     root = entries[0].table.parent if entries else Path()
     objects: dict[tuple[str, str], Referent] = {}
-    for entry in entries:
+    for entry in with_progress(entries, "reading mask sizes", len(entries)):
         key, sentences = (entry.files["image"], entry.files["mask"]), entry.row.texts("text")
         if not sentences:
             problems.note(entry.table, f"line {entry.row.line} has an empty sentence", True)

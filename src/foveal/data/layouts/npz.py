@@ -54,14 +54,21 @@ def read_npz(path: Path, labelled: bool) -> dict[str, Samples]:
 
 
 def _load(path: Path) -> dict[str, NDArray[Any]]:
+    size = 0
     try:
         with zipfile.ZipFile(path) as archive:
-            require_size(path, ARRAY_BYTES, sum(entry.file_size for entry in archive.infolist()))
+            size = sum(entry.file_size for entry in archive.infolist())
+        require_size(path, ARRAY_BYTES, size)
         with np.load(path, allow_pickle=False) as arrays:
             return {key: np.asarray(array) for key, array in arrays.items()}
     except InputError:
         raise
-    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError, MemoryError) as error:
+    except MemoryError as error:
+        # NumPy allocates what a header announces, before it reads any of it.
+        if math.prod(getattr(error, "shape", [0])) > size:
+            raise InputError(f"{path} is damaged: it announces more than it holds.") from error
+        raise
+    except (zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError) as error:
         raise InputError(f"{path} is damaged, or holds objects: {first_line(error)}") from error
 
 

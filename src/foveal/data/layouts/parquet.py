@@ -1,20 +1,22 @@
 """Parquet files with a column of images, as Hugging Face's data sets have."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from foveal.data.layouts.shards import find_shards
-from foveal.data.limits import ARRAY_BYTES, require_size
+from foveal.data.limits import ARRAY_BYTES, TABLE_BYTES, require_size
 from foveal.data.names import normal_name
 from foveal.data.problems import Problems
 from foveal.data.samples import Samples
-from foveal.data.stores.parquet import ParquetImages
+from foveal.data.stores.parquet import PATHS_ADVICE, ParquetImages
+from foveal.data.stores.row_groups import open_parquet, require_column_size
 from foveal.data.tables import Columns
-from foveal.errors import InputError, first_line
+from foveal.errors import InputError, first_line, listing
 
 
 def read_parquet(
@@ -30,22 +32,25 @@ def _read(
     files: Sequence[Path], labelled: bool, named: Mapping[str, str], problems: Problems
 ) -> Samples:
     from pyarrow import ArrowException
-    from pyarrow.parquet import ParquetFile
 
-    places, labels = list[tuple[int, ...]](), list[Any]()
+    places, labels, namesakes = list[tuple[int, ...]](), list[Any](), dict[str, None]()
     for number, file in enumerate(files):
         try:
-            with ParquetFile(file) as opened:
+            with open_parquet(file) as opened:
                 image, label = _columns(file, opened.schema_arrow, labelled, named)
-                start = 0
-                for group in range(opened.num_row_groups):
-                    facts = opened.metadata.row_group(group)
-                    require_size(file, ARRAY_BYTES, facts.total_byte_size)
-                    places += [(number, group, row, start + row) for row in range(facts.num_rows)]
-                    start += facts.num_rows
-                labels += _labels(opened, label) if labelled else []
+                limits = {image: ARRAY_BYTES} | ({label: TABLE_BYTES} if labelled else {})
+                _require_sizes(file, opened.metadata, limits)
+                places += ((number, *place) for place in _places(opened.metadata))
+                if labelled:
+                    names, renamed = _kept_apart(_class_names(file, opened.schema_arrow, label))
+                    namesakes |= dict.fromkeys(renamed)
+                    labels += _labels(opened, label, names)
+        except MemoryError:
+            raise  # Arrow's is an ArrowException too, but no sign of damage.
         except (ArrowException, OSError) as error:
             raise InputError(f"{file} is damaged: {first_line(error)}") from error
+    if namesakes:
+        problems.note(files[0], f"classes of the same name are kept apart as {listing(namesakes)}")
     images = ParquetImages(tuple(files), image, np.array(places, np.int64).reshape(-1, 4))
     if not labelled:
         return Samples.unlabelled(images)
@@ -57,6 +62,22 @@ def _read(
     return build(images.take(kept), [labels[index] for index in kept])
 
 
+def _require_sizes(file: Path, metadata: Any, limits: Mapping[str, int]) -> None:
+    for group in range(metadata.num_row_groups):
+        require_size(file, ARRAY_BYTES, metadata.row_group(group).total_byte_size)
+        for column, limit in limits.items():
+            require_column_size(file, metadata, group, column, limit)
+
+
+def _places(metadata: Any) -> Iterator[tuple[int, int, int]]:
+    """Each row's group, its number in that, and its number in the file."""
+    start = 0
+    for group in range(metadata.num_row_groups):
+        rows = metadata.row_group(group).num_rows
+        yield from ((group, row, start + row) for row in range(rows))
+        start += rows
+
+
 def _columns(file: Path, schema: Any, labelled: bool, named: Mapping[str, str]) -> tuple[str, str]:
     holds_bytes = [field.name for field in schema if "binary" in str(field.type)]
     guesses = {"label": "fine_label"} if "fine_label" in schema.names else {}
@@ -64,17 +85,38 @@ def _columns(file: Path, schema: Any, labelled: bool, named: Mapping[str, str]) 
         guesses["image"] = holds_bytes[0]
     columns = Columns(("image", "label") if labelled else ("image",), (), {**guesses, **named})
     places = columns.match(schema.names)
-    if places is None or schema.names[places["image"]] not in holds_bytes:
+    if places is None:
         raise columns.refusal(file, schema.names)
-    return schema.names[places["image"]], schema.names[places.get("label", 0)]
+    image = schema.field(places["image"])
+    if not holds_bytes and "string" in str(image.type):
+        raise InputError(f"{file} has paths in '{image.name}', not images. {PATHS_ADVICE}.")
+    if image.name not in holds_bytes:
+        raise columns.refusal(file, schema.names)
+    return image.name, schema.names[places.get("label", 0)]
 
 
-def _labels(opened: Any, column: str) -> list[Any]:
-    """Numbers become the names that the file's own description gives them; -1 means none."""
-    described = json.loads((opened.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-    feature = described.get("info", {}).get("features", {}).get(column, {})
-    feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-    names = dict(enumerate(feature.get("names", ())))
+def _class_names(file: Path, schema: Any, column: str) -> list[str]:
+    """The names that the file's own description gives to a column's numbers."""
+    try:
+        described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+        feature = described.get("info", {}).get("features", {}).get(column, {})
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        return [normal_name(str(name)) for name in feature.get("names", ())]
+    except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
+        raise InputError(
+            f"{file} has damaged Hugging Face metadata: {first_line(error)}"
+        ) from error
+
+
+def _kept_apart(names: Sequence[str]) -> tuple[dict[int, str], list[str]]:
+    """Each number's name, and the names that had their number added because they were shared."""
+    counts = Counter(names)
+    renamed = {n: f"{name} ({n})" for n, name in enumerate(names) if counts[name] > 1}
+    return dict(enumerate(names)) | renamed, list(renamed.values())
+
+
+def _labels(opened: Any, column: str, names: Mapping[int, str]) -> list[Any]:
+    """Each row's class or classes, by name; -1 means none."""
 
     def name(value: Any) -> Any:
         if isinstance(value, list):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from foveal.data.listing import files_in, subfolders
 from foveal.data.problems import Problems
+from foveal.data.progress import with_progress
 from foveal.data.split_names import SPLIT_NAMES, split_named_in
 from foveal.data.table_files import FileFinder
 from foveal.data.tables import TABLE_SUFFIXES, Columns, Row, is_table, read_table
@@ -90,7 +91,7 @@ def _by_split(
     table: Path, default: str, columns: Columns, problems: Problems
 ) -> dict[str, list[Row]]:
     splits: dict[str, list[Row]] = {}
-    for row in read_table(table, columns):
+    for row in with_progress(read_table(table, columns), f"reading {table.name}"):
         name = row.text("split") if "split" in row.cells else default
         if row.fault or not name:
             problems.note(table, f"line {row.line} is left out: {row.fault or 'it has no split'}")
@@ -114,7 +115,7 @@ def _with_files(
         for role, hints in _FILE_ROLES.items()
         if role in columns.required
     }
-    for row in rows:
+    for row in with_progress(rows, f"finding the files of {table.name}", len(rows)):
         files = {role: finder.find(row.text(role)) or "" for role, finder in finders.items()}
         entry = Entry(table, row, files)
         if role := next((role for role, file in files.items() if not file), None):

@@ -1,5 +1,6 @@
 """Images inside zip and tar files. Nothing is ever unpacked, so no member can land anywhere."""
 
+import os
 import stat
 import struct
 import tarfile
@@ -9,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import IO, NamedTuple, Self
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from foveal.errors import InputError, first_line
 _IN_TAR = -1
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _IS_ENCRYPTED, _IS_UTF8 = 0x1, 0x800
+_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, OSError, EOFError, UnicodeError, RecursionError)
 
 
 class Place(NamedTuple):
@@ -97,9 +99,9 @@ def read_member(archive: Path, place: Place) -> bytes:
 
 def list_members(archives: Sequence[Path], problems: Problems) -> Iterator[Member]:
     for number, archive in enumerate(archives):
-        lister = _zip_members if archive.suffix.lower() == ".zip" else _tar_members
+        is_zip = archive.suffix.lower() == ".zip"
         try:
-            for name, place in lister(archive):
+            for name, place in _zip_members(archive) if is_zip else _tar_members(archive, problems):
                 parts = [part for part in name.replace("\\", "/").split("/") if part != "."]
                 if (
                     place is None
@@ -113,7 +115,7 @@ def list_members(archives: Sequence[Path], problems: Problems) -> Iterator[Membe
                     )
                 elif not any(map(is_hidden, parts)):
                     yield Member(number, "/".join(parts), place)
-        except (zipfile.BadZipFile, tarfile.TarError, OSError, EOFError, UnicodeError) as error:
+        except _DAMAGE as error:
             raise InputError(f"{archive} is damaged: {first_line(error)}.") from error
 
 
@@ -133,14 +135,30 @@ def _zip_members(archive: Path) -> Iterable[tuple[str, Place | None]]:
         yield name, None if stat.S_ISLNK(entry.external_attr >> 16) else place
 
 
-def _tar_members(archive: Path) -> Iterable[tuple[str, Place | None]]:
-    with tarfile.open(archive, "r:") as opened:
+def _tar_members(archive: Path, problems: Problems) -> Iterable[tuple[str, Place | None]]:
+    with archive.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as opened:
         for entry in opened:
             if not entry.isdir():
                 place = Place(entry.offset_data, entry.size, entry.size)
                 yield entry.name, place if entry.isreg() and not entry.issparse() else None
-        # tarfile takes a cut between two members, or a damaged header, for the end.
-        assert opened.fileobj is not None
-        opened.fileobj.seek(opened.offset)
-        if opened.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            raise EOFError("it breaks off")
+        if unread := _bytes_unread(file, opened.offset):
+            problems.note(
+                archive,
+                f"its list of files ends at a block of zeros, {unread:,} bytes before its end, and "
+                "any images there are left out. If it is damaged, copy or download it again",
+            )
+
+
+def _bytes_unread(tar: IO[bytes], end: int) -> int:
+    """The bytes after the last member, or 0 if they are only the usual padding.
+
+    tarfile takes a cut between two members, a damaged header or a zeroed one for the end.
+    """
+    # Two blocks of zeros end an archive, and more fill up its last record.
+    padding = 2 * tarfile.BLOCKSIZE
+    padding += -(end + padding) % tarfile.RECORDSIZE
+    tar.seek(end)
+    rest = tar.read(padding + 1)
+    if not rest.startswith(bytes(tarfile.BLOCKSIZE)):
+        raise EOFError("it breaks off")
+    return tar.seek(0, os.SEEK_END) - end if len(rest) > padding or any(rest) else 0

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from foveal.data.images import Pixels, as_image
-from foveal.data.stores.base import Identities, Images, Indices, identity_of
+from foveal.data.stores.base import Identities, Images, Indices, identities_of
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class ImageArray(Images):
 
     def identities(self) -> Identities:
         marks = (hashlib.sha256(image.tobytes()).digest() for image in self.pixels)
-        return np.fromiter(map(identity_of, marks), np.uint64, len(self))
+        return identities_of(marks, len(self))
 
     def digest(self) -> bytes:
         return hashlib.sha256(np.ascontiguousarray(self.pixels).data).digest()

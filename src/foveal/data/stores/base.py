@@ -3,6 +3,7 @@
 import hashlib
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from foveal.data.images import UnreadableImage, decode_image
+from foveal.data.progress import with_progress
 
 Indices: TypeAlias = NDArray[np.int64]
 Identities: TypeAlias = NDArray[np.uint64]
@@ -85,21 +87,22 @@ class EncodedImages(Images):
                 zip(self.sizes, counts[group] > 1, strict=True)
             )
         )
-        return np.fromiter(map(identity_of, marks), np.uint64, len(self))
+        return identities_of(marks, len(self))
 
     def digest(self) -> bytes:
         """Every name and size, and the bytes of enough files to stay quick on ImageNet."""
         digest = hashlib.sha256()
         stride = -(-len(self) // _FILES_HASHED)
-        for index, size in enumerate(self.sizes):
+        for index, size in enumerate(with_progress(self.sizes, "fingerprinting", len(self))):
             digest.update(f"{self.relative_name(index)!a} {size}".encode())
             if index % stride == 0:
                 digest.update(self.hash_of(index))
         return digest.digest()
 
 
-def identity_of(mark: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(mark).digest()[:8], "big")
+def identities_of(marks: Iterable[bytes], count: int) -> Identities:
+    digests = (hashlib.sha256(m).digest() for m in with_progress(marks, "hashing images", count))
+    return np.fromiter((int.from_bytes(each[:8], "big") for each in digests), np.uint64, count)
 
 
 def stamp_of(path: str) -> tuple[int, int, int]:

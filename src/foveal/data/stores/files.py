@@ -13,6 +13,7 @@ import numpy as np
 from foveal.data import disk_cache
 from foveal.data.images import read_file
 from foveal.data.names import Names, normal_name
+from foveal.data.progress import with_progress
 from foveal.data.stores.base import EncodedImages, Identities, Indices, stamp_of
 
 _MANY = 10_000
@@ -25,7 +26,7 @@ class ImageFiles(EncodedImages):
 
     @classmethod
     def of(cls, root: Path, paths: Iterable[str]) -> Self:
-        return cls(root, Names.of(paths))
+        return cls(root, Names.of(with_progress(paths, "finding images")))
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -64,5 +65,6 @@ class ImageFiles(EncodedImages):
     @cached_property
     def _stamps(self) -> Indices:
         root = os.path.join(self.root, "")  # noqa: PTH118
-        found = (stamp_of(path if os.path.isabs(path) else root + path) for path in self.paths)  # noqa: PTH117
+        paths = with_progress(self.paths, "reading file sizes", len(self))
+        found = (stamp_of(path if os.path.isabs(path) else root + path) for path in paths)  # noqa: PTH117
         return np.fromiter(found, np.dtype((np.int64, 3)), len(self))

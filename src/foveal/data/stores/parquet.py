@@ -9,9 +9,12 @@ from typing import Any, Self
 import numpy as np
 
 from foveal.data.images import UnreadableImage
+from foveal.data.progress import with_progress
 from foveal.data.stores.base import EncodedImages, Indices
-from foveal.errors import first_line
+from foveal.data.stores.row_groups import read_column
+from foveal.errors import RunError, first_line
 
+PATHS_ADVICE = "Store the images' bytes in it, or save it as CSV to have the paths followed"
 _KEPT_BYTES = 2**30
 
 
@@ -48,7 +51,8 @@ class ParquetImages(EncodedImages):
             except UnreadableImage:
                 return 0
 
-        return np.fromiter(map(size, range(len(self))), np.int64, len(self))
+        indices = with_progress(range(len(self)), "reading image sizes", len(self))
+        return np.fromiter(map(size, indices), np.int64, len(self))
 
     def digest(self) -> bytes:
         """A file's footer, at its end, holds the size of every part of it."""
@@ -65,19 +69,23 @@ class ParquetImages(EncodedImages):
             cell = self._group(file, group)[row].as_py()
         except (OSError, ValueError) as error:
             raise UnreadableImage(self.name(index), first_line(error)) from error
-        content = cell.get("bytes") if isinstance(cell, dict) else cell
-        if not isinstance(content, bytes):
-            raise UnreadableImage(self.name(index), "its row holds no image's bytes")
-        return content
+        except MemoryError as error:
+            raise RunError(
+                f"Out of memory while reading a row group of {self.file(index)}. Write the file "
+                "with smaller row groups, or use fewer --workers."
+            ) from error
+        fields = cell if isinstance(cell, dict) else {"bytes": cell}
+        if isinstance(content := fields.get("bytes"), bytes):
+            return content
+        if fields.get("path"):
+            reason = f"the Parquet file holds its path, not its bytes. {PATHS_ADVICE}"
+            raise UnreadableImage(self.name(index), reason)
+        raise UnreadableImage(self.name(index), "its row holds no image's bytes")
 
     def _group(self, file: int, group: int) -> Any:
-        from pyarrow.parquet import ParquetFile
-
         column = self._groups.get((file, group))
         if column is None:
-            # No threads: a loader worker inherits none of its parent's.
-            with ParquetFile(self.files[file], pre_buffer=False) as opened:
-                column = opened.read_row_group(group, [self.column], use_threads=False).column(0)
+            column = read_column(self.files[file], group, self.column)
             if (len(self._groups) + 1) * column.nbytes > _KEPT_BYTES and self._groups:
                 self._groups.popitem()
             self._groups[file, group] = column
