@@ -1,15 +1,17 @@
 import copy
 from functools import partial
+from pathlib import Path
 
 import pytest
 import timm.optim
 import torch
 from torch import nn
 
+import foveal.optim
 from foveal.optim.config import OptimConfig
 from foveal.optim.groups import parameter_groups
 from foveal.optim.optimizers import build_optimizer, set_rate
-from tests.support import REPOSITORY, assert_same_weights
+from tests.support import assert_same_weights
 
 NAMES = timm.optim.list_optimizers("*muon")
 MATRICES = [(8, 6), (6, 20), (4, 512), (8, 4, 3, 3), (30, 2, 2)]
@@ -57,5 +59,5 @@ def test_the_schedule_reaches_every_parameter():
 
 
 def test_no_optimizer_patches_a_library():
-    sources = (REPOSITORY / "src/foveal/optim").glob("*.py")
+    sources = Path(foveal.optim.__file__).parent.glob("*.py")
     assert not [path.name for path in sources if "unittest" in path.read_text()]

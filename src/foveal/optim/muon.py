@@ -32,7 +32,7 @@ class Muon(muon.Muon):
         param_group.pop("adamw_lr", None)
 
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             others = []
             for weight in group["params"]:

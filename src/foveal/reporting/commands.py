@@ -20,8 +20,10 @@ def resume(run: Record) -> list[str]:
 
 def train_longer(run: Record) -> list[str]:
     epochs = run.settings.get("epochs")
-    length = {"epochs": 2 * epochs} if is_figure(epochs) else {"steps": 2 * run.summary.steps}
-    return _command(run, "resume", run.folder, "--extend", *_flags(length))
+    length = (
+        ("--epochs", f"{2 * epochs:g}") if is_figure(epochs) else ("--steps", 2 * run.summary.steps)
+    )
+    return _command(run, "resume", run.folder, "--extend", *length)
 
 
 def train_gently(run: Record) -> list[str]:

@@ -15,7 +15,7 @@ _MOST_POINTS = 300
 
 def is_figure(value: object) -> TypeGuard[float]:
     """Tells whether a value is a number that can be summed and drawn. NaN is not."""
-    return isinstance(value, int | float) and abs(value) < 1e100
+    return isinstance(value, (int, float)) and abs(value) < 1e100
 
 
 class _Bucket(NamedTuple):
