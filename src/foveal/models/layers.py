@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from foveal.models.resizing import deterministic_resizing
+
 
 class DropPath(nn.Module):
     """Stochastic depth (Huang et al., 2016): drops a residual branch for whole samples."""
@@ -75,7 +77,8 @@ def resize_grid(table: Tensor, size: tuple[int, int], antialias: bool = False) -
     """A square grid of positions, (1, rows * columns, width), at another size."""
     side = math.isqrt(table.shape[1])
     grid = table.float().unflatten(1, (side, side)).permute(0, 3, 1, 2)
-    resized = functional.interpolate(grid, size, mode="bicubic", antialias=antialias)
+    with deterministic_resizing():
+        resized = functional.interpolate(grid, size, mode="bicubic", antialias=antialias)
     return resized.flatten(2).mT.to(table.dtype)
 
 
