@@ -74,3 +74,9 @@ def test_layers_are_numbered_from_the_embeddings_to_the_head(kind):
     numbers = {name: model.layer_number(name) for name, _ in model.named_parameters()}
     assert set(numbers.values()) == {0, 1, 2, 3}
     assert numbers["head.weight"] == 3
+
+
+@pytest.mark.parametrize("weights", [None, "pretrained"])
+def test_the_depth_can_be_changed(weights):
+    model = foveal.create_model(write_backbone("hub"), weights, num_hidden_layers=1)
+    assert len(model.backbone.encoder.layer) == 1

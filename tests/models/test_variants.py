@@ -4,7 +4,6 @@ import sys
 import types
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import timm
 import torch
@@ -38,6 +37,16 @@ PARAMETERS = {
     "internimage_h": 1_089_636_760,
     "internimage_g": 3_076_373_352,
 }
+
+
+def publish(hub, name, stored, **options):
+    repository, file = {
+        "vim_tiny": ("hustvl/Vim-tiny-midclstok", "vim_t_midclstok_76p1acc.pth"),
+        "internimage_s": ("OpenGVLab/InternImage", "internimage_s_1k_224.pth"),
+    }[name]
+    Path("authors").mkdir()
+    torch.save(stored, Path("authors", file), **options)
+    hub.push(repository, "authors")
 
 
 @pytest.mark.parametrize("name", PARAMETERS)
@@ -83,18 +92,15 @@ def yacs_node(monkeypatch):
 
 @pytest.mark.parametrize("zipped", [True, False])
 @BOTH
-def test_pretrained_fetches_the_authors_file(name, sizes, zipped, yacs_node, monkeypatch, photos):
-    weights, asked = dict(foveal.create_model(name, **sizes).state_dict()), set()
+def test_pretrained_fetches_the_authors_file(name, sizes, zipped, yacs_node, hub, photos):
+    weights = dict(foveal.create_model(name, **sizes).state_dict())
     stored = {
         "model": weights,
         "model_ema": {},
         "args": argparse.Namespace(lr=1),
         "config": yacs_node,
     }
-    torch.save(stored, "authors.pth", _use_new_zipfile_serialization=zipped)
-    monkeypatch.setattr(
-        huggingface_hub, "hf_hub_download", lambda *where: asked.add(where) or "authors.pth"
-    )
+    publish(hub, name, stored, _use_new_zipfile_serialization=zipped)
 
     assert_same_weights(
         dict(foveal.create_model(name, "pretrained", **sizes).state_dict()), weights
@@ -105,11 +111,6 @@ def test_pretrained_fetches_the_authors_file(name, sizes, zipped, yacs_node, mon
     run = foveal.train(data=photos, model=name, model_args=sizes, image_size=32, steps=1, lr=1e-9)
     first = next(iter(weights))
     torch.testing.assert_close(weights_of(run)[first], weights[first])
-    assert asked == {
-        ("hustvl/Vim-tiny-midclstok", "vim_t_midclstok_76p1acc.pth")
-        if name == "vim_tiny"
-        else ("OpenGVLab/InternImage", "internimage_s_1k_224.pth")
-    }
 
 
 def test_the_conversion_for_transformers_loads():
@@ -187,8 +188,7 @@ def test_a_model_cast_to_bf16_trains(name, sizes):
     assert model(torch.randn(2, 3, 32, 32).bfloat16()).dtype == torch.bfloat16
 
 
-def test_published_weights_under_another_class_position_bring_a_notice(monkeypatch, caplog):
-    torch.save(foveal.create_model("vim_tiny", **VIM).state_dict(), "authors.pth")
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: "authors.pth")
+def test_published_weights_under_another_class_position_bring_a_notice(hub, caplog):
+    publish(hub, "vim_tiny", foveal.create_model("vim_tiny", **VIM).state_dict())
     foveal.create_model("vim_tiny", "pretrained", **VIM, class_token="first")
     assert "class_token = middle" in caplog.text

@@ -9,6 +9,8 @@ import torch
 from torch.nn import functional
 
 import foveal
+from foveal.engine.loop import Loop
+from foveal.heads import head_layers
 from foveal.recipes import classifier_choices
 from foveal.recipes.forecast import _roughly
 from tests.support import StopAt, assert_same_run, weights_of, write_class_folders
@@ -104,3 +106,54 @@ def test_fine_tuning_a_hub_model_starts_from_a_fitted_head(large_photos, names):
     run = foveal.train(data=data, probe="none", steps=1, lr=1e-12)
     assert run.metrics["top1"] == 100
     assert run.metrics["loss"] < 0.6
+
+
+@pytest.fixture
+def jobs(monkeypatch):
+    """The jobs that the engine was given."""
+    given, initialise = [], Loop.__init__
+
+    def note(self, job, *args, **kwargs):
+        given.append(job)
+        initialise(self, job, *args, **kwargs)
+
+    monkeypatch.setattr(Loop, "__init__", note)
+    return given
+
+
+def test_starting_weights_are_scored_when_all_of_them_are_trained(large_photos, jobs):
+    more = write_class_folders(Path("more"), {"red": 6, "grey": 6}, size=(90, 80))
+    probe = foveal.train(data=large_photos, steps=1)
+    tuned = foveal.train(data=large_photos, probe="none", steps=1)
+    foveal.train(data=large_photos, weights=probe, steps=1)
+    foveal.train(data=large_photos, weights=tuned, steps=1)
+    foveal.train(data=more, weights=tuned, steps=1)
+    foveal.train(data=large_photos, model="hf:hub", weights="none", steps=1)
+    assert [job.score_start for job in jobs] == [False, True, True, True, False, False]
+    assert [job.frozen_prefix for job in jobs] == ["backbone.", *[None] * 5]
+
+
+def test_a_whole_autoencoder_or_segmenter_is_scored_at_the_start(photos, segmenter, jobs):
+    sizes = {"embed_dim": 8, "depth": 1, "num_heads": 1, "patch_size": 8}
+    sizes |= {"decoder_dim": 8, "decoder_depth": 1, "decoder_heads": 1}
+    first = foveal.train(data=photos, task="mae", model_args=sizes, image_size=16, steps=1)
+    foveal.train(data=photos, task="mae", weights=first, steps=1)
+    foveal.train(data=segmenter[1], weights=segmenter[0], steps=1)
+    assert [job.score_start for job in jobs] == [False, True, True]
+
+
+def test_a_new_class_starts_fresh_beside_the_rows_of_the_known_ones(cli, photos):
+    fewer = write_class_folders(Path("fewer"), {"red": 6, "green": 6})
+    first = foveal.train(data=fewer, model="small_cnn", steps=1)
+    flags = ("train", "--data", photos, "--weights", first.path, "--steps", 1, "--lr", 1e-12)
+    said = " ".join(cli(*flags, "--out", "more").err.split())
+    assert "has for green, red. Those for blue start fresh." in said
+    before, after = (head_layers(foveal.load(run).module)[0].weight for run in (first, "more"))
+    torch.testing.assert_close(after[1:], before)
+    assert "A probe's head starts fresh" in cli(*flags, "--probe", "linear", "--dry-run").err
+
+
+def test_the_plan_names_the_teacher(cli, photos):
+    foveal.train(data=photos, model="small_cnn", steps=1, out="elder")
+    done = cli("train", "--data", photos, "--distill.teacher", "elder", "--dry-run")
+    assert re.search(r"teacher\s+\S+elder,\s+for\s+50%\s+of\s+the\s+loss", done.err)

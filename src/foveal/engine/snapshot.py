@@ -1,10 +1,11 @@
 """Copies weights and optimizer state to whole tensors on the host, and back.
 
 A snapshot bears no trace of the process count, strategy, device or memory format.
+A module whose names may change with its library keeps stable ones through `stored_names`.
 """
 
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,15 @@ from foveal.optim.optimizers import trained_parameters
 
 Tensors: TypeAlias = dict[str, Tensor]
 
-_NOT_STATE = ("params", "fused", "foreach", "capturable")
+_NOT_STATE = ("params", "fused", "foreach", "capturable", "lr_scale")
+
+
+class StoredNames(Protocol):
+    """A module's `stored_names`: translates the keys that begin with the module's `prefix`."""
+
+    def to_stored(self, values: Mapping[str, Any], prefix: str) -> dict[str, Any]: ...
+
+    def from_stored(self, values: Mapping[str, Any], prefix: str) -> dict[str, Any]: ...
 
 
 def host_copies(tensors: Mapping[str, Any], is_main: bool) -> Tensors:
@@ -33,20 +42,17 @@ def host_copies(tensors: Mapping[str, Any], is_main: bool) -> Tensors:
 
 def copy_weights(model: nn.Module, is_main: bool) -> Tensors:
     """The model's weights and buffers on the host, under the names that they are stored by."""
-    return host_copies(model.state_dict(), is_main)
+    return _to_stored(model, host_copies(model.state_dict(), is_main))
 
 
 @torch.no_grad()
 def restore_weights(model: nn.Module, stored: Tensors) -> None:
-    targets = model.state_dict()
+    targets, stored = model.state_dict(), _from_stored(model, stored)
     differing = sorted(targets.keys() ^ stored.keys()) or [
         name for name, target in targets.items() if target.shape != stored[name].shape
     ]
     if differing:
-        raise InputError(
-            f"The checkpoint is of another model: they differ in {listing(differing)}. "
-            "Restore the model, or start a new run in another folder."
-        )
+        raise _another_model(differing)
     for name, target in targets.items():
         target.copy_(_laid_out_like(target, stored[name]))
 
@@ -76,7 +82,8 @@ def pack_optimizer(optimizer: Optimizer, model: nn.Module) -> tuple[dict[str, An
         }
         for group in optimizer.param_groups
     }
-    return {"state": pack(state, "state"), "groups": pack(groups, "groups")}, tensors
+    parts = {"state": state, "groups": groups}
+    return {key: pack(_to_stored(model, part), key) for key, part in parts.items()}, tensors
 
 
 def unpack_optimizer(
@@ -84,27 +91,64 @@ def unpack_optimizer(
 ) -> None:
     names = {parameter: name for name, parameter in model.named_parameters()}
 
-    def unpack(value: Any, parameter: Tensor) -> Any:
+    def unpack(value: Any) -> Any:
         if isinstance(value, dict) and value.keys() == {"tensor"}:
-            tensor = tensors[value["tensor"]]
-            matches = tensor.shape == parameter.shape and tensor.ndim > 0
-            return _laid_out_like(parameter, tensor) if matches else tensor.clone()
+            return tensors[value["tensor"]]
         if isinstance(value, dict):
-            return {key: unpack(item, parameter) for key, item in value.items()}
-        if isinstance(value, list):
-            return [unpack(item, parameter) for item in value]
-        return value
+            return {key: unpack(item) for key, item in value.items()}
+        return [unpack(item) for item in value] if isinstance(value, list) else value
 
+    state, groups = (_from_stored(model, unpack(packed[key])) for key in ("state", "groups"))
+    if unknown := sorted(state.keys() - set(names.values())):
+        raise _another_model(unknown)
     state_dict = optimizer.state_dict()
     state_dict["state"] = {
-        index: unpack(packed["state"][names[parameter]], parameter)
+        index: _placed(state[names[parameter]], parameter)
         for index, parameter in enumerate(trained_parameters(optimizer))
-        if names[parameter] in packed["state"]
+        if names[parameter] in state
     }
     for group, live in zip(state_dict["param_groups"], optimizer.param_groups, strict=True):
-        first = live["params"][0]
-        group.update(unpack(packed["groups"].get(names[first], {}), first))
+        # A group is stored under its first parameter, and a library may have reordered them.
+        if (known := next((p for p in live["params"] if names[p] in groups), None)) is not None:
+            kept = {k: v for k, v in groups[names[known]].items() if k not in _NOT_STATE}
+            group.update(_placed(kept, known))
     optimizer.load_state_dict(state_dict)
+
+
+def _translators(model: nn.Module) -> list[tuple[StoredNames, str]]:
+    modules: Iterable[tuple[str, Any]] = model.named_modules()
+    return [
+        (m.stored_names, name and f"{name}.") for name, m in modules if hasattr(m, "stored_names")
+    ]
+
+
+def _to_stored(model: nn.Module, values: dict[str, Any]) -> dict[str, Any]:
+    for names, prefix in _translators(model):
+        values = names.to_stored(values, prefix)
+    return values
+
+
+def _from_stored(model: nn.Module, values: dict[str, Any]) -> dict[str, Any]:
+    for names, prefix in _translators(model):
+        values = names.from_stored(values, prefix)
+    return values
+
+
+def _another_model(differing: list[str]) -> InputError:
+    return InputError(
+        f"The checkpoint is of another model: they differ in {listing(differing)}. "
+        "Restore the model, or start a new run in another folder."
+    )
+
+
+def _placed(state: Any, parameter: Tensor) -> Any:
+    """A copy of the state, in which what has the parameter's shape also has its layout."""
+    if isinstance(state, Tensor):
+        matches = state.shape == parameter.shape and state.ndim > 0
+        return _laid_out_like(parameter, state) if matches else state.clone()
+    if isinstance(state, dict):
+        return {key: _placed(item, parameter) for key, item in state.items()}
+    return [_placed(item, parameter) for item in state] if isinstance(state, list) else state
 
 
 def _laid_out_like(target: Any, whole: Tensor) -> Tensor:

@@ -16,9 +16,10 @@ from foveal.data.config import Preprocessing
 from foveal.errors import InputError, first_line, suggestion
 from foveal.models import hub_backbone
 from foveal.models.card import ModelCard
-from foveal.models.hub import reaching_hub
+from foveal.models.hub import fetch, reaching_hub
 from foveal.models.transformers_parts import fetch_config
 from foveal.models.variants import VARIANTS
+from foveal.models.weight_files import read_tensors
 
 log = logging.getLogger(__name__)
 
@@ -194,7 +195,23 @@ class _Timm(Architecture):
         if not pretrained:
             return timm.create_model(self.name, **options)
         with reaching_hub(f"the pretrained weights of '{self.name}'"):
-            return timm.create_model(self.name, pretrained=True, **options)
+            source = self._fetch_weights()
+            model = timm.create_model(self.name, True, pretrained_cfg_overlay=source, **options)
+        for key in source:  # They are for loading only, and tensors would stay in memory.
+            cast(Any, model).pretrained_cfg.pop(key, None)
+        return model
+
+    def _fetch_weights(self) -> dict[str, Any]:
+        """Entries that point timm at a local file. Left to itself, it asks the hub every time."""
+        published = self._published
+        if published is None or not published.hf_hub_id:
+            return {}
+        name = published.hf_hub_filename or "pytorch_model.bin"
+        safe = name.replace("pytorch_model", "model").replace(".bin", ".safetensors")
+        path = fetch(published.hf_hub_id, [safe, name])
+        if path.suffix in (".safetensors", ".npz"):
+            return {"file": str(path), "custom_load": path.suffix == ".npz"}
+        return {"state_dict": read_tensors(path)}  # Older timm would unpickle it without limits.
 
 
 class _Transformers(Architecture):

@@ -21,11 +21,20 @@ class ModelCard(Settings):
     preprocessing: Preprocessing
     task_args: dict[str, Any] = {}  # noqa: RUF012
     probe: Literal["none", "linear", "attentive"] = "none"
+    revisions: dict[str, str] = {}  # noqa: RUF012
+    """The commit of each repository on the hub that the model began from."""
+    transformers_version: str | None = None
+    """The version that wrote the folder, if a part of the model is Transformers'."""
 
     @property
     def backbone_args(self) -> dict[str, Any]:
         """The arguments that still apply under a new head."""
         return {k: v for k, v in self.model_args.items() if not k.startswith("decoder")}
+
+    def to_config(self) -> dict[str, Any]:
+        """The entries of config.json."""
+        unused = {name for name in ("revisions", "transformers_version") if not getattr(self, name)}
+        return self.model_dump(exclude=unused)
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:

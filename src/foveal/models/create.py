@@ -45,10 +45,10 @@ def create_model(
 
 def load_into(
     model: nn.Module, name: str, stored: dict[str, Tensor], origin: str, head: Head = "if it fits"
-) -> None:
+) -> bool:
     """`load_weights`, with a refusal that names the variant that the weights look like."""
     try:
-        load_weights(model, stored, origin, head)
+        return load_weights(model, stored, origin, head)
     except Misfit as error:
         variant = recognise(stored, name)
         if variant is None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from foveal.data.config import Preprocessing
 from foveal.errors import InputError
 from foveal.models.layers import linear_head
+from foveal.models.resizing import deterministic_resizing
 from foveal.models.transformers_parts import (
     fetching,
     instantiate,
@@ -21,6 +22,8 @@ from foveal.models.transformers_parts import (
 
 _FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _LAYER = re.compile(r"(?:^|\.)(?:layers?|stages|blocks)\.(\d+)\.")
+# They name layers that a change of depth may remove, and only Transformers' own heads read them.
+_STAGE_ENTRIES = ("stage_names", "out_features", "out_indices")
 
 
 class HubClassifier(nn.Module):
@@ -71,13 +74,15 @@ class HubClassifier(nn.Module):
         return 0 if "embed" in name else self._depth + 1
 
     def _tokens(self, images: Tensor) -> Tensor:
-        last: Tensor = self.backbone(images, **self._options).last_hidden_state
+        with deterministic_resizing():
+            last: Tensor = self.backbone(images, **self._options).last_hidden_state
         return last if last.ndim == 3 else last.flatten(2).mT
 
 
 def published_preprocessing(name: str) -> Preprocessing:
     with fetching(name) as library:
-        found, _ = library.ImageProcessingMixin.get_image_processor_dict(locate(name))
+        folder = locate(name, ["preprocessor_config.json", "processor_config.json"])
+        found, _ = library.ImageProcessingMixin.get_image_processor_dict(folder)
     resized, cropped = (_side(found.get(key)) for key in ("size", "crop_size"))
     is_square = "height" in found["size"] if isinstance(found.get("size"), dict) else True
     size = cropped if cropped and found.get("do_center_crop", True) else resized or 224
@@ -104,6 +109,8 @@ def _backbone(origin: str | None, stored: Mapping[str, Any], changes: Mapping[st
     published = parse_config(stored)
     if unknown := [k for k in changes if not (is_architecture(k) and hasattr(published, k))]:
         raise ValueError(f"its config has no entry '{unknown[0]}'")
+    if changes:
+        stored = {key: value for key, value in stored.items() if key not in _STAGE_ENTRIES}
     config = parse_config({**stored, **changes})
     if config.model_type == "vit_mae":
         raise InputError("This is a masked autoencoder. Give it to --weights, not to --model.")

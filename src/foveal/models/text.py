@@ -17,6 +17,15 @@ from foveal.models.transformers_parts import (
 
 BERT = "google-bert/bert-base-uncased"
 
+_VOCABULARIES = (
+    *("tokenizer.json", "vocab.txt", "vocab.json"),
+    *("spiece.model", "sentencepiece.bpe.model", "spm.model", "tokenizer.model"),
+)
+_TOKENIZER_FILES = (
+    *_VOCABULARIES,
+    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+)
+
 
 def text_config(name: str) -> dict[str, Any]:
     """The library's defaults are this BERT's, so the published model builds with no network."""
@@ -40,7 +49,8 @@ def pretrained_text_tensors(name: str, encoder: Any) -> dict[str, Tensor]:
 def fetch_tokenizer(name: str, length: int) -> Tokenizer:
     """It pads to `length`, and cuts a longer sentence before its end token."""
     with fetching(name) as library:
-        wrapper = library.AutoTokenizer.from_pretrained(locate(name), trust_remote_code=False)
+        folder = locate(name, _VOCABULARIES, _TOKENIZER_FILES)
+        wrapper = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     tokenizer: Tokenizer | None = getattr(wrapper, "backend_tokenizer", None)
     # Without its files, Transformers makes one that knows nothing but its special tokens.
     if tokenizer is None or tokenizer.get_vocab_size() <= len(wrapper.all_special_ids):

@@ -3,13 +3,16 @@
 import inspect
 import pickle
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from foveal.errors import InputError, first_line, listing
-from foveal.models.hub import reaching_hub
+from foveal.files import read_json
+from foveal.models.hub import WEIGHT_FILES, fetch, reaching_hub
+from foveal.models.stored_names import add_stored_names
 
 # Each can name code to fetch, or says where the config came from and not what it is.
 _NOT_ARCHITECTURE = (
@@ -49,8 +52,9 @@ def fetching(name: str) -> Iterator[Any]:
 
 def fetch_config(name: str) -> dict[str, Any]:
     with fetching(name) as library:
-        config = library.AutoConfig.from_pretrained(locate(name), trust_remote_code=False)
-    return _architecture(config.to_diff_dict())
+        folder = locate(name, ["config.json"])
+        config = library.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return dict(_architecture(config.to_diff_dict()))
 
 
 def parse_config(stored: Mapping[str, Any]) -> Any:
@@ -69,11 +73,25 @@ def instantiate(kind: Any, config: Any, origin: str | None = None) -> Any:
     _refuse_foreign_code(config.to_dict())
     has_pooler = "add_pooling_layer" in inspect.signature(kind.__init__).parameters
     options = {"add_pooling_layer": False} if has_pooler else {}
-    if origin is None:
-        return kind(config, **options)
+    build = partial(kind, config, **options)
+    model = build() if origin is None else _load(kind, config, origin, options)
+    add_stored_names(model, build)
+    return model
+
+
+def locate(name: str, choices: Sequence[str], beside: Sequence[str] = ()) -> str:
+    """The folder that `name` is, or the hub's cache of it with these files, as `fetch` takes them.
+
+    Transformers is only ever handed folders: given a name, it asks the hub about every file.
+    """
+    path = Path(name.removeprefix("hf:")).expanduser()
+    return str(path if path.is_dir() else fetch(name.removeprefix("hf:"), choices, beside).parent)
+
+
+def _load(kind: Any, config: Any, origin: str, options: Mapping[str, Any]) -> Any:
     with fetching(origin):
         model, report = kind.from_pretrained(
-            locate(origin),
+            _locate_weights(origin),
             config=config,
             output_loading_info=True,
             dtype="float32",
@@ -88,9 +106,14 @@ def instantiate(kind: Any, config: Any, origin: str | None = None) -> Any:
     return model.train()
 
 
-def locate(name: str) -> str:
-    path = Path(name.removeprefix("hf:")).expanduser()
-    return str(path) if path.is_dir() else name.removeprefix("hf:")
+def _locate_weights(name: str) -> str:
+    choices = [file + ending for file in WEIGHT_FILES for ending in ("", ".index.json")]
+    folder = locate(name, choices)
+    first = next((file for file in choices if Path(folder, file).is_file()), "")
+    if first.endswith(".json"):
+        for shard in sorted(set(read_json(Path(folder, first))["weight_map"].values())):
+            locate(name, [shard])
+    return folder
 
 
 def _architecture(value: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from foveal.errors import InputError, listing
 from foveal.heads import head_keys
 from foveal.models.layers import resize_grid
+from foveal.models.stored_names import with_own_names
 
 log = logging.getLogger(__name__)
 
@@ -26,13 +27,17 @@ class Misfit(InputError):
 
 def load_weights(
     model: nn.Module, stored: dict[str, Tensor], origin: str, head: Head = "if it fits"
-) -> None:
-    """Only the head may be left fresh, and only a position table may be resized."""
+) -> bool:
+    """Loads the weights, and returns whether their head was loaded too.
+
+    Only the head may be left fresh, and only a position table may be resized.
+    """
     wanted = model.state_dict()
     stored = in_own_layout(model, stored)
     own_head = head_keys(model)
     fits = all(key in stored and stored[key].shape == wanted[key].shape for key in own_head)
-    if own_head and (head == "fresh" or (head == "if it fits" and not fits)):
+    is_fresh = bool(own_head) and (head == "fresh" or (head == "if it fits" and not fits))
+    if is_fresh:
         log.info(f"{origin} has no head for these classes, so the head starts fresh.")
         stored |= {key: wanted[key] for key in own_head}
     for key, tensor in wanted.items():
@@ -61,6 +66,7 @@ def load_weights(
     if extra:
         log.info(f"The model has no use for these tensors of {origin}: {listing(extra, 3)}.")
     model.load_state_dict({key: stored[key] for key in wanted})
+    return not is_fresh
 
 
 def with_head_rows(
@@ -99,7 +105,7 @@ def in_own_layout(model: nn.Module, stored: dict[str, Tensor]) -> dict[str, Tens
         return key
 
     stripped = {strip(key): tensor for key, tensor in stored.items()}
-    return getattr(model, "adapt_weights", dict)(stripped)
+    return getattr(model, "adapt_weights", dict)(with_own_names(model, stripped))
 
 
 def _resized_table(table: Tensor, wanted: Tensor, origin: str) -> Tensor:

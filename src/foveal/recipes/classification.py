@@ -1,5 +1,6 @@
 """Assembles a classification run."""
 
+import logging
 from copy import copy
 from functools import partial
 from pathlib import Path
@@ -13,16 +14,18 @@ from foveal.data.splits import like_model, match_classes
 from foveal.data.stream import SampleStream
 from foveal.engine.evaluation import Evaluator
 from foveal.engine.loop import Job
-from foveal.errors import InputError
+from foveal.errors import InputError, listing
 from foveal.group import Group
 from foveal.heads import head_keys
 from foveal.keys import derive, seed_generators
-from foveal.models.architectures import is_users_own
+from foveal.models.architectures import find_architecture, is_users_own
 from foveal.models.card import ModelCard
 from foveal.models.create import load_into
 from foveal.models.hub_backbone import HubClassifier
+from foveal.models.origin import with_origin
 from foveal.models.probe import Probe, as_plain_head
-from foveal.models.weight_files import read_backbone, read_tensors
+from foveal.models.resizing import resize_deterministically
+from foveal.models.weight_files import WeightFile, read_backbone, read_tensors
 from foveal.models.weights import Head, with_head_rows
 from foveal.models.whitened_cnn import WhitenedCNN
 from foveal.recipes.choices import choose_run, samples_in_a_pass, schedule_of
@@ -35,6 +38,7 @@ from foveal.recipes.forecast import forecast
 from foveal.recipes.model_choice import (
     ModelChoice,
     count_outputs,
+    saved_model,
     use_channels_last,
 )
 from foveal.recipes.objective import build_task, open_teacher, teacher_fingerprint
@@ -44,12 +48,16 @@ from foveal.recipes.schema import Recipe
 from foveal.recipes.warm_start import fit_head, fit_whitening
 from foveal.reporting.terminal import describe_model
 from foveal.settings import settled
+from foveal.tasks.classification.config import DistillConfig
+
+log = logging.getLogger(__name__)
 
 
 def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) -> Assembly:
     recipe = fill(start.settings, {"data": DIGITS})
     found = read(settled(recipe.data), recipe.val_data)
-    teacher = open_teacher(recipe.distill)
+    skips_teacher = recipe.dry_run and _is_on_the_hub(recipe.distill)
+    teacher = None if skips_teacher else open_teacher(recipe.distill)
     fingerprint = found.fingerprint | ({"teacher": teacher_fingerprint(teacher)} if teacher else {})
     start.check_data(fingerprint)
     recipe = fill(recipe, {"val_share": found.choose_val_share(recipe.val_share)})
@@ -60,8 +68,13 @@ def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) ->
     spread_over(val.images)
     if recipe.head_rows and not (start.has_checkpoint or choice.file):
         raise InputError("head_rows has no effect unless weights names a file or a folder.")
-    card = _card(recipe, choice, train.classes)
-    model = _build_model(recipe, choice, card)
+    earlier_file = saved_model(start.out) if start.has_checkpoint else choice.file
+    earlier = earlier_file.card if earlier_file else None
+    card = _card(recipe, choice, earlier, train.classes)
+    model, is_trained = _build_model(recipe, choice, card)
+    card = with_origin(
+        card, model, earlier, [choice.source, None if earlier else card.architecture]
+    )
 
     preprocessing = card.preprocessing
     source, val_source = image_sources(recipe, train, val, group)
@@ -69,7 +82,7 @@ def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) ->
         if isinstance(model, WhitenedCNN):
             fit_whitening(model, source)
         elif isinstance(model, HubClassifier) and recipe.weights == "pretrained":
-            fit_head(model, cast(nn.Linear, model.head), source, group.device)
+            is_trained = fit_head(model, cast(nn.Linear, model.head), source, group.device)
     keeps_features = isinstance(model, Probe) and can_keep_features(
         recipe, model, len(train) + len(val)
     )
@@ -88,9 +101,19 @@ def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) ->
     balance = train.labels if recipe.balance == "sampling" else None
     stream = SampleStream(len(train), recipe.seed, recipe.augment.repeats, balance)
     schedule = schedule_of(recipe, len(train))
-    config = card.model_dump() | choice.architecture.config_for_peers(card)
+    config = card.to_config() | choice.architecture.config_for_peers(card)
     findings = partial(label_findings, copy(task), source, stream, val)
-    job = Job(model, task, source, stream, evaluator, schedule, config)
+    job = Job(
+        model,
+        task,
+        source,
+        stream,
+        evaluator,
+        schedule,
+        config,
+        score_start=is_trained,
+        frozen_prefix="backbone." if isinstance(model, Probe) else None,
+    )
     if keeps_features:
         job = on_features(job, recipe, group.device)
     held_out = " held out from it" if found.val is None else ""
@@ -103,6 +126,8 @@ def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) ->
         facts["method"] = f"{recipe.probe} head on frozen features; --probe none fine-tunes"
     elif recipe.weights != "none":
         facts["method"] = "fine-tuning; --probe linear trains only a head, far sooner"
+    if recipe.distill.teacher is not None:
+        facts["teacher"] = _describe_teacher(recipe.distill)
     # The user's own model may count its passes, or fail in them.
     if not (start.has_checkpoint or is_users_own(card.architecture)):
         expected = forecast(job, recipe, group.device, start.processes, keeps_features)
@@ -110,9 +135,27 @@ def assemble_classification(read: Reader, group: Group, start: Start[Recipe]) ->
     return Assembly(recipe, job, fingerprint, facts, findings)
 
 
-def _card(recipe: Recipe, choice: ModelChoice, classes: tuple[str, ...]) -> ModelCard:
+def _is_on_the_hub(config: DistillConfig) -> bool:
+    """Whether the teacher's weights would have to be downloaded."""
+    source = config.weights or config.teacher
+    if source is None or source.startswith("hf:"):
+        return source is not None
+    is_name = config.weights is None and "/" not in source and not Path(source).exists()
+    is_published = is_name or source == "pretrained"
+    return is_published and find_architecture(settled(config.teacher)).has_pretrained
+
+
+def _describe_teacher(config: DistillConfig) -> str:
+    weights = f" with the weights {config.weights}" if config.weights else ""
+    return f"{config.teacher}{weights}, for {config.alpha:.0%} of the loss"
+
+
+def _card(
+    recipe: Recipe, choice: ModelChoice, earlier: ModelCard | None, classes: tuple[str, ...]
+) -> ModelCard:
+    """A hub model's config comes from the `earlier` card, which spares asking the hub again."""
     preprocessing = recipe.part(Preprocessing)
-    stored = {name: value for name, value in choice.stored_args().items() if name == "config"}
+    stored = {k: v for k, v in (earlier.model_args if earlier else {}).items() if k == "config"}
     args = stored | choice.architecture.size_options(preprocessing.image_size) | recipe.model_args
     return ModelCard(
         task="classification",
@@ -125,21 +168,24 @@ def _card(recipe: Recipe, choice: ModelChoice, classes: tuple[str, ...]) -> Mode
     )
 
 
-def _build_model(recipe: Recipe, choice: ModelChoice, card: ModelCard) -> nn.Module:
+def _build_model(recipe: Recipe, choice: ModelChoice, card: ModelCard) -> tuple[nn.Module, bool]:
+    """Returns the model, and whether all of it starts trained, the head included."""
     seed_generators(derive(recipe.seed, "weights"))
     # A dry run downloads nothing, but still hears of weights that don't exist.
     can_skip = recipe.dry_run and choice.architecture.has_pretrained
     options = {**card.model_args, "num_classes": len(card.classes) if recipe.probe == "none" else 0}
     model = choice.architecture.build(options, choice.weights == "pretrained" and not can_skip)
     choice = choice if can_skip else choice.fetched()
-    if choice.file is not None:
-        tensors, rows = read_backbone(choice.file), _head_rows(recipe, choice, card.classes)
-        if choice.card and choice.card.probe == "linear" and recipe.probe == "none":
-            tensors |= as_plain_head(read_tensors(choice.file.path), head_keys(model))
-        if rows is not None and recipe.probe == "none":
-            tensors = with_head_rows(model, tensors, rows)
-        head: Head = "fresh" if choice.card and rows is None else "if it fits"
-        load_into(model, card.architecture, tensors, choice.weights, head)
+    if (file := choice.file_to_load) is not None:
+        is_trained = _load(model, recipe, choice.weights, file, card)
+    else:
+        # timm keeps a published head that has the right number of rows.
+        published = (
+            choice.architecture.pretrained_classes() if choice.weights == "pretrained" else {}
+        )
+        is_trained = recipe.probe == "none" and len(published) == len(card.classes)
+    if recipe.deterministic and getattr(model, "dynamic_img_size", False):  # timm's ViTs.
+        resize_deterministically(model)
     if recipe.probe != "none":
         if not count_outputs(model, card.architecture, card.preprocessing.image_size):
             raise InputError(
@@ -160,12 +206,39 @@ def _build_model(recipe: Recipe, choice: ModelChoice, card: ModelCard) -> nn.Mod
         count_outputs(model, card.architecture, scale)
     if recipe.channels_last:
         use_channels_last(model)
-    return model
+    return model, is_trained
 
 
-def _head_rows(recipe: Recipe, choice: ModelChoice, classes: tuple[str, ...]) -> list[int] | None:
-    """The stored head's row for each class, if that is known for all of them."""
+def _load(model: nn.Module, recipe: Recipe, origin: str, file: WeightFile, card: ModelCard) -> bool:
+    """Loads the file, and returns whether it had a row of the head for every class."""
+    tensors, stored = read_backbone(file), file.card
+    rows = _head_rows(recipe, stored, card.classes)
+    if recipe.probe != "none":
+        load_into(model, card.architecture, tensors, origin)
+        if stored and stored.classes:
+            log.info(f"A probe's head starts fresh, so that of {origin} is not used.")
+        return False
+    if stored and stored.probe == "linear":
+        tensors |= as_plain_head(read_tensors(file.path), head_keys(model))
+    if rows is not None:
+        tensors = with_head_rows(model, tensors, rows)
+    head: Head = "fresh" if stored and rows is None else "if it fits"
+    has_head = load_into(model, card.architecture, tensors, origin, head)
+    new = [name for name, row in zip(card.classes, rows or (), strict=False) if row < 0]
+    if has_head and new:
+        kept = [name for name in card.classes if name not in new]
+        log.info(
+            f"The head keeps the rows that {origin} has for {listing(kept) or 'no class'}. "
+            f"Those for {listing(new)} start fresh."
+        )
+    return has_head and not new
+
+
+def _head_rows(
+    recipe: Recipe, stored: ModelCard | None, classes: tuple[str, ...]
+) -> list[int] | None:
+    """The stored head's row for each class, or -1 for a new one. None if it knows none of them."""
     if recipe.head_rows is not None:
         return read_rows(Path(recipe.head_rows).expanduser(), len(classes))
-    row = {name: index for index, name in enumerate(choice.card.classes if choice.card else ())}
-    return [row[name] for name in classes] if row.keys() >= set(classes) else None
+    row = {name: index for index, name in enumerate(stored.classes if stored else ())}
+    return [row.get(name, -1) for name in classes] if row.keys() & set(classes) else None

@@ -34,7 +34,8 @@ def choose_classifier(
     if recipe.model is None and recipe.weights in (None, "pretrained", "none"):
         recipe = _choose_from_nothing(recipe, start.given, side, len(train), device)
     # A checkpoint holds all weights, so those that the run began from need not still exist.
-    choice = ModelChoice.of(recipe.model, "none" if start.has_checkpoint else recipe.weights)
+    weights = "none" if start.has_checkpoint else recipe.weights
+    choice = ModelChoice.of(recipe.model, weights, dry_run=recipe.dry_run)
     if segments(choice.architecture.name):
         raise InputError(f"'{choice.architecture.name}' draws masks, so its task is referring.")
     recipe = _choose_method(_choose_model(recipe, choice, train), start)

@@ -1,5 +1,6 @@
 """What `model` and `weights` stand for together, wherever a command takes them."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -8,10 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from foveal.data.config import Preprocessing
+from foveal.engine.checkpoints import list_checkpoints
 from foveal.errors import InputError, first_line
-from foveal.model_folder import find_model_folder
+from foveal.files import read_json
+from foveal.model_folder import CONFIG, WEIGHTS, find_model_folder
 from foveal.models.architectures import Architecture, find_architecture, is_users_own
 from foveal.models.card import ModelCard
+from foveal.models.hub import download_config, is_cached
+from foveal.models.mae.layouts import card_from_transformers
 from foveal.models.variants import VARIANTS
 from foveal.models.weight_files import WeightFile, find_weights
 from foveal.recipes.fields import Fields
@@ -48,6 +53,15 @@ def locate_if_path(name: Any) -> Any:
     return str(Path(name).expanduser().resolve()) if is_path else name
 
 
+def saved_model(run: Path) -> WeightFile | None:
+    """One of the run's own models. Its folder describes it, so that resuming needs no hub."""
+    for folder in (run / "best", run / "last", *list_checkpoints(run)):
+        with suppress(InputError):  # Any other will do as well as a damaged one.
+            if find_model_folder(folder) == folder:
+                return WeightFile(folder / WEIGHTS, ModelCard.read(folder))
+    return None
+
+
 @dataclass(frozen=True)
 class ModelChoice:
     architecture: Architecture
@@ -55,8 +69,20 @@ class ModelChoice:
     file: WeightFile | None
 
     @classmethod
-    def of(cls, model: str | None, weights: str | None, fallback: str | None = None) -> Self:
-        file = None if weights is None or weights in NAMED_WEIGHTS else find_weights(weights)
+    def of(
+        cls,
+        model: str | None,
+        weights: str | None,
+        fallback: str | None = None,
+        dry_run: bool = False,
+    ) -> Self:
+        """A dry run downloads no weights, so its `file` may have a card and no tensors."""
+        if weights is None or weights in NAMED_WEIGHTS:
+            file = None
+        elif dry_run and weights.startswith("hf:") and not is_cached(weights.removeprefix("hf:")):
+            file = _without_tensors(weights)
+        else:
+            file = find_weights(weights)
         if model is None and file is not None:
             model = _stored_architecture(file)
         architecture = find_architecture(model or fallback or "")
@@ -73,6 +99,16 @@ class ModelChoice:
     def card(self) -> ModelCard | None:
         return self.file.card if self.file else None
 
+    @property
+    def file_to_load(self) -> WeightFile | None:
+        """The file, unless a dry run has left it on the hub."""
+        return self.file if self.file and self.file.path.is_file() else None
+
+    @property
+    def source(self) -> str | None:
+        """Where the weights come from, with `pretrained` spelt out."""
+        return self.architecture.weights_location if self.weights == "pretrained" else self.weights
+
     def preprocessing(self) -> Preprocessing | None:
         return self.card.preprocessing if self.card else self.architecture.preprocessing()
 
@@ -83,6 +119,19 @@ class ModelChoice:
     def suits_channels_last(self) -> bool:
         """A user's own model may call `view` on its feature maps."""
         return not is_users_own(self.architecture.name)
+
+
+def _without_tensors(weights: str) -> WeightFile:
+    """What the repository's config.json says of weights that stay on the hub."""
+    folder = download_config(weights.removeprefix("hf:"))
+    if folder is None:
+        return WeightFile(Path(weights), None)
+    if find_model_folder(folder) == folder:
+        return WeightFile(folder / WEIGHTS, ModelCard.read(folder))
+    config = read_json(folder / CONFIG)
+    is_known = config.get("model_type") == "vit_mae"
+    card = ModelCard.parse(card_from_transformers(config)) if is_known else None
+    return WeightFile(folder / WEIGHTS, card)
 
 
 def _stored_architecture(file: WeightFile) -> str:

@@ -18,6 +18,7 @@ from foveal.keys import derive, seed_generators
 from foveal.models.card import ModelCard
 from foveal.models.create import load_into
 from foveal.models.mae.autoencoder import MaskedAutoencoder
+from foveal.models.origin import with_origin
 from foveal.models.weight_files import read_tensors
 from foveal.recipes.choices import (
     Workload,
@@ -29,7 +30,7 @@ from foveal.recipes.choices import (
 from foveal.recipes.conduct import Assembly, Start
 from foveal.recipes.fields import Fields, fill, prefer, to_fields
 from foveal.recipes.findings import reconstruction_findings
-from foveal.recipes.model_choice import ModelChoice, is_mae
+from foveal.recipes.model_choice import ModelChoice, is_mae, saved_model
 from foveal.recipes.run_data import Reader, image_sources, typical_side
 from foveal.recipes.schema import Recipe
 from foveal.reporting.terminal import describe_model
@@ -48,9 +49,8 @@ def assemble_pretraining(read: Reader, group: Group, start: Start[Recipe]) -> As
     train, val = found.split(recipe.val_share)
     typical_side(val.images)
 
-    choice = ModelChoice.of(
-        recipe.model, "none" if start.has_checkpoint else recipe.weights, "mae_base"
-    )
+    weights = "none" if start.has_checkpoint else recipe.weights
+    choice = ModelChoice.of(recipe.model, weights, "mae_base", recipe.dry_run)
     if not is_mae(choice.architecture.name):
         raise InputError(f"'{choice.architecture.name}' has no decoder. Use mae_base or its like.")
     if choice.card is not None:
@@ -70,6 +70,8 @@ def assemble_pretraining(read: Reader, group: Group, start: Start[Recipe]) -> As
         task_args=recipe.mae.model_dump(),
     )
     model = _build_model(recipe, choice, card)
+    earlier = saved_model(start.out) if start.has_checkpoint else choice.file
+    card = with_origin(card, model, earlier.card if earlier else None, [choice.source])
 
     # A validation image's number fixes its mask.
     numbered = replace(val, labels=np.arange(len(val)))
@@ -95,7 +97,14 @@ def assemble_pretraining(read: Reader, group: Group, start: Start[Recipe]) -> As
     )
     stream = SampleStream(len(train), recipe.seed, recipe.augment.repeats)
     job = Job(
-        model, task, source, stream, evaluator, schedule_of(recipe, len(train)), card.model_dump()
+        model,
+        task,
+        source,
+        stream,
+        evaluator,
+        schedule_of(recipe, len(train)),
+        card.to_config(),
+        score_start=choice.weights != "none",
     )
     facts = {
         "data": f"{len(train)} train, {len(val)} val, without labels",
@@ -136,6 +145,6 @@ def _build_model(recipe: Recipe, choice: ModelChoice, card: ModelCard) -> Masked
     seed_generators(derive(recipe.seed, "weights"))
     model = choice.architecture.build(card.model_args, choice.weights == "pretrained")
     assert isinstance(model, MaskedAutoencoder)
-    if (file := (choice if recipe.dry_run else choice.fetched()).file) is not None:
+    if (file := (choice if recipe.dry_run else choice.fetched()).file_to_load) is not None:
         load_into(model, card.architecture, read_tensors(file.path), choice.weights)
     return model

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from foveal.data.config import Preprocessing
 from foveal.data.layouts.shapes import SHAPES
@@ -16,17 +15,24 @@ from foveal.engine.loop import Job
 from foveal.errors import InputError
 from foveal.group import Group
 from foveal.keys import derive, seed_generators
-from foveal.model_folder import TOKENIZER, find_model_folder
+from foveal.model_folder import TOKENIZER
 from foveal.models.card import ModelCard
 from foveal.models.cgformer import CGFormer
-from foveal.models.cgformer.parts import Text, find_text, load_pretrained_parts
+from foveal.models.cgformer.parts import find_text, load_pretrained_parts, part_sources
 from foveal.models.create import load_into
-from foveal.models.weight_files import find_weights, read_backbone
+from foveal.models.origin import with_origin
+from foveal.models.weight_files import WeightFile, find_weights, read_backbone
 from foveal.recipes.choices import Workload, choose_run, masks_that_fit, schedule_of
 from foveal.recipes.conduct import Assembly, Start
 from foveal.recipes.fields import Fields, fill, prefer, to_fields
 from foveal.recipes.findings import mask_findings
-from foveal.recipes.model_choice import ModelChoice, segments, use_channels_last
+from foveal.recipes.model_choice import (
+    NAMED_WEIGHTS,
+    ModelChoice,
+    saved_model,
+    segments,
+    use_channels_last,
+)
 from foveal.recipes.run_data import Reader, typical_side
 from foveal.recipes.schema import Recipe
 from foveal.reporting.terminal import describe_model
@@ -46,7 +52,7 @@ def assemble_referring(read: Reader, group: Group, start: Start[Recipe]) -> Asse
     assert isinstance(train, Referents) and isinstance(val, Referents)  # noqa: PT018
 
     weights = "none" if start.has_checkpoint else recipe.weights or "pretrained"
-    choice = ModelChoice.of(recipe.model, weights, "cgformer_small")
+    choice = ModelChoice.of(recipe.model, weights, "cgformer_small", recipe.dry_run)
     if not segments(name := choice.architecture.name):
         raise InputError(f"'{name}' draws no masks. Use cgformer_small, or cgformer_swin_b.")
     if choice.file and choice.card and choice.card.task != "referring":
@@ -55,7 +61,8 @@ def assemble_referring(read: Reader, group: Group, start: Start[Recipe]) -> Asse
     if choice.card and "text_encoder" in recipe.model_args:
         raise InputError(f"text_encoder has no effect, because {choice.weights} has its own.")
     recipe = _choose(recipe, start.given, choice, typical_side(train.images))
-    text = _find_text(recipe, choice, start.out if start.has_checkpoint else None)
+    earlier = _earlier_model(recipe, start) if start.has_checkpoint else choice.file
+    text = find_text(name, recipe.model_args, earlier, recipe.referring.text_length)
     preprocessing = recipe.part(Preprocessing)
     size = preprocessing.image_size
     card = ModelCard(
@@ -66,7 +73,11 @@ def assemble_referring(read: Reader, group: Group, start: Start[Recipe]) -> Asse
         preprocessing=preprocessing,
         task_args={"text_length": recipe.referring.text_length},
     )
-    model = _build_model(recipe, choice, card)
+    model, is_trained = _build_model(recipe, choice, card)
+    sources = [choice.source]
+    if not (start.has_checkpoint or choice.card):
+        sources += part_sources(name, recipe.model_args, choice.weights == "pretrained")
+    card = with_origin(card, model, earlier.card if earlier else None, sources)
     recipe = choose_run(recipe, _workload(len(train), size, name), group, start.processes)
 
     task = Referring(Normalizer(preprocessing, channels_last=True))
@@ -78,8 +89,9 @@ def assemble_referring(read: Reader, group: Group, start: Start[Recipe]) -> Asse
         SampleStream(len(train), recipe.seed, recipe.augment.repeats),
         Evaluator(task, sentences, masks_that_fit(size), settled(recipe.workers)),
         schedule_of(recipe, len(train)),
-        card.model_dump(),
+        card.to_config(),
         {TOKENIZER: text.tokenizer.to_str()},
+        score_start=is_trained,
     )
     held_out = " held out from it" if found.val is None else ""
     facts = {
@@ -110,27 +122,25 @@ def _choose(recipe: Recipe, given: Fields, choice: ModelChoice, side: int) -> Re
     return prefer(fill(recipe, fields), given, method)
 
 
-def _find_text(recipe: Recipe, choice: ModelChoice, run: Path | None) -> Text:
-    """A run that has saved a model goes on with that one's tokenizer, and needs no network."""
-    saved = find_model_folder(run) if run else None
-    file = find_weights(str(saved)) if saved else choice.file
-    if run and not saved and recipe.weights not in ("none", "pretrained"):
-        file = find_weights(settled(recipe.weights))
-    length = recipe.referring.text_length
-    return find_text(choice.architecture.name, recipe.model_args, file, length)
+def _earlier_model(recipe: Recipe, start: Start[Recipe]) -> WeightFile | None:
+    """The model whose tokenizer a resumed run goes on with: its own, or the one it began from."""
+    if saved := saved_model(start.out):
+        return saved
+    return None if recipe.weights in NAMED_WEIGHTS else find_weights(settled(recipe.weights))
 
 
-def _build_model(recipe: Recipe, choice: ModelChoice, card: ModelCard) -> CGFormer:
+def _build_model(recipe: Recipe, choice: ModelChoice, card: ModelCard) -> tuple[CGFormer, bool]:
+    """Returns the model, and whether all of it starts trained."""
     seed_generators(derive(recipe.seed, "weights"))
     model = choice.architecture.build(card.model_args)
     assert isinstance(model, CGFormer)
-    tensors = read_backbone(choice.file) if choice.file else {}
-    if any("text_encoder." in key for key in tensors):
+    tensors = read_backbone(file) if (file := choice.file_to_load) else {}
+    if is_whole := any("text_encoder." in key for key in tensors):
         load_into(model, card.architecture, tensors, choice.weights)
     elif choice.weights != "none" and not recipe.dry_run:
         load_pretrained_parts(model, card.architecture, recipe.model_args, choice.file)
     use_channels_last(model)
-    return model
+    return model, is_whole
 
 
 def _workload(samples: int, size: int, architecture: str) -> Workload:

@@ -25,13 +25,16 @@ def fit_whitening(model: WhitenedCNN, source: ImageSource) -> None:
 
 
 @torch.no_grad()
-def fit_head(model: nn.Module, head: nn.Linear, source: ImageSource, device: torch.device) -> None:
-    """Logistic regression on frozen features. A random head's gradients would distort the backbone
-    before it had learnt anything (Kumar et al., 2022). With several labels it stays random."""
+def fit_head(model: nn.Module, head: nn.Linear, source: ImageSource, device: torch.device) -> bool:
+    """Fits the head to frozen features by logistic regression, and returns whether it could.
+
+    A random head's gradients would distort the backbone before it had learnt anything (Kumar et
+    al., 2022). With several labels it stays random.
+    """
     from sklearn.linear_model import LogisticRegression
 
     if source.labels.ndim > 1:
-        return
+        return False
     classes = head.out_features
     members = (np.flatnonzero(source.labels == label) for label in range(classes))
     indices = np.concatenate(
@@ -51,6 +54,7 @@ def fit_head(model: nn.Module, head: nn.Linear, source: ImageSource, device: tor
     # For two classes it gives one row, the second's lead over the first.
     for parameter, fitted in ((head.weight, weight), (head.bias, bias)):
         parameter.copy_(torch.cat([-fitted, fitted]) / 2 if classes == 2 else fitted)
+    return True
 
 
 def _plain(source: ImageSource, indices: Indices) -> Tensor:

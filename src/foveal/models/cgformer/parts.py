@@ -64,6 +64,13 @@ def load_pretrained_parts(
     load_weights(model.backbone, model.backbone.from_classifier(tensors), origin, "required")
 
 
+def part_sources(variant: str, args: Mapping[str, Any], is_pretrained: bool) -> list[str | None]:
+    """Where the text encoder comes from, and the Swin if it takes its published weights."""
+    is_swin = {"backbone": "swin", **VARIANTS[variant].options, **args}["backbone"] == "swin"
+    swin = VARIANTS[variant].backbone_weights if is_swin and is_pretrained else None
+    return [f"hf:{_text_encoder(variant, args).removeprefix('hf:')}", swin]
+
+
 def _text_encoder(variant: str, args: Mapping[str, Any]) -> str:
     name = {"text_encoder": BERT, **VARIANTS[variant].options, **args}["text_encoder"]
     if not isinstance(name, str):
