@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint bench experiments
+.PHONY: demo test test-slow test-gpu test-oldest lint bench experiments
 
 demo: .venv/has-foveal
 	$(BIN)/foveal train
@@ -11,6 +11,21 @@ test: .venv/has-dev
 
 test-slow: .venv/has-dev
 	$(BIN)/pytest -n 2 -m slow
+
+# GPU_FLAGS=--pretend tries the path on a machine with no GPU.
+test-gpu: .venv/has-dev .venv/has-bench
+	$(BIN)/python benchmarks/gpu.py $(GPU_FLAGS)
+
+# Each dependency at the lowest version that pyproject.toml allows, under today's test tools.
+test-oldest: .venv-oldest/has-dev
+	.venv-oldest/bin/pytest -n 2 -m "not slow"
+
+.venv-oldest/has-dev: pyproject.toml | .venv/has-dev
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest
+	$(BIN)/uv pip install --quiet --python .venv-oldest --resolution lowest-direct \
+		--editable ".[onnx,tensorboard,wandb]"
+	$(BIN)/uv pip install --quiet --python .venv-oldest --editable ".[test]"
+	touch $@
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

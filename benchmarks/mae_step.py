@@ -1,12 +1,12 @@
 """A pre-training step of foveal's masked autoencoder against Transformers', at the base size."""
 
 import torch
-from timing import DEVICE, compare
+from timing import DEVICE, IS_SMOKE, compare
 from transformers import ViTMAEConfig, ViTMAEForPreTraining
 
 import foveal
 
-BATCH = 64 if DEVICE == "cuda" else 4
+BATCH = 1 if IS_SMOKE else 64 if DEVICE == "cuda" else 4
 
 
 def step_of(model, loss_of):

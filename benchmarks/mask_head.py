@@ -3,7 +3,7 @@
 from functools import partial
 
 import torch
-from timing import DEVICE, compare
+from timing import DEVICE, IS_SMOKE, compare
 
 import foveal
 
@@ -18,7 +18,8 @@ def forward(model, inputs, is_fast):
 if __name__ == "__main__":
     model = foveal.create_model("cgformer_swin_b").eval()
     model.to(DEVICE, memory_format=torch.channels_last)
-    inputs = torch.randn(1, 3, 480, 480), torch.randint(999, (1, 20)), torch.ones(1, 20)
+    size = 96 if IS_SMOKE else 480
+    inputs = torch.randn(1, 3, size, size), torch.randint(999, (1, 20)), torch.ones(1, 20)
     passes = partial(forward, model, [tensor.to(DEVICE) for tensor in inputs])
     works = {"foveal": partial(passes, True), "direct": partial(passes, False)}
-    compare("CGFormer Swin-B forward pass at 480", works, 3)
+    compare(f"CGFormer Swin-B forward pass at {size}", works, 3)

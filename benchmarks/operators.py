@@ -11,11 +11,14 @@ from unittest.mock import patch
 
 import torch
 from mambapy.pscan import pscan
-from timing import DEVICE, compare, seconds
+from timing import DEVICE, IS_SMOKE, compare, record, seconds
 from torch.nn import functional
 
 import foveal
 from foveal.ops import dcnv3, selective_scan
+
+BATCH = 2 if IS_SMOKE else 16 if DEVICE == "cuda" else 4
+VIM, INTERNIMAGE = ({"depth": 1}, {"depths": [1] * 4}) if IS_SMOKE else ({}, {})
 
 
 def loop_scan(u, delta, A, B, C, D, z, bias, softplus, reverse=False):
@@ -73,7 +76,7 @@ def operator_passes(forms, inputs):
     return {name: partial(passes, form) for name, form in forms.items()}
 
 
-def model_step(name, size=224, batch=4, **overrides):
+def model_step(name, size=224, batch=BATCH, **overrides):
     """A training step with AdamW, which takes a context that may swap the operator."""
     model = foveal.create_model(name, **overrides).to(DEVICE, memory_format=torch.channels_last)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
@@ -95,6 +98,11 @@ def model_step(name, size=224, batch=4, **overrides):
 
 def peak_megabytes(work):
     """The most that the step's tensors take at once, from the allocator's own events."""
+    if DEVICE == "cuda":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        work()
+        return (torch.cuda.max_memory_allocated() - before) / 2**20
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
     ) as profile:
@@ -121,23 +129,27 @@ def scan_and_vim():
     ]
     best = compare("scan 8 x 197 x 384 x 16", operator_passes(forms, inputs), 7)
 
-    step = model_step("vim_tiny")
+    step = model_step("vim_tiny", **VIM)
     steps = {
         "foveal": step,
         best: partial(step, partial(patch, "foveal.models.vim.selective_scan", forms[best])),
     }
     compare("Vim-Tiny step", steps, 3)
-    print(
-        "  peak memory:",
-        ", ".join(f"{name} {peak_megabytes(work):.0f} MB" for name, work in steps.items()),
-    )
-    sizes = {(size // 16) ** 2 + 1: size for size in (224, 400, 720)}
+    peaks = {name: peak_megabytes(work) for name, work in steps.items()}
+    print("  peak memory:", ", ".join(f"{name} {peak:.0f} MB" for name, peak in peaks.items()))
+    record("Vim-Tiny step", peak_megabytes=peaks)
+    sizes = {(size // 16) ** 2 + 1: size for size in ((32, 64) if IS_SMOKE else (224, 400, 720))}
     times = seconds(
-        {tokens: model_step("vim_tiny", size, img_size=size) for tokens, size in sizes.items()}, 1
+        {
+            tokens: model_step("vim_tiny", size, 4, img_size=size, **VIM)
+            for tokens, size in sizes.items()
+        },
+        1,
     )
     print(
         "  per token:", ", ".join(f"{1000 * taken / n:.2f} ms at {n}" for n, taken in times.items())
     )
+    record("Vim-Tiny step by the number of tokens", seconds=times)
 
 
 def dcn_and_internimage():
@@ -147,9 +159,11 @@ def dcn_and_internimage():
             "foveal": partial(dcnv3, groups=groups),
             "grid_sample": partial(grid_sample_dcn, groups=groups),
         }
-        inputs = [randn(4, side, side, groups * n) for n in (16, 18, 9)]
-        compare(f"DCNv3 4 x {side} x {side} x {16 * groups}", operator_passes(forms, inputs), 21)
-    step = model_step("internimage_t")
+        inputs = [randn(BATCH, side, side, groups * n) for n in (16, 18, 9)]
+        compare(
+            f"DCNv3 {BATCH} x {side} x {side} x {16 * groups}", operator_passes(forms, inputs), 21
+        )
+    step = model_step("internimage_t", **INTERNIMAGE)
     swap = partial(patch, "foveal.models.internimage_layers.dcnv3", grid_sample_dcn)
     compare("InternImage-T step", {"foveal": step, "grid_sample": partial(step, swap)}, 9)
 

@@ -17,12 +17,11 @@ import warnings
 import lightning
 import timm
 import torch
+from timing import DEVICE, IS_SMOKE, record
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import foveal
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def tiny() -> nn.Module:
@@ -117,6 +116,8 @@ def compare(build, side: int, size: int, steps: int, rounds: int) -> None:
     count = 64 * size
     data = TensorDataset(torch.randn(count, 3, side, side), torch.randint(10, (count,)))
     loops = [bare, with_lightning, with_foveal]
+    if IS_SMOKE:  # Lightning would look for a real GPU.
+        loops, steps, rounds = [bare, with_foveal], 3, 1
     times = {loop: [] for loop in loops}
     for turn in range(rounds):
         for loop in loops[turn % 3 :] + loops[: turn % 3]:
@@ -130,6 +131,7 @@ def compare(build, side: int, size: int, steps: int, rounds: int) -> None:
         added = statistics.median(own - base for own, base in pairs)
         rate = statistics.median(base / own for own, base in pairs)
         print(f"  {loop.__name__:15}{median:9.3f} ms {added:+9.3f} ms {rate:7.1%} of the bare rate")
+        record(f"{build.__name__} {loop.__name__}", milliseconds=median, of_bare_rate=rate)
 
 
 if __name__ == "__main__":
@@ -139,7 +141,9 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     for name in ("lightning.pytorch", "lightning.fabric", "foveal"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    # A GPU's times vary less from round to round, but it needs more steps to fill its queue.
+    on_gpu = DEVICE == "cuda"
     if only != "resnet18":
-        compare(tiny, side=32, size=32, steps=60, rounds=120)
+        compare(tiny, side=32, size=32, steps=60, rounds=15 if on_gpu else 120)
     if only != "tiny":
-        compare(resnet18, side=224, size=8, steps=4, rounds=45)
+        compare(resnet18, side=224, size=8, steps=30 if on_gpu else 4, rounds=5 if on_gpu else 45)

@@ -1,15 +1,31 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 
 import foveal
 from foveal.cli import main
+from tests.pretend_gpu import pretend_gpu
 from tests.referring_support import tiny_cgformer, write_mask_table, write_text_encoder
 from tests.support import Outcome, write_class_folders
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+def pytest_addoption(parser):
+    parser.addoption(
+        "--pretend-gpu",
+        action="store_true",
+        help="run GPU tests, but for kernels, on a pretend GPU",
+    )
+
+
+@pytest.fixture(autouse=True)
+def _with_gpu(request):
+    is_wanted = request.node.get_closest_marker("gpu")
+    can_pretend = request.config.option.pretend_gpu and request.path.parent.name != "ops"
+    with pretend_gpu() if is_wanted and can_pretend else nullcontext():
+        if is_wanted and not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+        yield
 
 
 @pytest.fixture(autouse=True)

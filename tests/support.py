@@ -77,6 +77,15 @@ def write_class_folders(root, counts, seed=0, size=(24, 20), suffix=".png"):
     return root
 
 
+def write_default_backbone():
+    """A tiny DINOv2 in a folder named like the default model, which is taken before the hub's."""
+    from transformers import Dinov2Config, Dinov2Model
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 70}
+    Dinov2Model(Dinov2Config(**sizes)).save_pretrained(folder := Path("facebook/dinov2-small"))
+    (folder / "preprocessor_config.json").write_text(json.dumps({"size": 42}))
+
+
 def write_idx(path, array):
     content = bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *array.shape)
     content += array.astype(np.uint8).tobytes()

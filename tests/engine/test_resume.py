@@ -92,12 +92,3 @@ def test_everything_at_once_resumes_exactly(photos):
     unbroken = foveal.train(**recipe, out="unbroken", workers=0)
     assert_same_run(foveal.train(out="broken"), unbroken)
     assert lines_of(unbroken, "lr")[-1]["from_teacher"] > 0
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_a_gpu_run_resumes_exactly_in_the_deterministic_mode(photos, precision):
-    recipe = TINY | {"data": photos, "steps": 9, "device": "cuda", "precision": precision}
-    recipe |= {"deterministic": True, "ema": {"decay": 0.9}, "mix": {"mixup": 1}}
-    foveal.train(**recipe, out="broken", hooks=[StopAt(4)], workers=2)
-    assert_same_run(foveal.train(out="broken"), foveal.train(**recipe, out="unbroken"))
