@@ -3,6 +3,7 @@
 import difflib
 import signal
 from collections.abc import Iterable
+from typing import Any
 
 
 class FovealError(Exception):
@@ -24,12 +25,13 @@ class RunError(FovealError, RuntimeError):
 class Stopped(SystemExit):
     """A signal ended the run, after a checkpoint was saved."""
 
-    def __init__(self, signal_number: int) -> None:
+    def __init__(self, signal_number: int, run: Any = None) -> None:
         super().__init__(128 + signal_number)
         self.signal_number = signal_number
+        self.run = run
 
-    def __reduce__(self) -> tuple[type["Stopped"], tuple[int]]:
-        return Stopped, (self.signal_number,)
+    def __reduce__(self) -> tuple[type["Stopped"], tuple[int, Any]]:
+        return Stopped, (self.signal_number, self.run)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

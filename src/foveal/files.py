@@ -4,6 +4,8 @@ import codecs
 import json
 import math
 import os
+import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,28 +13,53 @@ from typing import Any
 
 from foveal.errors import InputError
 
+_MAX_NESTING = 50
+# Access denied, a sharing violation and a lock violation.
+_WINDOWS_IN_USE = (5, 32, 33)
+_RETRY_SECONDS = (0.01, 0.05, 0.2, 0.5, 1, 2, 4, 8)
+
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` once it is safely on disk."""
-    scratch = path.with_name(f".{path.name}.partial")
+def replacing(path: Path, scratch_name: str | None = None) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` once it is safely on disk.
+
+    The default name suits a locked folder, where the next write clears what a kill has left.
+    """
+    scratch = path.with_name(scratch_name or f".{path.name}.partial")
+    scratch.unlink(missing_ok=True)
     try:
         yield scratch
         sync(scratch)
-        scratch.replace(path)
+        rename(scratch, path)
     finally:
         scratch.unlink(missing_ok=True)
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
-    """`replacing`, for a file that the user has named."""
+    """`replacing`, for a file that the user names: it may be a link, or have other writers."""
+    target = Path(os.path.realpath(path))
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as scratch:
+        if target.exists() and not target.is_file():
+            raise InputError(f"{path} is not a regular file. Choose another --out.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(target, f".foveal-{secrets.token_hex(6)}.partial") as scratch:
             yield scratch
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}.") from error
+
+
+def rename(source: Path, target: Path) -> None:
+    """Rename, waiting while Windows refuses because a virus scanner or a reader has a file open."""
+    for seconds in _RETRY_SECONDS:
+        try:
+            source.replace(target)
+            return
+        except OSError as error:
+            if getattr(error, "winerror", None) not in _WINDOWS_IN_USE:
+                raise
+        time.sleep(seconds)
+    source.replace(target)
 
 
 def sync(path: Path) -> None:
@@ -72,7 +99,9 @@ def read_json_value(path: Path) -> Any:
     text = read_text(path)
     try:
         return json.loads(text)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise nested_too_deeply(path) from None
+    except ValueError as error:
         raise InputError(f"{path} cannot be read: {error}") from error
 
 
@@ -81,6 +110,19 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"{path} should hold one JSON object.")
     return value
+
+
+def nested_too_deeply(origin: object) -> InputError:
+    return InputError(f"{origin} is nested more than {_MAX_NESTING} levels deep, so is not read.")
+
+
+def require_shallow(value: Any, origin: object, depth: int = 0) -> None:
+    """Refuse settings that would overflow the stack of whatever reads them next."""
+    if depth > _MAX_NESTING:
+        raise nested_too_deeply(origin)
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            require_shallow(item, origin, depth + 1)
 
 
 def require_format(path: Path, found: object, newest: int) -> None:

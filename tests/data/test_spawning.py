@@ -59,6 +59,20 @@ def test_training_and_predicting_need_no_guard(method, photos):
 
 
 @pytest.mark.slow
+def test_several_devices_need_a_guard_only_for_the_scripts_own_hooks(photos):
+    settings = TINY | {"data": str(photos), "steps": 2, "devices": 2}
+    out = run_script(
+        "import foveal\n"
+        f"print(foveal.train(**{settings}).status)\n"
+        "class Mine(foveal.Hook): ...\n"
+        f"try: foveal.train(**{settings}, hooks=[Mine()])\n"
+        "except foveal.InputError as error: print(error)\n"
+    )
+    status, refusal = out.splitlines()
+    assert (status, GUARD in refusal, "Mine" in refusal) == ("finished", True, True)
+
+
+@pytest.mark.slow
 def test_a_guarded_scripts_own_dataset_is_loaded_by_workers():
     setup = "\nmultiprocessing.set_start_method('spawn')\ndataset, passes = Own(), 1"
     assert "[[True, True]]" in run_script(IMPORTS + DATASET + guarded(setup + LOAD))

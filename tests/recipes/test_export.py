@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +54,27 @@ def test_onnxruntime_gives_predicts_answers_from_the_metadata_alone(cli, photos,
         chances = torch.from_numpy(row).softmax(0).tolist()
         expected = dict(zip(json.loads(metadata["classes"]), chances, strict=True))
         assert dict(answer.top) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("ratio", [0.875, 1, 1.15])
+def test_the_resizing_rule_gives_the_pixels_that_the_model_saw(ratio):
+    from foveal.data.config import Preprocessing
+    from foveal.data.geometry import evaluation_view
+    from foveal.data.photos import open_photo
+    from foveal.data.stores.arrays import ImageArray
+
+    own, rng = Preprocessing(image_size=32, crop_ratio=ratio), np.random.default_rng(0)
+    formulas = (
+        r"floor\((\d+) \* longer / shorter\).* left = round\(\(width - (\d+)\) / 2\).* to even"
+    )
+    side, size = map(int, re.search(formulas, exporting._resizing_rule(own)).groups())
+    for shape in rng.integers(20, 90, (40, 2)).tolist():
+        pixels = rng.integers(256, size=(*shape, 3), dtype=np.uint8)
+        height, width = (side * length // min(shape) for length in shape)
+        left, top = round((width - size) / 2), round((height - size) / 2)
+        resized = Image.fromarray(pixels).resize((width, height), Image.BICUBIC)
+        seen = evaluation_view(open_photo(ImageArray.of("", pixels[None]), 0), own)
+        np.testing.assert_array_equal(resized.crop((left, top, left + size, top + size)), seen)
 
 
 @SLOW

@@ -102,7 +102,7 @@ def test_a_probe_computes_each_feature_once_and_leaves_the_backbone_alone(
     assert run.metrics["top1"] > 90
     assert foveal.load(run).evaluate(photos) == pytest.approx(run.metrics, abs=1e-6)
 
-    before, after = weights_of("start", "best"), weights_of(run)
+    before, after = weights_of("start", "best"), foveal.load(run.path / "last").module.state_dict()
     kept = {
         key.removeprefix("backbone."): tensor for key, tensor in after.items() if "backbone." in key
     }

@@ -1,12 +1,13 @@
 """The `foveal` command. It parses and prints, and decides nothing."""
 
+import errno
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from foveal.errors import FovealError, InputError, Stopped, suggestion
+from foveal.errors import FovealError, InputError, RunError, Stopped, suggestion
 from foveal.version import __version__
 
 # Each is a module here with a `run(arguments)`, imported only when called for.
@@ -25,35 +26,67 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    if command in ("-h", "--help"):
-        print(_usage())
-        return 0
-    if command == "--version":
-        print(f"foveal {__version__}")
-        return 0
-
-    from foveal.reporting.console import say, showing_notices
-
     try:
-        if command not in COMMANDS:
-            raise InputError(
-                f"There is no command '{command}'.{suggestion(command, COMMANDS)} See --help."
-            )
-        with showing_notices(is_main=True):
-            import_module(f"foveal.cli.{command}").run(rest)
-        sys.stdout.flush()
+        return _run(*((sys.argv[1:] if arguments is None else arguments) or ["--help"]))
+    except BaseException as error:
+        if _was_interrupted(error):
+            return 128 + signal.SIGINT
+        raise
+
+
+def _run(command: str, *arguments: str) -> int:
+    try:
+        try:
+            _dispatch(command, arguments)
+        finally:
+            sys.stdout.flush()
     except FovealError as error:
-        say(f"error: {error}", "red")
-        return error.exit_status
+        return _fail(error)
     except Stopped as stop:
         return 128 + stop.signal_number
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    except BrokenPipeError:
-        # As after `| head`. Python would try to flush, and fail, again on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As after `| head`.
+        _drop_output()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        _drop_output()
+        where = error.filename or "standard output"
+        return _fail(RunError(f"Could not write to {where}: {error.strerror}."))
     return 0
+
+
+def _dispatch(command: str, arguments: Sequence[str]) -> None:
+    if command in ("-h", "--help"):
+        print(_usage())
+    elif command == "--version":
+        print(f"foveal {__version__}")
+    elif command in COMMANDS:
+        from foveal.reporting.console import showing_notices
+
+        with showing_notices(is_main=True):
+            import_module(f"foveal.cli.{command}").run(list(arguments))
+    else:
+        hint = suggestion(command, COMMANDS)
+        raise InputError(f"There is no command '{command}'.{hint} See --help.")
+
+
+def _fail(error: FovealError) -> int:
+    from foveal.reporting.console import say
+
+    say(f"error: {error}", "red")
+    return error.exit_status
+
+
+def _was_interrupted(error: BaseException | None) -> bool:
+    """A library that is interrupted while it is imported may raise another error for it."""
+    return error is not None and (
+        isinstance(error, KeyboardInterrupt) or _was_interrupted(error.__context__)
+    )
+
+
+def _drop_output() -> None:
+    """Python would try to flush it, and fail, again on its way out."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _usage() -> str:

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from tyro.conf import Positional
+from tyro.conf import FlagCreatePairsOff, Positional
 
 from foveal.cli.flags import parse
 from foveal.recipes.options import ModelOptions
@@ -18,6 +18,8 @@ class Export:
     """The kind of file."""
     out: Path | None = None
     """The file to write; model.onnx if open."""
+    overwrite: FlagCreatePairsOff[bool] = False
+    """Let --out replace a file that belongs to a data set or to a run."""
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -25,6 +27,8 @@ def run(arguments: Sequence[str]) -> None:
     options, out = ModelOptions.parse(fields), command.out or Path(f"model.{command.format}")
 
     from foveal.recipes.exporting import export_onnx
+    from foveal.recipes.overwriting import guarding
 
-    difference = export_onnx(command.source, options, out)
+    with guarding(out, command.overwrite, [command.source]):
+        difference = export_onnx(command.source, options, out)
     say(f"Wrote {out}. In onnxruntime it differs from the model by {difference:.1g} at most.")

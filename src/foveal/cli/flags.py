@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 
 from foveal.cli import COMMANDS
 from foveal.errors import InputError
+from foveal.files import nested_too_deeply, require_shallow
 from foveal.settings import Settings
 
 Own = TypeVar("Own")
@@ -83,4 +84,7 @@ def _table(name: str, pairs: list[str]) -> dict[str, Any]:
             table[key] = tomllib.loads(f"value = {literal}")["value"]
         except tomllib.TOMLDecodeError:
             table[key] = text
+        except RecursionError:
+            raise nested_too_deeply(name) from None
+    require_shallow(table, name)
     return table

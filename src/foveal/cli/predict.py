@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,6 +22,8 @@ class Predict:
     """A .csv or .jsonl file for labels, a folder for pictures, or a .npz file for features."""
     features: FlagCreatePairsOff[bool] = False
     """Write each image's embedding instead."""
+    overwrite: FlagCreatePairsOff[bool] = False
+    """Let --out replace a file that belongs to a data set or to a run."""
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -30,7 +33,12 @@ def run(arguments: Sequence[str]) -> None:
         raise InputError("Name the images to predict on: foveal predict MODEL IMAGES")
     if command.features and (out is None or out.suffix != ".npz"):
         raise InputError("--features needs a file to write, as in --out features.npz")
+    if command.overwrite and out is None:
+        raise InputError("--overwrite has no effect without --out.")
 
+    from foveal.recipes.overwriting import guarding
     from foveal.recipes.predicting import predict
 
-    predict(command.source, command.images, command.text, options, out, command.features)
+    source, images = command.source, command.images
+    with guarding(out, command.overwrite, [source], images) if out else nullcontext():
+        predict(source, images, command.text, options, out, command.features)

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tyro.conf import Positional
+from tyro.conf import FlagCreatePairsOff, Positional
 
 from foveal.cli.flags import parse
 from foveal.errors import InputError
@@ -16,6 +16,8 @@ class Report:
     """A run folder, or several to compare."""
     out: Path | None = None
     """The HTML file; the run's report.html, or comparison.html, if open."""
+    overwrite: FlagCreatePairsOff[bool] = False
+    """Let --out replace a file that belongs to a data set or to a run."""
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -23,10 +25,16 @@ def run(arguments: Sequence[str]) -> None:
     if not command.runs:
         raise InputError("Name a run folder, or several to compare: foveal report runs/a runs/b")
 
+    from foveal.recipes.overwriting import guarding
     from foveal.recipes.reports import read_record, write_report
+    from foveal.recipes.run_folder import REPORT
     from foveal.reporting.page import differing_settings, outcome_rows
 
     runs = [read_record(path) for path in dict.fromkeys(command.runs)]
-    path = write_report(runs, command.out)
+    own = command.runs[0].expanduser() / REPORT if len(runs) == 1 else None
+    out = command.out or own or Path("comparison.html")
+    is_own = own is not None and out.resolve() == own.resolve()
+    with guarding(out, command.overwrite or is_own, command.runs):
+        path = write_report(runs, out)
     print_table(["", *(run.name for run in runs)], outcome_rows(runs) + differing_settings(runs))
     say(f"Wrote {path}")

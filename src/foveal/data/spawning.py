@@ -25,7 +25,7 @@ import numpy as np
 import torch
 
 from foveal.data.source import DatasetSource, Source
-from foveal.errors import first_line, listing
+from foveal.errors import InputError, first_line, listing
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,20 @@ def starting_workers(source: Source) -> AbstractContextManager[None]:
     """Wraps the start of workers, so that they run the main script only where that is safe."""
     if get_start_method() == "fork" or (isinstance(source, DatasetSource) and _active_guard()):
         return nullcontext()
+    return _hiding_main()
+
+
+def starting_ranks(work: object) -> AbstractContextManager[None]:
+    """The same for the processes of `devices`, which are spawned on every system."""
+    if _active_guard():
+        return nullcontext()
+    if needed := _names_from_main(work):
+        cure = (
+            'add the line `if __name__ == "__main__":` and indent the code that trains under it'
+            if _has_script()
+            else "move that to a .py file and import it"
+        )
+        raise InputError(f"Each device's process must import {listing(needed)}. For that, {cure}.")
     return _hiding_main()
 
 

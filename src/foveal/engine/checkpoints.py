@@ -6,7 +6,10 @@ import json
 import logging
 import re
 import shutil
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,12 +17,14 @@ from safetensors.torch import load_file
 
 from foveal.engine.snapshot import Tensors
 from foveal.errors import InputError
-from foveal.files import require_format, sync
-from foveal.model_folder import write_tensors
+from foveal.files import rename, require_format, sync, to_json
+from foveal.model_folder import CONFIG, FROZEN, FROZEN_BESIDE, FrozenWeights
+from foveal.tensor_files import write_safetensors
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
+"""The newest that is read. Only a checkpoint with frozen weights needs it."""
 _STATE = "state.json"
 _CHECKSUMS = "SHA256SUMS"
 _NAME = re.compile(r"step-\d{8,}")
@@ -29,6 +34,8 @@ class Checkpoint(NamedTuple):
     state: dict[str, Any]
     tensors: dict[str, Tensors]
     """Each entry is one safetensors file."""
+    frozen: FrozenWeights | None = None
+    """The part of the model that those files leave out."""
 
 
 def list_checkpoints(run: Path) -> list[Path]:
@@ -46,9 +53,7 @@ def newest_whole(run: Path) -> Path | None:
             continue
         for other, damage in damaged.items():
             log.warning(f"{other} is damaged ({damage}), so the run goes on from {path.name}.")
-            aside = other.with_name(f"damaged-{other.name}")
-            shutil.rmtree(aside, ignore_errors=True)
-            other.rename(aside)
+            _set_aside(other, "damaged")
         return path
     if damaged:
         details = "; ".join(f"{path.name}: {damage}" for path, damage in damaged.items())
@@ -62,24 +67,42 @@ def newest_whole(run: Path) -> Path | None:
 def read_checkpoint(path: Path) -> Checkpoint:
     state = json.loads((path / _STATE).read_bytes())
     require_format(path, state["format"], FORMAT)
-    return Checkpoint(
-        state, {part: load_file(path / f"{part}.safetensors") for part in state["parts"]}
-    )
+    tensors = {part: load_file(path / f"{part}.safetensors") for part in state["parts"]}
+    frozen = tensors.pop("frozen", None)
+    return Checkpoint(state, tensors, None if frozen is None else FrozenWeights(frozen))
 
 
 class CheckpointWriter:
     """Writes one checkpoint at a time, beside the training."""
 
-    def __init__(self, run: Path, keep: int) -> None:
+    def __init__(
+        self,
+        run: Path,
+        keep: int,
+        model_config: Mapping[str, Any],
+        model_files: Mapping[str, str],
+        check_lock: Callable[[], None],
+    ) -> None:
         self._run = run
         self._keep = keep
+        self._model_config = model_config
+        self._model_files = model_files
+        self._check_lock = check_lock
         self._writing: Future[None] | None = None
 
     def start(self, step: int, checkpoint: Checkpoint) -> None:
         self.wait()
-        state = {"format": FORMAT, "parts": list(checkpoint.tensors), **checkpoint.state}
+        version, parts = 1, list(checkpoint.tensors)
+        if checkpoint.frozen is not None:
+            version, parts = 2, [*parts, "frozen"]
+        texts = {
+            _STATE: json.dumps({"format": version, "parts": parts, **checkpoint.state}),
+            # With these, resuming needs nothing from where the model first came.
+            CONFIG: to_json({"format": version, **self._model_config}, indent=2),
+            **self._model_files,
+        }
         thread = ThreadPoolExecutor(1, "foveal-checkpoint")
-        self._writing = thread.submit(self._write, step, json.dumps(state), checkpoint.tensors)
+        self._writing = thread.submit(self._write, step, texts, checkpoint)
         thread.shutdown(wait=False)
 
     def check(self) -> None:
@@ -92,36 +115,71 @@ class CheckpointWriter:
         if writing is not None:
             writing.result()
 
-    def _write(self, step: int, state: str, tensors: dict[str, Tensors]) -> None:
+    def _write(self, step: int, texts: Mapping[str, str], checkpoint: Checkpoint) -> None:
+        self._check_lock()
         folder = self._run / "checkpoints"
         scratch = folder / ".partial"
         shutil.rmtree(scratch, ignore_errors=True)
         try:
             scratch.mkdir(parents=True)
-            (scratch / _STATE).write_text(state, encoding="ascii")
-            for part, named in tensors.items():
-                write_tensors(scratch / f"{part}.safetensors", named)
+            for name, text in texts.items():
+                (scratch / name).write_text(text, encoding="utf-8")
+            for part, tensors in checkpoint.tensors.items():
+                metadata = FROZEN_BESIDE if checkpoint.frozen and part != "optimizer" else None
+                write_safetensors(scratch / f"{part}.safetensors", tensors, metadata)
+            if checkpoint.frozen is not None:
+                checkpoint.frozen.write(scratch / FROZEN)
             lines = [f"{_sha256(path)}  {path.name}\n" for path in sorted(scratch.iterdir())]
             (scratch / _CHECKSUMS).write_text("".join(lines), encoding="ascii", newline="\n")
             for path in (*scratch.iterdir(), scratch):
                 sync(path)
-            scratch.rename(folder / f"step-{step:08d}")
+            self._check_lock()
+            rename(scratch, folder / f"step-{step:08d}")
             sync(folder)
-            for old in list_checkpoints(self._run)[: -self._keep]:
-                # Renamed first, so that a kill cannot leave half a checkpoint under its name.
-                shutil.rmtree(old.rename(scratch))
-        finally:
+        except OSError:
+            self._check_lock()  # If the folder is now another run's, so is the scratch folder.
             shutil.rmtree(scratch, ignore_errors=True)
+            raise
+        self._prune()
+
+    def _prune(self) -> None:
+        """Delete old checkpoints. What cannot be deleted now is tried again after the next."""
+        for old in list_checkpoints(self._run)[: -self._keep]:
+            # Renamed first, so that a kill cannot leave half a checkpoint under its name.
+            with suppress(OSError):
+                _set_aside(old, "old")
+        for old in (self._run / "checkpoints").glob("old-step-*"):
+            with suppress(OSError, UnicodeDecodeError):
+                _delete(old)
+
+
+def _set_aside(path: Path, why: str) -> None:
+    names = (f"{why}-{path.name}{f'-{n}' * (n > 1)}" for n in count(1))
+    rename(path, next(aside for aside in map(path.with_name, names) if not aside.exists()))
+
+
+def _delete(path: Path) -> None:
+    """Delete the files that a checkpoint lists as its own. Any others keep the folder in place."""
+    if path.is_symlink():
+        return
+    own = _read_checksums(path)
+    for file in [*(file for file in path.iterdir() if file.name in own), path / _CHECKSUMS]:
+        file.unlink()
+    path.rmdir()
+
+
+def _read_checksums(path: Path) -> dict[str, str]:
+    words = (path / _CHECKSUMS).read_text(encoding="ascii").split()
+    return dict(zip(words[1::2], words[::2], strict=False))
 
 
 def _find_damage(path: Path) -> str | None:
     try:
-        words = (path / _CHECKSUMS).read_text(encoding="ascii").split()
-        checksums = dict(zip(words[1::2], words[::2], strict=False))
+        checksums = _read_checksums(path)
         if checksums.get(_STATE) != _sha256(path / _STATE):
             return f"{_STATE} does not match its checksum"
-        for part in json.loads((path / _STATE).read_bytes())["parts"]:
-            name = f"{part}.safetensors"
+        parts = json.loads((path / _STATE).read_bytes())["parts"]
+        for name in sorted({*checksums, *(f"{part}.safetensors" for part in parts)}):
             if checksums.get(name) != _sha256(path / name):
                 return f"{name} does not match its checksum"
     except FileNotFoundError as error:
@@ -130,7 +188,7 @@ def _find_damage(path: Path) -> str | None:
         if error.errno != errno.EIO:
             raise
         return "the disk cannot read it"
-    except UnicodeDecodeError:
+    except ValueError:
         return f"{_CHECKSUMS} is garbled"
     return None
 

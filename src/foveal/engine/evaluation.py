@@ -25,6 +25,8 @@ class Scores(NamedTuple):
     unreadable: dict[str, str]
     rows: dict[str, Tensor]
     """The task's unsummed rows, and under "index" the sample that each belongs to."""
+    skipped: list[int]
+    """The indices of the unreadable samples."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Evaluator:
         rows = {name: totals[name] for name in self.task.unsummed if name in totals}
         rows["index"] = torch.from_numpy(np.delete(np.arange(len(self.source)), list(unreadable)))
         reasons = {self.source.name(index): why for index, why in sorted(unreadable.items())}
-        return Scores(metrics, reasons, rows)
+        return Scores(metrics, reasons, rows, sorted(unreadable))
 
     def _join(self, parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
         columns = {name: [part[name] for part in parts] for name in parts[0]}
@@ -117,10 +119,14 @@ def _rows(name: str, value: Tensor, count: int) -> Tensor:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
+    was_training = model.training
+    # Some models cache values in eval mode, such as attention biases, until train() is called.
+    model.train()
     model.eval()
     try:
         with torch.no_grad():
             yield
     finally:
+        model.train(was_training)
         for module, training in modes:
             module.training = training

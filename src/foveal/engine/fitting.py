@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from foveal.engine.feed import Feed
@@ -47,7 +48,9 @@ class Fitter:
             self.agree(halved(too_large, self.feed.own_samples))
         if group.size == 1 or placed.is_sharded:
             return
+        reserve = self._reserve_memory()
         unused = self._with_retries(lambda: self._rehearse(step))
+        del reserve
         notes = group.gather((self.feed.micro_batch, unused))
         self.agree(min(micro_batch for micro_batch, _ in notes))
         placed.connect(unused_parameters=any(unused for _, unused in notes))
@@ -68,6 +71,19 @@ class Fitter:
             )
             self._agreed = micro_batch
             self._store(micro_batch)
+
+    def _reserve_memory(self) -> list[Tensor]:
+        """Stand in for DDP's buckets and for Adam's two moments, which are not allocated yet.
+
+        Or memory could first run out in the second step's exchange, which takes a restart.
+        """
+        optimizer = self.stepper.optimizer
+        has_state = bool(optimizer.state) or isinstance(optimizer, torch.optim.SGD)
+        parameters = self.stepper.gradients.parameters * (1 if has_state else 3)
+        try:
+            return [torch.empty_like(parameter) for parameter in parameters]
+        except torch.OutOfMemoryError:
+            return []  # An optimizer with less state may still fit.
 
     def _rehearse(self, step: int) -> bool:
         """One pass that leaves no trace. Returns whether it left a parameter unused."""

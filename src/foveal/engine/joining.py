@@ -1,20 +1,26 @@
 """Finds this process's device, and joins the job that torchrun, Slurm or foveal has started."""
 
 import gc
+import ipaddress
+import logging
 import os
 import re
 import secrets
+import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from foveal.engine.memory import keep_within_gpu_memory
 from foveal.errors import InputError, RunError, first_line
 from foveal.group import Group
+
+log = logging.getLogger(__name__)
 
 # gloo raises a plain RuntimeError, so the words are all there is to go by.
 _LOST_CONTACT = re.compile(r"(closed|reset) by (remote )?peer|Timed out waiting|gloo/transport")
@@ -72,17 +78,23 @@ def find_device(name: str | None, place: Place) -> torch.device:
 def joined(place: Place, device_name: str | None, timeout: float) -> Iterator[Group]:
     device = find_device(device_name, place)
     if device.type == "cuda":
+        # The deterministic mode needs it, and torch reads it only at the first matrix product.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.cuda.set_device(device)
+        keep_within_gpu_memory(device)
     group = Group(device, place.rank, place.size, place.local_size)
     if place.size == 1:
         yield group
         return
     ours = not dist.is_initialized()
+    # Windows builds have no NCCL, and gloo takes CUDA tensors too.
+    uses_nccl = device.type == "cuda" and dist.is_nccl_available()
     try:
         if ours:
+            _check_gloo_address(place)
             patience = timedelta(seconds=timeout)
             dist.init_process_group(
-                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+                "cpu:gloo,cuda:nccl" if uses_nccl else "gloo",
                 store=_meet(place, patience),
                 rank=place.rank,
                 world_size=place.size,
@@ -90,7 +102,7 @@ def joined(place: Place, device_name: str | None, timeout: float) -> Iterator[Gr
             )
         yield group
     except Exception as error:
-        if ours and device.type == "cuda" and dist.is_initialized():
+        if ours and uses_nccl and dist.is_initialized():
             # NCCL's orderly shutdown would wait for peers that are waiting for us.
             dist.distributed_c10d._abort_process_group()
         if lost := as_peer_lost(error):
@@ -101,6 +113,20 @@ def joined(place: Place, device_name: str | None, timeout: float) -> Iterator[Gr
             # DDP must let go of the group first, or its threads can abort the exiting process.
             gc.collect()
             dist.destroy_process_group()
+
+
+def _check_gloo_address(place: Place) -> None:
+    """gloo listens on the host name's address, which Debian and Ubuntu set to 127.0.1.1."""
+    if place.size == place.local_size or "GLOO_SOCKET_IFNAME" in os.environ:
+        return
+    with suppress(OSError):
+        address = socket.gethostbyname(host := socket.gethostname())
+        if place.local_rank == 0 and ipaddress.ip_address(address).is_loopback:
+            # An error, because processes other than the main one show nothing less.
+            log.error(
+                f"'{host}' resolves to {address}, which other machines cannot reach. If the job "
+                "spans several, set GLOO_SOCKET_IFNAME to the network interface, such as eth0."
+            )
 
 
 def _meet(place: Place, patience: timedelta) -> dist.Store:

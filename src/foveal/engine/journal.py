@@ -1,11 +1,14 @@
 """metrics.jsonl: the steps' figures, averaged into lines."""
 
+import logging
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
 from foveal.files import to_json
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -45,7 +48,9 @@ class Journal:
     def open(self) -> None:
         if self._is_main:
             self._file = self._path.open("a", encoding="ascii", newline="\n", buffering=1)
-            self._length = min(self._length, self._file.tell())
+            if self._file.tell() < self._length:
+                log.warning(f"{self._path} has lost its last lines, so the curves have a gap.")
+                self._length = self._path.read_bytes().rfind(b"\n") + 1
             self._file.truncate(self._length)
 
     def write(self, line: dict[str, Any]) -> None:

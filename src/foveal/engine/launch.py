@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from foveal.data.spawning import starting_ranks
 from foveal.data.workers import STOP_SIGNALS
 from foveal.engine.joining import PeerLost, Place
 from foveal.engine.memory import RestartSmaller
@@ -47,11 +48,15 @@ def _run_processes(work: Callable[[Place], Any], count: int, scratch: Path) -> l
     threads = max(1, torch.get_num_threads() // count)
     # Pipes, because the cause of a failure may be that no file can be written.
     inboxes, outboxes = zip(*(Pipe(duplex=False) for _ in range(count)), strict=True)
-    processes = torch.multiprocessing.start_processes(
-        _process, (work, outboxes, threads, scratch), nprocs=count, join=False
-    ).processes
+    with starting_ranks(work):
+        processes = torch.multiprocessing.start_processes(
+            _process, (work, outboxes, threads, scratch), nprocs=count, join=False
+        ).processes
 
     def forward(number: int) -> None:
+        # On Windows os.kill ends a process at once, and the console signals them all anyway.
+        if sys.platform == "win32":
+            return
         for process in processes:
             if process.is_alive():
                 os.kill(process.pid, number)

@@ -17,7 +17,7 @@ from foveal.data.source import Source
 from foveal.data.stream import SampleStream
 from foveal.engine.blocks import checkpoint_activations
 from foveal.engine.config import EngineConfig
-from foveal.engine.evaluation import Evaluator, evaluating
+from foveal.engine.evaluation import Evaluator, Scores, evaluating
 from foveal.engine.feed import Feed
 from foveal.engine.fitting import Fitter
 from foveal.engine.guard import Guard
@@ -62,6 +62,8 @@ class Job:
     """Whether the starting weights are trained, so are evaluated at step 0 and compete."""
     frozen_prefix: str | None = None
     """Tensors whose names begin so never change, and are stored once."""
+    prepare: Callable[[], object] | None = None
+    """Work for the model before the first step of every start, such as computing features."""
 
 
 class Stop(NamedTuple):
@@ -93,6 +95,7 @@ class Loop:
         out: Path,
         hooks: Sequence[Hook],
         store_micro_batch: Callable[[int], None],
+        check_lock: Callable[[], None],
     ) -> None:
         self.job, self.config, self.group = job, config, group
         self.progress = Progress(job.model, 0, job.schedule.steps, group.is_main)
@@ -100,6 +103,8 @@ class Loop:
         self.stop: Stop | None = None
         self._signalled: Stop | None = None
         self._started = time.monotonic()
+        self._check_lock = check_lock
+        self._skipped: list[int] = []
 
         if config.activation_checkpointing:
             checkpoint_activations(job.model)
@@ -125,7 +130,13 @@ class Loop:
         )
         self.selection = Selection(job.task, config.patience)
         self.keeper = Keeper(
-            out, self.stepper, job.model_config, job.model_files, config.keep_checkpoints
+            out,
+            self.stepper,
+            job.model_config,
+            job.model_files,
+            job.frozen_prefix,
+            config.keep_checkpoints,
+            check_lock,
         )
         self._parts: dict[str, Stateful] = {
             "guard": self.guard,
@@ -159,6 +170,8 @@ class Loop:
             self.hooks.tell("on_start")
             stack.callback(self.hooks.tell, "on_end")
 
+            if self.progress.step == 0 and self.job.score_start:
+                self._evaluate(settled(self.job.evaluator))
             while not (self.is_finished or self.stop):
                 self._step()
 
@@ -171,8 +184,13 @@ class Loop:
 
     def _start(self) -> None:
         self.journal.open()
+        self.keeper.restore_best_folder()
         if self.is_finished:
             return
+        if self.job.prepare is not None:
+            started = time.perf_counter()
+            self.job.prepare()
+            self.recorder.seconds["model"] += time.perf_counter() - started
         self.job.task.start_step(self.progress.step, self.progress.steps)
         self.fitter.prepare(self.progress.step)
         if self.config.compile:
@@ -215,19 +233,46 @@ class Loop:
             evaluator = replace(
                 evaluator, batch_size=min(evaluator.batch_size, self.feed.micro_batch)
             )
-        scores, rows, line = {}, {}, {"step": step, "epoch": self._epoch(step)}
+        scores, line = {}, {"step": step, "epoch": self._epoch(step)}
         for name, applied in self._weights().items():
             with applied():
-                scores[name], unreadable, rows[name] = evaluator(self.placed)
+                scores[name] = evaluator(self.placed)
             prefix = "val_" if name == "raw" else f"val_{name}_"
-            line |= {prefix + metric: value for metric, value in scores[name].items()}
-        if unreadable and self.selection.best_step is None:
-            log.warning(f"Validation skips what cannot be read: {listing(unreadable)}.")
-        if winner := self.selection.offer(step, scores):
-            self._keep_as_best(winner)
-            self._inspect(winner, rows[winner])
+            line |= {prefix + metric: value for metric, value in scores[name].metrics.items()}
+        self._check_lock()
+        if self._is_comparable(evaluator, scores["raw"]):
+            same = {n: s.metrics for n, s in scores.items() if s.skipped == self.selection.skipped}
+            if winner := self.selection.offer(step, same):
+                self._keep_as_best(winner)
+                self._inspect(winner, scores[winner].rows)
         self.recorder.seconds["evaluation"] += time.perf_counter() - started
         self.recorder.write(line)
+
+    def _is_comparable(self, evaluator: Evaluator, scores: Scores) -> bool:
+        """Whether these scores and the best weights' are of the same samples.
+
+        If a few files have gone or come back, the best weights are scored again to make them so.
+        """
+        selection, is_news = self.selection, scores.skipped != self._skipped
+        self._skipped = scores.skipped
+        if is_news and scores.unreadable:
+            log.warning(f"Validation skips what cannot be read: {listing(scores.unreadable)}.")
+        if selection.best_step is None:
+            selection.skipped = scores.skipped
+        if scores.skipped == selection.skipped:
+            return True
+        lost = len(scores.skipped) - selection.metrics["skipped"]
+        if lost > max(1, self.config.guard.max_unreadable * len(evaluator.source)):
+            if is_news:
+                log.warning(
+                    f"These scores are of {lost} fewer samples than those of best/, so they "
+                    "cannot replace it. Restore the files, or raise --guard.max-unreadable."
+                )
+            return False
+        with self.keeper.best_applied():
+            best = evaluator(self.placed)
+        selection.metrics, selection.skipped = best.metrics, best.skipped
+        return scores.skipped == selection.skipped
 
     def _weights(self) -> dict[str, Callable[[], AbstractContextManager[None]]]:
         """The weights that compete for best/, and how to put each into the model."""
@@ -250,6 +295,7 @@ class Loop:
 
     def _confer(self) -> bool:
         """Compare notes with the other processes. Returns whether it is time to save."""
+        self._check_lock()
         self.keeper.writer.check()
         save = 0 < 60 * self.config.save_minutes <= time.monotonic() - self.keeper.saved_at
         unreadable, self.feed.unreadable = self.feed.unreadable, {}

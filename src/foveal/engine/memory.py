@@ -1,13 +1,21 @@
 """Fitting the micro-batch to the memory there is."""
 
+import platform
+import re
 import sys
 from pathlib import Path
 
 import torch
 
-from foveal.errors import RunError
+from foveal.errors import FovealError, RunError
 
 _MARKER = ".out-of-memory-at-"
+# Only CUDA's caching allocator has an exception type for it. These are the words of the CPU's, the
+# driver's, the CUDA libraries' and Metal's.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|not enough memory|bad_alloc"
+    r"|CU[A-Z]+_\w*ALLOC(ATION)?_FAILED|Invalid buffer size"
+)
 
 
 class RestartSmaller(RunError):
@@ -15,11 +23,22 @@ class RestartSmaller(RunError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # Only CUDA has an exception type for it.
-    wordings = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        type(error) is RuntimeError and any(words in str(error) for words in wordings)
-    )
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    is_foreign = isinstance(error, RuntimeError) and not isinstance(error, FovealError)
+    return is_foreign and _OUT_OF_MEMORY.search(str(error)) is not None
+
+
+def keep_within_gpu_memory(device: torch.device) -> None:
+    """Make the allocator raise when the GPU is full.
+
+    On Windows and WSL the driver would spill into host memory instead, many times slower.
+    """
+    if sys.platform == "win32" or "microsoft" in platform.release().lower():
+        free, total = torch.cuda.mem_get_info(device)
+        fraction = 0.95 * (free + torch.cuda.memory_reserved(device)) / total
+        if fraction < torch.cuda.get_per_process_memory_fraction(device):
+            torch.cuda.set_per_process_memory_fraction(fraction, device)
 
 
 def largest_divisor(number: int, at_most: int) -> int:

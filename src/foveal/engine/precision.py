@@ -1,6 +1,7 @@
 """Mixed precision: autocast, and the loss scale that fp16 needs."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,8 +14,22 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:
     if precision == "fp32":
-        return nullcontext()
+        return without_tf32() if device.type == "cuda" else nullcontext()
     return torch.autocast(device.type, DTYPES[precision])
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Keep fp32 convolutions in fp32. From Ampere on, cuDNN would round their inputs to TF32."""
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    # The compiler reads this older flag, and raises if it disagrees with the two above.
+    cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = before[0] == "tf32"
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before
 
 
 class LossScale:

@@ -17,6 +17,8 @@ class Selection:
         self.metrics: dict[str, float] = {}
         self.without_gain = 0
         """Evaluations since the monitor last improved."""
+        self.skipped: list[int] = []
+        """The validation samples that `metrics` leaves out, as its rivals must too."""
 
     @property
     def is_out_of_patience(self) -> bool:
@@ -42,8 +44,8 @@ class Selection:
         return {name: getattr(self, name) for name in _STATE}
 
     def restore(self, state: dict[str, Any]) -> None:
-        for name in _STATE:
+        for name in state.keys() & _STATE:
             setattr(self, name, state[name])
 
 
-_STATE = ("best_step", "best_weights", "metrics", "without_gain")
+_STATE = ("best_step", "best_weights", "metrics", "without_gain", "skipped")

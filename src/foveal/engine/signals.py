@@ -1,4 +1,4 @@
-"""Turns a signal into a wish to stop, which the loop grants between steps."""
+"""Catches the signals that ask a process to stop, so that the loop can save between steps."""
 
 import signal
 import threading
@@ -23,9 +23,13 @@ def catching_signals(receive: Callable[[int], None], impatient: bool) -> Iterato
             signal.signal(number, signal.default_int_handler)
         receive(number)
 
-    before = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
+    before = {n: signal.signal(n, handle) for n in STOP_SIGNALS if not _is_under_nohup(n)}
     try:
         yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler or signal.SIG_DFL)
+
+
+def _is_under_nohup(number: int) -> bool:
+    return signal.Signals(number).name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN

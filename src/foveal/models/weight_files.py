@@ -1,5 +1,6 @@
 """Reads the tensors out of a weights file, however it was wrapped, without running its code."""
 
+import logging
 import pickle
 import zipfile
 from collections import OrderedDict
@@ -8,17 +9,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from foveal.errors import InputError, first_line, listing, suggestion
-from foveal.files import read_json
-from foveal.model_folder import CONFIG, WEIGHTS, find_model_folder
+from foveal.files import read_json, require_shallow
+from foveal.model_folder import CONFIG, WEIGHTS, find_model_folder, read_weights
 from foveal.models.card import ModelCard
 from foveal.models.hub import WEIGHT_FILES, download
 from foveal.models.mae.layouts import card_from_transformers
 from foveal.models.probe import backbone_tensors
+
+log = logging.getLogger(__name__)
 
 _WRAPPERS = ("model", "state_dict", "model_state_dict", "module", "model_ema", "state_dict_ema")
 
@@ -41,6 +42,9 @@ def find_weights(weights: str) -> WeightFile:
             "Give pretrained, none, a file, a folder or hf:ORG/NAME."
         )
     folder = find_model_folder(path)
+    if folder == path / "last":
+        lack = f"{CONFIG} is missing from its best/" if (path / "best").exists() else "no best/ yet"
+        log.warning(f"Using the last weights of {path}, not the best: {lack}.")
     for name in WEIGHT_FILES:
         if (file := (folder or path) / name).is_file():
             return WeightFile(file, ModelCard.read(folder) if folder else _foreign_card(path))
@@ -52,9 +56,10 @@ def find_weights(weights: str) -> WeightFile:
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
-        content = load_file(path) if _is_safetensors(path) else _unpickle(path)
+        content = read_weights(path) if _is_safetensors(path) else _unpickle(path)
+    except InputError:
+        raise
     except (
-        SafetensorError,
         pickle.UnpicklingError,
         RuntimeError,
         OSError,
@@ -86,6 +91,7 @@ def read_backbone(file: WeightFile) -> dict[str, Tensor]:
 
 def _foreign_card(folder: Path) -> ModelCard | None:
     config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+    require_shallow(config, folder / CONFIG)
     return (
         ModelCard.parse(card_from_transformers(config))
         if config.get("model_type") == "vit_mae"

@@ -2,9 +2,11 @@
 
 import logging
 import os
+import sys
 from typing import NamedTuple, TypeVar
 
 import torch
+import torch.distributed as dist
 
 from foveal.engine.config import Precision
 from foveal.engine.memory import largest_divisor
@@ -30,6 +32,7 @@ _RATE_MULTIPLES = {
     "hessian": 50,
 }
 _PIXELS_IN_A_PASS = 32 * 224**2
+_LARGEST_BATCH = 2**20
 
 
 class Workload(NamedTuple):
@@ -49,6 +52,11 @@ class Workload(NamedTuple):
 
 def choose_run(settings: Kind, workload: Workload, group: Group, processes: int) -> Kind:
     batch_size = settings.batch_size or processes * max(1, workload.batch_size // processes)
+    if batch_size > max(workload.samples, _LARGEST_BATCH):
+        raise InputError(
+            f"A batch_size of {batch_size:,} is far more than the {workload.samples:,} training "
+            "samples. Use a smaller one."
+        )
     if batch_size % processes:
         raise InputError(
             f"A batch_size of {batch_size} cannot be shared evenly between {processes} processes. "
@@ -116,19 +124,25 @@ def _count_steps(settings: RunSettings, samples: int) -> int:
 
 
 def fast_precision(device: torch.device, is_heavy: bool) -> Precision:
-    """A CPU without bf16 instructions emulates them, some twenty times slower than fp32."""
     if device.type == "cuda":
-        return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
-    if device.type == "cpu" and is_heavy and torch.cpu._is_avx512_bf16_supported():
-        return "bf16"
-    return "fp32"
+        return "bf16" if has_bf16(device) else "fp16"
+    return "bf16" if is_heavy and has_bf16(device) else "fp32"
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether bf16 is native. A CPU that emulates it is some twenty times slower than in fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def choose_workers(group: Group) -> int:
     """On a CPU, loading competes with the model for the cores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     own = (cores or 1) // group.local_size
-    return min(4, own // 4) if group.device.type == "cpu" else max(0, min(12, own - 1))
+    # On Windows each worker loads CUDA's libraries anew, and many overflow the paging file.
+    most = 4 if sys.platform == "win32" else 12
+    return min(4, own // 4) if group.device.type == "cpu" else max(0, min(most, own - 1))
 
 
 def _check_parallel(settings: RunSettings, device: torch.device, processes: int) -> None:
@@ -146,5 +160,7 @@ def _check_parallel(settings: RunSettings, device: torch.device, processes: int)
             f"fsdp gives each process a slice of each weight, which suits {listing(FUSED)} but "
             f"not {settings.optimizer}. Use ddp."
         )
+    elif parallel.strategy == "fsdp" and device.type == "cuda" and not dist.is_nccl_available():
+        raise InputError("fsdp on GPUs needs NCCL, which this build of PyTorch lacks. Use ddp.")
     elif parallel.sync_batchnorm and device.type != "cuda":
         raise InputError("parallel.sync_batchnorm needs CUDA. Turn it off, or use one process.")

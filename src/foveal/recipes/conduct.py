@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -17,19 +17,27 @@ from foveal.engine.checkpoints import list_checkpoints
 from foveal.engine.config import EngineConfig
 from foveal.engine.joining import as_peer_lost
 from foveal.engine.loop import OUT_OF_TIME, Job, Loop
-from foveal.engine.memory import is_out_of_memory, largest_divisor
+from foveal.engine.memory import is_out_of_memory
 from foveal.errors import FovealError, InputError, RunError, Stopped, first_line
-from foveal.files import read_json, write_json
+from foveal.files import write_json
 from foveal.group import Group
 from foveal.keys import sparing_generators
+from foveal.model_folder import is_intact
 from foveal.optim.config import OptimConfig
 from foveal.optim.groups import freeze
 from foveal.optim.optimizers import build_optimizer
 from foveal.protocols import Hook
 from foveal.recipes.fields import Fields, to_fields, to_settings
+from foveal.recipes.hardware import (
+    HARDWARE_FIELDS,
+    announce_changes,
+    automatic_fields,
+    on_this_hardware,
+)
 from foveal.recipes.reports import Examine, RunReport
 from foveal.recipes.run_folder import SUMMARY, RunFolder, continued, without_folder_fields
 from foveal.recipes.schema import RunSettings
+from foveal.reporting.console import console
 from foveal.reporting.terminal import ProgressDisplay, show_ending, show_plan
 from foveal.reporting.trackers import build_trackers
 from foveal.version import __version__
@@ -45,7 +53,7 @@ class Run:
 
     path: Path
     status: str
-    """"finished"; "stopped" if a hook asked for that; "planned" after a dry run."""
+    """"finished"; "stopped" by a hook or a notebook's interrupt; "planned" after a dry run."""
     steps: int
     metrics: dict[str, float]
     """The validation scores of the best weights."""
@@ -91,8 +99,14 @@ def conduct(
         stored = group.on_main(lambda: folder.claim(given))
         if stored is None and given.get("extend"):
             raise InputError(f"There is no run to extend in {out}. Name it with --out.")
-        _stay_within_time_limit(out)
-        fields = given if stored is None else _continue(kind, out, stored, given, processes)
+        _stay_within_time_limit(folder)
+        automatic = HARDWARE_FIELDS if stored is None else automatic_fields(out, stored)
+        automatic = [name for name in automatic if name not in given]
+        fields = given
+        if stored is not None:
+            # Through the schema, so that a field added since the run began has its default.
+            fields = continued(out, to_fields(to_settings(kind, stored)), given)
+            fields = on_this_hardware(stored, fields, given, automatic, group.device, processes)
         asked = to_settings(kind, fields)
         has_checkpoint = bool(list_checkpoints(out))
         if not has_checkpoint and folder.status() == "finished":
@@ -136,47 +150,52 @@ def conduct(
             job = replace(job, inspect=partial(report.examine, findings, group))
         engine = settings.part(EngineConfig)
         try:
-            loop = Loop(job, engine, optim, group, out, [*reporters, *hooks], store_micro_batch)
+            observers = [*reporters, *hooks]
+            loop = Loop(
+                job, engine, optim, group, out, observers, store_micro_batch, folder.check_lock
+            )
             loop.restore(settings.extend)
             _announce(loop, settings.extend, facts, chosen)
             if not loop.is_finished:
-                group.on_main(lambda: folder.begin(resolved, fingerprint))
-            summary = _run(loop, out, report)
+                announce_changes(stored or resolved, resolved, group.device)
+                group.on_main(lambda: folder.begin(resolved, fingerprint, automatic))
+            if loop.is_finished and group.on_main(lambda: _is_complete(folder)):
+                summary = _ending(loop)
+            else:
+                summary = _run(loop, folder, report)
         except Exception as error:
             raise _explained(error, out, group) or error  # noqa: B904
         if group.size > 1:
             group.gather(None)  # Nobody goes on to read the folder before it is complete.
 
     show_ending(out, summary, job.model_config.get("task"))
-    if loop.stop and loop.stop.signal_number and not loop.is_finished:
-        raise Stopped(loop.stop.signal_number)
     settled_fields = without_folder_fields(resolved)
-    return Run(out, summary["status"], summary["steps"], summary["metrics"], settled_fields)
+    run = Run(out, summary["status"], summary["steps"], summary["metrics"], settled_fields)
+    if loop.stop and loop.stop.signal_number and not loop.is_finished:
+        raise Stopped(loop.stop.signal_number, run)
+    return run
 
 
-def _continue(kind: type[Kind], out: Path, stored: Fields, given: Fields, processes: int) -> Fields:
-    # Through the schema, so that a field added since the run began has its default.
-    fields = continued(out, to_fields(to_settings(kind, stored)), given)
-    if "micro_batch" not in given:
-        fields["micro_batch"] = largest_divisor(
-            fields["batch_size"] // processes, fields["micro_batch"]
-        )
-    if fields["micro_batch"] != stored["micro_batch"]:
-        log.warning(
-            f"The micro-batch changes from {stored['micro_batch']} to {fields['micro_batch']}, "
-            "and with it BatchNorm's statistics and the draws of dropout and mixing."
-        )
-    return fields
+def interruptible(work: Callable[[], Run]) -> Run:
+    """Call `work`. In a notebook an interrupt returns the saved run, as there is no exiting."""
+    try:
+        return work()
+    except Stopped as stop:
+        if console.is_jupyter and stop.signal_number == signal.SIGINT and isinstance(stop.run, Run):
+            return stop.run
+        raise
 
 
-def _stay_within_time_limit(out: Path) -> None:
+def _is_complete(folder: RunFolder) -> bool:
+    """Whether all that the run's ending wrote is still there."""
+    has_models = (is_intact(folder.path / name) for name in ("best", "last"))
+    return folder.status() == "finished" and all(has_models)
+
+
+def _stay_within_time_limit(folder: RunFolder) -> None:
     """torchrun takes any status but 0 for a failure, and would restart with a fresh clock."""
     is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-    if (
-        is_restart
-        and (out / SUMMARY).exists()
-        and read_json(out / SUMMARY).get("reason") == OUT_OF_TIME.reason
-    ):
+    if is_restart and folder.summary().get("reason") == OUT_OF_TIME.reason:
         raise Stopped(signal.SIGTERM)
 
 
@@ -191,31 +210,35 @@ def _announce(loop: Loop, extend: bool, facts: dict[str, str], chosen: Fields) -
         log.info(f"{'Extending the run' if extend else 'Resuming'} after step {step}.")
 
 
-def _run(loop: Loop, out: Path, report: RunReport) -> dict[str, Any]:
+def _run(loop: Loop, folder: RunFolder, report: RunReport) -> dict[str, Any]:
     """Run the loop and write summary.json and the report, however it ends."""
+    out = folder.path
     try:
         loop.run()
     except Exception as error:
         if loop.group.is_main:
-            with suppress(OSError):
+            with suppress(OSError, RunError):
+                folder.check_lock()
                 reason = str(_explained(error, out, loop.group) or error)
                 write_json(out / SUMMARY, summary := _summary(loop, "failed", reason))
                 report.write(summary)
         raise
-    if loop.stop and not loop.is_finished:
-        summary = _summary(loop, "stopped", loop.stop.reason)
-    else:
-        summary = _summary(
-            loop, "finished", "early stopping" if loop.selection.is_out_of_patience else None
-        )
+    summary = _ending(loop)
     if loop.group.is_main:
+        folder.check_lock()
         write_json(out / SUMMARY, summary)
         report.write(summary)
     return summary
 
 
+def _ending(loop: Loop) -> dict[str, Any]:
+    if loop.stop and not loop.is_finished:
+        return _summary(loop, "stopped", loop.stop.reason)
+    reason = "early stopping" if loop.selection.is_out_of_patience else None
+    return _summary(loop, "finished", reason)
+
+
 def _summary(loop: Loop, status: str, reason: str | None) -> dict[str, Any]:
-    libraries = {name: version(name) for name in ("torch", "timm", "numpy", "pillow")}
     return {
         "status": status,
         **({"reason": reason} if reason else {}),
@@ -226,8 +249,13 @@ def _summary(loop: Loop, status: str, reason: str | None) -> dict[str, Any]:
         "skipped_steps": loop.guard.skipped_steps,
         "unreadable": {loop.job.source.name(i): why for i, why in loop.guard.unreadable.items()},
         "timings": {f"{name}_seconds": value for name, value in loop.recorder.seconds.items()},
-        "versions": {"foveal": __version__, "python": platform.python_version(), **libraries},
+        "versions": {"foveal": __version__, "python": platform.python_version(), **_libraries()},
     }
+
+
+@cache
+def _libraries() -> dict[str, str]:
+    return {name: version(name) for name in ("torch", "timm", "transformers", "numpy", "pillow")}
 
 
 def _explained(error: BaseException, out: Path, group: Group) -> FovealError | None:
@@ -236,7 +264,14 @@ def _explained(error: BaseException, out: Path, group: Group) -> FovealError | N
         return None
     message = first_line(error)
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return RunError(f"Could not write to {out}: {error.strerror}. Make room, then resume.")
+        is_elsewhere = error.filename and not str(error.filename).startswith(str(out))
+        where = error.filename if is_elsewhere else out
+        return RunError(f"Could not write to {where}: {error.strerror}. Make room, then resume.")
+    if "does not have a deterministic implementation" in message:
+        return InputError(
+            f"This model needs {message.split()[0]}, which cannot give the same bits every time "
+            "on this device. Start a new run without --deterministic."
+        )
     if message.startswith("Expected more than 1 value per channel"):
         return InputError(
             "BatchNorm cannot train on a single value. Use a micro_batch of 2 or more."

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -14,8 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from foveal.data.config import Preprocessing
 from foveal.data.referring_source import tokenize
 from foveal.errors import InputError, RunError, first_line
+from foveal.files import rename
 from foveal.models.features import embed
 from foveal.recipes.opening import Opened, open_model
 from foveal.recipes.options import ModelOptions
@@ -60,15 +63,16 @@ def export_onnx(source: str, options: ModelOptions, out: Path) -> float:
         raise InputError("Random answers cannot be checked. Give --model-args eval_noise=false.")
     module = _Deployed(opened).eval()
     log.info("Tracing the model. A deep one takes a few minutes.")
+    target = Path(os.path.realpath(out))
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
-            draft = Path(scratch, out.name)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
+            draft = Path(scratch, target.name)
             _write(module, opened, draft)
             difference = _compare(module, opened, draft)
             # Weights above 2 GB lie in a second file.
             for file in sorted(Path(scratch).iterdir(), reverse=True):
-                file.replace(out.with_name(file.name))
+                rename(file, target.with_name(file.name))
     except OSError as error:
         raise InputError(f"{out} cannot be written: {error.strerror}.") from error
     return difference
@@ -104,19 +108,19 @@ def _write(module: _Deployed, opened: Opened, path: Path) -> None:
         value.shape = type(value.shape)(["batch", *value.shape[1:]])
     for node in graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
+    program.model.producer_name, program.model.producer_version = "foveal", __version__
     program.model.metadata_props.update(_metadata(opened))
     program.save(path)
 
 
 def _metadata(opened: Opened) -> dict[str, str]:
     own = opened.preprocessing
-    side, size = int(own.image_size / own.crop_ratio), own.image_size
-    what = "both sides" if own.fit == "squash" else "the shorter side"
+    size = own.image_size
     entries = {
         "producer": f"foveal {__version__}",
         "task": opened.task,
         "input": f"float32 (batch, 3, {size}, {size}), RGB from 0 to 1; it is normalised inside",
-        "resize": f"{what} to {side} ({own.interpolation}, antialiased), then the centre",
+        "resize": _resizing_rule(own),
         "preprocessing": json.dumps(own.model_dump(exclude={"mean", "std"})),
     }
     if opened.classes:
@@ -125,6 +129,20 @@ def _metadata(opened: Opened) -> dict[str, str]:
     if opened.tokenizer is not None:
         entries["tokenizer"] = opened.tokenizer.to_str()
     return entries
+
+
+def _resizing_rule(own: Preprocessing) -> str:
+    size, side = own.image_size, max(1, int(own.image_size / own.crop_ratio))
+    how = f"({own.interpolation}, antialiased, as Pillow's resize)"
+    rule = (
+        f"both sides to {side} {how}"
+        if own.fit == "squash"
+        else f"the shorter side to {side} {how} and the longer to floor({side} * longer / shorter)"
+    )
+    return (
+        f"{rule}; then crop {size} x {size} at left = round((width - {size}) / 2) and "
+        f"top = round((height - {size}) / 2), with halves rounded to even and black outside"
+    )
 
 
 def _compare(module: _Deployed, opened: Opened, path: Path) -> float:

@@ -7,7 +7,7 @@ from pathlib import Path
 import tomli_w
 
 from foveal.errors import InputError, suggestion
-from foveal.files import read_text, require_format
+from foveal.files import nested_too_deeply, read_text, require_format, require_shallow
 from foveal.recipes.fields import Fields, flatten, nest
 
 FORMAT = 1
@@ -40,9 +40,12 @@ def read_recipe(path: Path) -> Fields:
     text = re.sub(r"(?m)^[\w.\s]*(=[ \xa0]*)?", lambda key: key[0].replace("\xa0", " "), text)
     try:
         nested = tomllib.loads(text)
+    except RecursionError:
+        raise nested_too_deeply(path) from None
     except ValueError as error:
         hint = " Put Windows paths in 'single quotes'." if "\\" in str(error) else ""
         raise InputError(f"{path} is not valid TOML: {error}.{hint}") from error
+    require_shallow(nested, path)
     require_format(path, nested.pop("format", FORMAT), FORMAT)
     return flatten(nested)
 

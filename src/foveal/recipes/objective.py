@@ -93,6 +93,8 @@ def _class_weights(config: ClassificationConfig, train: Samples) -> Tensor | Non
                 f"class_weights names no class with '{name}'.{suggestion(name, counts)}"
             )
         weights[normal_name(name)] *= weight
+    if not any(weights.values()):
+        raise InputError("class_weights gives every class a weight of 0, so nothing can be learnt.")
     return torch.tensor(list(weights.values()))
 
 

@@ -28,12 +28,6 @@ def predict(
     out: Path | None,
     features: bool,
 ) -> None:
-    if (
-        out is not None
-        and out.is_file()
-        and any(Path(p).exists() and out.samefile(p) for p in paths)
-    ):
-        raise InputError(f"{out} is one of the inputs. Choose another --out.")
     runner = open_runner(source, options)
     if features and out is not None:
         if texts or options.top_k > 1:

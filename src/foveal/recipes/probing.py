@@ -10,6 +10,7 @@ from torch import Tensor
 
 from foveal.data.features import FeatureSource
 from foveal.data.image_source import ImageSource
+from foveal.data.source import in_order
 from foveal.engine.config import Precision
 from foveal.engine.loop import Job
 from foveal.engine.precision import autocast
@@ -54,8 +55,10 @@ def on_features(job: Job, recipe: Recipe, device: torch.device) -> Job:
         chunk, workers = evaluator.batch_size, settled(recipe.workers)
         return FeatureSource(plain, partial(extract, precision), chunk, workers, is_training)
 
+    source = kept(job.source, settled(recipe.precision), is_training=True)
     return replace(
         job,
-        source=kept(job.source, settled(recipe.precision), is_training=True),
+        source=source,
+        prepare=partial(source.load, next(in_order(1, 1))),
         evaluator=replace(evaluator, source=kept(evaluator.source, "fp32", is_training=False)),
     )

@@ -5,13 +5,14 @@ import hashlib
 import itertools
 import json
 import logging
+import os
 import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from foveal.errors import InputError, listing
+from foveal.errors import InputError, RunError, listing
 from foveal.files import read_json, write_json, write_text
 from foveal.recipes.fields import Fields, overlay
 from foveal.recipes.files import read_recipe, to_toml
@@ -20,8 +21,9 @@ from foveal.recipes.schema import FolderConfig
 log = logging.getLogger(__name__)
 
 RECIPE, FINGERPRINT, SUMMARY = "recipe.toml", "data.json", "summary.json"
-REPORT, FINDINGS = "report.html", "findings.json"
-_OUTPUTS = ("checkpoints", "best", "last", "metrics.jsonl", SUMMARY, REPORT, FINDINGS)
+REPORT, FINDINGS, HARDWARE = "report.html", "findings.json", "hardware.json"
+_OUTPUTS = ("checkpoints", "best", "last", "metrics.jsonl", SUMMARY, REPORT, FINDINGS, HARDWARE)
+RUN_FILES = (*_OUTPUTS, RECIPE, FINGERPRINT)
 
 # Fields, and sections, that say how to compute a run and not which run it is.
 _FREE = (
@@ -32,16 +34,30 @@ _FREE = (
     *("save_every", "save_minutes", "keep_checkpoints", "time_limit"),
 )
 _LENGTHS = ("epochs", "steps")
+# It changes the result, so it is part of a default folder's name, but other hardware may need it.
+_FREE_ON_RESUME = ("precision",)
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: BinaryIO | None = None
+        self._can_check_lock = False
 
     @property
     def holds_run(self) -> bool:
         return (self.path / FINGERPRINT).is_file() and (self.path / RECIPE).is_file()
+
+    def require_run(self) -> None:
+        if not (self.path / RECIPE).is_file():
+            raise InputError(
+                f"{self.path} is not a run folder: it has no {RECIPE}. Begin one with foveal train."
+            )
+        if not self.holds_run:
+            raise InputError(
+                f"{self.path} has no {FINGERPRINT}, so its data cannot be verified. Restore that "
+                f"file, or start a new run from --weights {self.path}, with another --out."
+            )
 
     def claim(self, given: Fields) -> Fields | None:
         """Lock the run that is here and return its settings; None if a new one may go here."""
@@ -52,7 +68,7 @@ class RunFolder:
             return None if says_it_all and self._failed_at_once() else stored
         # The fingerprint is written first, so with it the rest is a start that was cut short.
         ours = (self.path / FINGERPRINT).exists() and (self.path / ".lock").exists()
-        names = _OUTPUTS if ours else (*_OUTPUTS, RECIPE, FINGERPRINT)
+        names = _OUTPUTS if ours else RUN_FILES
         if taken := [name for name in names if (self.path / name).exists()]:
             raise InputError(
                 f"{self.path} is not a run, but holds {listing(taken)}, which a run would "
@@ -60,7 +76,7 @@ class RunFolder:
             )
         return None
 
-    def begin(self, fields: Fields, fingerprint: dict[str, Any]) -> None:
+    def begin(self, fields: Fields, fingerprint: dict[str, Any], automatic: list[str]) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -71,11 +87,14 @@ class RunFolder:
             self._take_lock()
             if self.holds_run:
                 raise InputError(f"Another run has just begun in {self.path}.")
+        self.check_lock()
         write_json(self.path / FINGERPRINT, fingerprint)
         self.store(fields)
+        write_json(self.path / HARDWARE, {"automatic": automatic})
         (self.path / SUMMARY).unlink(missing_ok=True)
 
     def store(self, fields: Fields) -> None:
+        self.check_lock()
         write_text(self.path / RECIPE, to_toml(without_folder_fields(fields)))
 
     def require_same_data(self, fingerprint: dict[str, Any], cure: str) -> None:
@@ -89,8 +108,22 @@ class RunFolder:
             raise InputError("\n".join([f"The data of {self.path} has changed:", *changes, cure]))
 
     def status(self) -> str | None:
-        summary = self.path / SUMMARY
-        return read_json(summary).get("status") if summary.exists() else None
+        return self.summary().get("status")
+
+    def summary(self) -> dict[str, Any]:
+        """Empty if there is none, or if it is damaged: the next ending writes it again."""
+        try:
+            return read_json(self.path / SUMMARY)
+        except InputError:
+            return {}
+
+    def check_lock(self) -> None:
+        """Raise if the locked folder has been deleted or moved, as another run may be there now."""
+        if self._can_check_lock and not self._is_lock_in_place():
+            raise RunError(
+                f"{self.path} was deleted or moved while this run was using it. The run stops "
+                "without saving, so that it overwrites nothing that is there now."
+            )
 
     def close(self) -> None:
         if self._lock is not None:
@@ -99,7 +132,17 @@ class RunFolder:
     def _failed_at_once(self) -> bool:
         """Such a run has nothing to lose, and should not block the corrected command."""
         has_weights = any(self.path.glob("**/*.safetensors"))
-        return not has_weights and self.status() == "failed"
+        has_checkpoint = any(self.path.glob("checkpoints/*step-*"))
+        is_untrained = self.summary().get("best_step") == 0 and not has_checkpoint
+        return (is_untrained or not has_weights) and self.status() == "failed"
+
+    def _is_lock_in_place(self) -> bool:
+        assert self._lock is not None
+        try:
+            # The file is not opened again, since closing it would release the lock.
+            return os.path.samestat(os.fstat(self._lock.fileno()), (self.path / ".lock").stat())
+        except OSError as error:
+            return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
     def _take_lock(self) -> None:
         """The system drops the lock when its process dies, and loader workers don't inherit it."""
@@ -107,6 +150,8 @@ class RunFolder:
             self._lock = (self.path / ".lock").open("ab")
         except OSError as error:
             raise InputError(f"{self.path} cannot be written to: {error.strerror}.") from error
+        # Some network file systems give a file no lasting identity.
+        self._can_check_lock = self._is_lock_in_place()
         try:
             if sys.platform == "win32":
                 import msvcrt
@@ -133,11 +178,11 @@ def without_folder_fields(fields: Fields) -> Fields:
 def continued(path: Path, stored: Fields, given: Fields) -> Fields:
     """The stored settings with the given ones on top, unless that would make it another run."""
     merged = overlay(stored, given)
-    may_extend = _LENGTHS if given.get("extend") else ()
+    may_change = _FREE_ON_RESUME + (_LENGTHS if given.get("extend") else ())
     changed = [
         name
         for name in given
-        if merged[name] != stored.get(name) and not _is_free(name) and name not in may_extend
+        if merged[name] != stored.get(name) and not _is_free(name) and name not in may_change
     ]
     if changed:
         lines = [f"  {name}: {stored.get(name, 'not set')} -> {merged[name]}" for name in changed]

@@ -17,7 +17,7 @@ from foveal.errors import InputError
 from foveal.group import Group
 from foveal.protocols import Hook, Task
 from foveal.recipes.choices import Workload, choose_run, schedule_of
-from foveal.recipes.conduct import Assembly, Run, Start, conduct
+from foveal.recipes.conduct import Assembly, Run, Start, conduct, interruptible
 from foveal.recipes.fields import flatten, to_settings
 from foveal.recipes.run_folder import default_folder
 from foveal.recipes.schema import RunSettings
@@ -61,6 +61,9 @@ class Trainer:
             raise InputError("patience has no effect without validation data.")
 
     def fit(self) -> Run:
+        return interruptible(self._fit)
+
+    def _fit(self) -> Run:
         place, settings = place_in_job() or Place(), self._settings
         with (
             showing_notices(place.rank == 0),

@@ -16,9 +16,10 @@ from foveal.errors import InputError
 from foveal.files import read_json
 from foveal.protocols import Hook
 from foveal.recipes.classification import assemble_classification
-from foveal.recipes.conduct import Run, conduct
+from foveal.recipes.conduct import Run, conduct, interruptible
 from foveal.recipes.fields import Fields, flatten, overlay, to_settings
 from foveal.recipes.files import find_recipe, read_recipe
+from foveal.recipes.hardware import automatic_fields
 from foveal.recipes.model_choice import locate_if_path, locate_model
 from foveal.recipes.pretraining import assemble_pretraining
 from foveal.recipes.referring import assemble_referring
@@ -78,17 +79,14 @@ def train(
     processes = asked.devices or stored.get("devices", 1)
     work = partial(_train_here, given, hooks, processes)
     if processes == 1 or asked.dry_run:
-        return work(Place())
+        return interruptible(partial(work, Place()))
     with showing_notices(True):
-        return launch(work, processes)
+        return interruptible(partial(launch, work, processes))
 
 
 def resume(run: str, fields: Fields) -> Run:
+    RunFolder(Path(run).expanduser()).require_run()
     stored = _stored_fields(run)
-    if not stored:
-        raise InputError(
-            f"{run} is not a run folder: it has no {RECIPE}. Begin one with foveal train."
-        )
     if "data" not in stored:
         raise InputError(f"{run} was begun by a foveal.Trainer. Run its script again to resume it.")
     # These two must suit the job that resumes the run, so they are not insisted on.
@@ -97,9 +95,12 @@ def resume(run: str, fields: Fields) -> Run:
 
 
 def _stored_fields(out: object) -> Fields:
+    """A run's settings, without those that were chosen to suit the hardware."""
     if not isinstance(out, str) or not RunFolder(path := Path(out).expanduser()).holds_run:
         return {}
-    return read_recipe(path / RECIPE)
+    stored = read_recipe(path / RECIPE)
+    automatic = automatic_fields(path, stored)
+    return {name: value for name, value in stored.items() if name not in automatic}
 
 
 def _parse_alone(given: Fields) -> Recipe:
@@ -116,7 +117,7 @@ def _train_here(given: Fields, hooks: Sequence[Hook], processes: int, place: Pla
     with showing_notices(place.rank == 0), joined(place, early.get("device"), timeout) as group:
         out = group.on_main(lambda: _choose_folder(given, read))
         # Stored with the run, so that it says where it last ran.
-        given = given | {"devices": processes, "device": early.get("device", group.device.type)}
+        given = given | {"devices": processes}
         assemble = partial(_ASSEMBLERS[early.get("task", "classification")], read, group)
         return conduct(Recipe, given, out, group, processes, hooks, assemble)
 

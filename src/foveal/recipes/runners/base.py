@@ -1,6 +1,7 @@
 """What the runners of all tasks share."""
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -23,6 +24,7 @@ from foveal.data.source import Source, in_order
 from foveal.engine.evaluation import Evaluator, Scores
 from foveal.engine.parallel import Whole
 from foveal.engine.precision import autocast
+from foveal.errors import RunError, listing
 from foveal.group import Group
 from foveal.keys import derive, seed_generators, sparing_generators
 from foveal.models.features import embed
@@ -80,10 +82,12 @@ class Runner(ABC):
             lambda batch: embed(self.opened.module, self._normalize(batch["image"])).float(),
         ):
             path = queries.images.name(index)
-            if error is None:
+            if error is not None:
+                log.warning(f"{path} cannot be read and is left out: {error}.")
+            elif np.isfinite(features).all():
                 found[path] = features
             else:
-                log.warning(f"{path} cannot be read and is left out: {error}.")
+                raise RunError(f"{path} has no embedding: {self._why_not_finite()}.")
         return found
 
     def _in_a_pass(self) -> int:
@@ -100,7 +104,16 @@ class Runner(ABC):
         scores = evaluator(Whole(self.opened.module, self._group))
         for name, reason in scores.unreadable.items():
             log.warning(f"{name} cannot be read and is skipped: {reason}.")
+        if not math.isfinite(scores.metrics["loss"]):
+            raise RunError(f"The model cannot be scored: {self._why_not_finite()}.")
         return scores
+
+    def _why_not_finite(self) -> str:
+        weights = self.opened.module.state_dict()
+        if spoilt := [name for name, tensor in weights.items() if tensor.isnan().any()]:
+            return f"its weights hold NaN in {listing(spoilt)}"
+        cure = "" if self._precision == "fp32" else f" in {self._precision}; try --precision fp32"
+        return f"its outputs are NaN or infinite{cure}"
 
     def _each(
         self, source: Source, work: Callable[[Mapping[str, Tensor]], Tensor]

@@ -28,7 +28,7 @@ class Labeller(Runner):
         matched = match_classes(like_model(samples, self.opened.is_multi_label), classes)
         task = (Tagger if matched.is_multi_label else Classifier)(self._normalize, columns)
         source = ImageSource(matched.images, matched.labels, self.opened.preprocessing)
-        metrics, _, rows = self._evaluate(task, source)
+        metrics, _, rows, _ = self._evaluate(task, source)
         metrics["skipped"] += len(samples) - len(matched)
         return Evaluation(metrics, class_scores(matched, rows))
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from foveal.data.config import EraseFill
 from foveal.data.erasing import erase
 from foveal.data.normalize import Normalizer
+from foveal.errors import InputError
 from foveal.settings import settled
 from foveal.tasks.classification import losses
 from foveal.tasks.classification.config import ClassificationConfig
@@ -41,8 +42,7 @@ class ClassifierTraining(Classifier):
         images, targets = self.prepare(batch)
         copies = 2 if self.config.cosub else 1
         outputs = model(torch.cat([images] * copies) if self.config.cosub else images)
-        # A model with a distillation head gives that head's logits second.
-        logits, taught = outputs if isinstance(outputs, tuple) else (outputs, outputs)
+        logits, taught = self._logits(outputs)
         from_labels = self._label_loss(logits.float(), targets.repeat(copies, 1))
         if self.teacher is None:
             return {"loss": from_labels}
@@ -64,6 +64,20 @@ class ClassifierTraining(Classifier):
         if self._mixes:
             images, targets = mix(images, targets, self.config.mix)
         return images, (targets > 0).float() if self.config.loss == "bce" else targets
+
+    def _logits(self, outputs: object) -> tuple[Tensor, Tensor]:
+        """The logits for the labels and for the teacher, which a distillation head gives second."""
+        match outputs:
+            case Tensor():
+                return outputs, outputs
+            case (Tensor() as own, Tensor() as taught) if (
+                self.teacher is not None and taught.shape == own.shape
+            ):
+                return own, taught
+        raise InputError(
+            f"In training the model returns a {type(outputs).__name__}, of which only the logits "
+            "would be used. Return those alone, or add your own loss with foveal.Trainer."
+        )
 
     def _label_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         if self.config.cosub:

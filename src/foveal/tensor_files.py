@@ -1,0 +1,70 @@
+"""Reads and writes safetensors files, with a checksum of the tensors in their metadata."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from foveal.errors import InputError, first_line
+
+CHECKSUM = "foveal_sha256"
+_METADATA_START = 8 + len('{"__metadata__":')
+
+
+def checksum_of(tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def write_safetensors(
+    path: Path, tensors: dict[str, Tensor], metadata: Mapping[str, str] | None = None
+) -> None:
+    metadata = {"format": "pt", **(metadata or {})}
+    path.touch()
+    usual_mode = path.stat().st_mode
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        # The system's error number survives only in the message.
+        if match := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(match[1]), os.strerror(int(match[1])), str(path)) from error
+        raise
+    # safetensors writes through a private temporary file, which teammates could not read.
+    path.chmod(usual_mode)
+    _order_metadata(path, metadata)
+
+
+def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the metadata. A file that has a checksum must match it."""
+    try:
+        with safe_open(path, "pt") as file:
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+            metadata = file.metadata() or {}
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path} is damaged: {first_line(error)}") from error
+    if CHECKSUM in metadata and metadata[CHECKSUM] != checksum_of(tensors):
+        raise InputError(
+            f"{path} is damaged: its weights do not match their checksum. Copy it again, or "
+            "if it belongs to a run, `foveal resume RUN` restores it from the checkpoint."
+        )
+    return tensors, metadata
+
+
+def _order_metadata(path: Path, metadata: Mapping[str, str]) -> None:
+    """safetensors writes the keys in a random order, but equal weights should give equal files."""
+    ordered = json.dumps(metadata, separators=(",", ":")).encode()
+    with path.open("r+b") as file:
+        file.seek(_METADATA_START)
+        if sorted(file.read(len(ordered))) == sorted(ordered):
+            file.seek(_METADATA_START)
+            file.write(ordered)
