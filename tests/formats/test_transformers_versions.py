@@ -35,9 +35,8 @@ def rename_parameters(monkeypatch):
         # Later versions look a model up by its class first, and earlier ones only by its type.
         if name not in ("bert", "dinov2", "vit", "Dinov2Model", "ViTModel"):
             return known or None
-        return known + [
-            WeightRenaming(rf"(\d+)\.{old}\.", rf"\1.{new}.") for old, new in added.items()
-        ]
+        pairs = [(f"{layer}.{old}.", f"{layer}.{added[old]}.") for old in added for layer in (0, 1)]
+        return known + [WeightRenaming(old, new) for old, new in pairs]
 
     def renaming(initialise):
         def __init__(self, *args, **kwargs):
