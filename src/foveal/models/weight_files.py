@@ -109,7 +109,7 @@ class _Inert:
 
 def _is_safetensors(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(9)[8:] == b"{"
+        return file.read(9)[8:] == b"{" or path.suffix == ".safetensors"
 
 
 def _unpickle(path: Path) -> Any:
