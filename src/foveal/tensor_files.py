@@ -54,8 +54,8 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         raise InputError(f"{path} is damaged: {first_line(error)}") from error
     if CHECKSUM in metadata and metadata[CHECKSUM] != checksum_of(tensors):
         raise InputError(
-            f"{path} is damaged: its weights do not match their checksum. Copy it again, or "
-            "if it belongs to a run, `foveal resume RUN` restores it from the checkpoint."
+            f"{path} is damaged: its weights do not match their checksum. Copy it again. "
+            "In a run whose checkpoint is whole, `foveal resume RUN` restores it."
         )
     return tensors, metadata
 

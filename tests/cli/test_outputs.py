@@ -68,6 +68,15 @@ def test_the_same_command_replaces_its_own_output_and_says_so(run, cli, out, com
     assert (second.status, "replaced" in second.err) == (0, True)
 
 
+def test_predictions_that_have_become_a_runs_labels_are_kept(run, cli):
+    rows = [
+        f"{path.relative_to('photos')},{path.parent.name},1,"
+        for path in Path("photos").glob("*/*/*")
+    ]
+    Path("photos/labels.csv").write_text("\n".join(["path,label,confidence,error", *rows]))
+    assert cli("predict", "run", "photos/val", "--out", "photos/labels.csv").status == 2
+
+
 def test_two_writers_of_one_file_do_not_mix():
     with writing(Path("out.csv")) as first, first.open("w") as file:
         file.write("first\n" * 9999)

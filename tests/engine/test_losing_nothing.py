@@ -115,11 +115,12 @@ def test_a_shortened_log_goes_on_from_its_last_whole_line(capsys):
     assert "lost its last lines" in capsys.readouterr().err
 
 
-def train_while_files_vanish(photos, names, **settings):
+def train_while_files_vanish(photos, names, lose_best=False, **settings):
     shutil.copytree(photos, "data")
     vanish = At(3, lambda: [Path("data/val", name).unlink() for name in names])
+    hooks = [vanish, At(3, lambda: lose_best and shutil.rmtree("run/best"))]
     recipe = TINY | {"image_size": 72, "steps": 12, "eval_every": 2, "lr": 0.03, "workers": 0}
-    return foveal.train(**recipe, **settings, data="data", hooks=[vanish])
+    return foveal.train(**recipe, **settings, data="data", out="run", hooks=hooks)
 
 
 def test_scores_on_far_fewer_samples_never_replace_the_best(photos, capsys):
@@ -128,13 +129,13 @@ def test_scores_on_far_fewer_samples_never_replace_the_best(photos, capsys):
     assert (summary_of(run)["best_step"], run.metrics["count"]) == (2, 12)
     assert foveal.load(run).evaluate(photos) == run.metrics
     said = capsys.readouterr().err
-    assert (said.count("green/0.png"), said.count("8 fewer samples")) == (1, 1)
+    assert (said.count("green/0.png"), said.count("8 fewer samples")) == (1, 2)
 
 
-def test_when_one_sample_vanishes_the_best_weights_are_scored_again_and_compete(photos):
-    run = train_while_files_vanish(photos, ["red/0.png"], ema={"decay": 0.5})
+def test_when_a_few_samples_vanish_the_best_weights_are_scored_again_and_compete(photos):
+    run = train_while_files_vanish(photos, ["red/0.png", "blue/0.png"], True, ema={"decay": 0.5})
     assert summary_of(run)["best_step"] > 2
-    assert foveal.load(run).evaluate("data") | {"skipped": 1} == pytest.approx(run.metrics)
+    assert foveal.load(run).evaluate("data") | {"skipped": 2} == pytest.approx(run.metrics)
     recipe = {name: value for name, value in run.settings.items() if name != "data"}
     assert_same_weights(weights_of(run), weights_of(foveal.train(**recipe, data=photos)))
 

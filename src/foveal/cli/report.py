@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def run(arguments: Sequence[str]) -> None:
     own = command.runs[0].expanduser() / REPORT if len(runs) == 1 else None
     out = command.out or own or Path("comparison.html")
     is_own = own is not None and out.resolve() == own.resolve()
-    with guarding(out, command.overwrite or is_own, command.runs):
+    with nullcontext() if is_own else guarding(out, command.overwrite, command.runs):
         path = write_report(runs, out)
     print_table(["", *(run.name for run in runs)], outcome_rows(runs) + differing_settings(runs))
     say(f"Wrote {path}")

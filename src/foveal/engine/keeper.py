@@ -118,6 +118,7 @@ class Keeper:
     @contextmanager
     def best_applied(self) -> Iterator[None]:
         """Put the best weights into the model for a while."""
+        self.group.on_main(self._write_best)  # Only the main process holds them.
         current = copy_weights(self.model, is_main=True)
         restore_weights(self.model, read_weights(self.out / "best" / WEIGHTS))
         try:

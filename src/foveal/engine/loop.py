@@ -41,6 +41,9 @@ from foveal.settings import settled
 
 log = logging.getLogger(__name__)
 
+# With more of the validation data gone, the rest is no fair sample to choose best/ by.
+_MOST_SAMPLES_LOST = 0.25
+
 
 @dataclass(frozen=True)
 class Job:
@@ -262,11 +265,11 @@ class Loop:
         if scores.skipped == selection.skipped:
             return True
         lost = len(scores.skipped) - selection.metrics["skipped"]
-        if lost > max(1, self.config.guard.max_unreadable * len(evaluator.source)):
-            if is_news:
+        if lost > _MOST_SAMPLES_LOST * selection.metrics["count"]:
+            if is_news or self.is_finished:
                 log.warning(
-                    f"These scores are of {lost} fewer samples than those of best/, so they "
-                    "cannot replace it. Restore the files, or raise --guard.max-unreadable."
+                    f"These scores are of {lost} fewer samples than those of best/, which stays "
+                    f"at step {selection.best_step} until the files are back. last/ may be better."
                 )
             return False
         with self.keeper.best_applied():

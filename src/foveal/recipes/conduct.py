@@ -35,7 +35,7 @@ from foveal.recipes.hardware import (
     on_this_hardware,
 )
 from foveal.recipes.reports import Examine, RunReport
-from foveal.recipes.run_folder import SUMMARY, RunFolder, continued, without_folder_fields
+from foveal.recipes.run_folder import REPORT, SUMMARY, RunFolder, continued, without_folder_fields
 from foveal.recipes.schema import RunSettings
 from foveal.reporting.console import console
 from foveal.reporting.terminal import ProgressDisplay, show_ending, show_plan
@@ -189,7 +189,7 @@ def interruptible(work: Callable[[], Run]) -> Run:
 def _is_complete(folder: RunFolder) -> bool:
     """Whether all that the run's ending wrote is still there."""
     has_models = (is_intact(folder.path / name) for name in ("best", "last"))
-    return folder.status() == "finished" and all(has_models)
+    return folder.status() == "finished" and (folder.path / REPORT).exists() and all(has_models)
 
 
 def _stay_within_time_limit(folder: RunFolder) -> None:

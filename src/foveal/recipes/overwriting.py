@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from foveal.data.layouts.tabular import find_tables, is_named_for_labels
 from foveal.data.tables import Columns, is_table, read_table
 from foveal.errors import InputError
 from foveal.recipes.files import read_recipe
@@ -50,7 +51,9 @@ def _owner(target: Path, sources: Sequence[str | Path], inputs: Sequence[str]) -
     if any(path.is_file() and target.samefile(path) for path in map(_real, inputs)):
         return "is one of the inputs"
     data = [*map(_real, inputs), *(path for source in sources for path in _data_of(source))]
-    if target not in data and _is_own_output(target):
+    # Predictions that the user has corrected may have become the labels.
+    labels = [table for path in data for table in find_tables(path) if is_named_for_labels(table)]
+    if target not in (*data, *labels) and _is_own_output(target):
         return None
     is_data = any(map(target.is_relative_to, data)) or _holds_samples(target)
     return "is part of a data set" if is_data else None
