@@ -18,15 +18,15 @@ from pathlib import Path
 
 import torch
 from PIL import Image
-from timm.data import ImageDataset, create_loader
+from timm.data import create_loader
 
 from foveal.data.config import AugmentConfig, Preprocessing
-from foveal.data.erasing import erase
-from foveal.data.image_source import ImageSource
+from foveal.data.images.cache import ImageCache
 from foveal.data.layouts import read_splits
-from foveal.data.normalize import Normalizer
-from foveal.data.photo_cache import PhotoCache
-from foveal.data.stream import SampleStream
+from foveal.data.loading.image_dataset import ImageDataset
+from foveal.data.loading.sampler import StepSampler
+from foveal.data.transforms.erasing import erase
+from foveal.data.transforms.normalize import Normalizer
 
 POLICY, BATCH, ROUNDS = "rand-m9-mstd0.5-inc1", 32, 7
 
@@ -51,7 +51,7 @@ def write_jpegs(folder, photos, count, size, kilobytes):
 
 def epochs_of_timm(folder):
     loader = create_loader(
-        ImageDataset(str(folder)),
+        timm.data.ImageDataset(str(folder)),
         (3, 224, 224),
         BATCH,
         is_training=True,
@@ -70,8 +70,8 @@ def epochs_of_timm(folder):
 def epochs_of_foveal(folder, cache=None):
     samples, preprocessing = read_splits(str(folder))["train"], Preprocessing()
     augment = AugmentConfig(crop="resized", min_area=0.08, flip=0.5, policy=POLICY, erase=0.25)
-    source = ImageSource(samples.images, samples.labels, preprocessing, augment, cache)
-    requests = SampleStream(len(samples), 0).requests(range(10**6), BATCH, range(1), BATCH)
+    source = ImageDataset(samples.images, samples.labels, preprocessing, augment, cache)
+    requests = StepSampler(len(samples), 0).requests(range(10**6), BATCH, range(1), BATCH)
     normalize = Normalizer(preprocessing, channels_last=True)
     while True:
         batches = (source.load(next(requests)).batch for _ in range(len(samples) // BATCH))
@@ -107,7 +107,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["FOVEAL_CACHE"] = scratch
         web, phone = Path(scratch, "web"), Path(scratch, "phone")
-        (cache := PhotoCache(str(web), 1)).make_room()
+        (cache := ImageCache(str(web), 1)).make_room()
         size = write_jpegs(web, photos, 256, (500, 375), 100)
         loaders = {"timm": epochs_of_timm(web), "foveal": epochs_of_foveal(web)}
         compare(f"500 x 375, {size:.0f} kB", loaders | {"cached": epochs_of_foveal(web, cache)})

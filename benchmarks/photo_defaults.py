@@ -22,9 +22,9 @@ def plain_loop(folder):
     from timing import DEVICE
     from torchvision.datasets import ImageFolder
 
+    from foveal.distributed import DistContext
     from foveal.engine.precision import autocast
-    from foveal.group import Group
-    from foveal.recipes.choices import choose_workers, fast_precision
+    from foveal.training.auto import choose_workers, fast_precision
 
     torch.manual_seed(0)
     train, val = (ImageFolder(folder / split) for split in ("train", "val"))
@@ -35,7 +35,7 @@ def plain_loop(folder):
     val.transform = timm.data.create_transform(**config)
     # What foveal would choose here, so that neither side has the better hardware.
     device = torch.device(DEVICE)
-    workers, precision = choose_workers(Group(device)), fast_precision(device, is_heavy=True)
+    workers, precision = choose_workers(DistContext(device)), fast_precision(device, is_heavy=True)
     batches = torch.utils.data.DataLoader(train, 32, shuffle=True, num_workers=workers)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * len(batches))

@@ -6,9 +6,9 @@ foveal train cgformer-small --out runs/shapes && python benchmarks/referring.py 
 import sys
 from dataclasses import replace
 
-from foveal.data.layouts.shapes import read_shapes
-from foveal.recipes.options import InferenceOptions
-from foveal.recipes.runners import open_runner
+from foveal.config.options import InferenceOptions
+from foveal.inference.runners import open_runner
+from foveal.tasks.referring.shapes import read_shapes
 
 if __name__ == "__main__":
     runner, scenes = open_runner(sys.argv[1], InferenceOptions()), read_shapes()["test"]

@@ -1,7 +1,7 @@
 import numpy as np
 from scipy import stats
 
-from foveal.keys import _splitmix, derive, derive_each, uniforms
+from foveal.rng import _splitmix, derive, derive_each, uniforms
 
 
 def test_splitmix_matches_its_published_outputs():

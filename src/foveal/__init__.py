@@ -8,14 +8,14 @@ from foveal.version import __version__
 
 if TYPE_CHECKING:
     from foveal import ops
-    from foveal.data.images import read_image
+    from foveal.config.recipe import Recipe
+    from foveal.data.images.decode import read_image
     from foveal.errors import InputError, RunError
+    from foveal.inference.model import load
     from foveal.models.create import create_model
     from foveal.protocols import Hook, Task
-    from foveal.recipes.inference import load
-    from foveal.recipes.schema import Recipe
-    from foveal.recipes.trainer import Trainer
-    from foveal.recipes.training import train
+    from foveal.training.train import train
+    from foveal.training.trainer import Trainer
 
 __all__ = [
     "Hook",
@@ -36,14 +36,14 @@ __all__ = [
 _HOMES = {
     "Hook": "protocols",
     "InputError": "errors",
-    "Recipe": "recipes.schema",
+    "Recipe": "config.recipe",
     "RunError": "errors",
     "Task": "protocols",
-    "Trainer": "recipes.trainer",
+    "Trainer": "training.trainer",
     "create_model": "models.create",
-    "load": "recipes.inference",
-    "read_image": "data.images",
-    "train": "recipes.training",
+    "load": "inference.model",
+    "read_image": "data.images.decode",
+    "train": "training.train",
 }
 
 

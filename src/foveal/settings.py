@@ -79,7 +79,7 @@ class Settings(BaseModel):
         return f"{name} cannot be {problem['input']!r}. {problem['msg']}."
 
 
-def settled(value: T | None) -> T:
+def resolved(value: T | None) -> T:
     """The value of a field that is no longer open."""
     if value is None:
         raise AssertionError("a field was read before it was chosen")

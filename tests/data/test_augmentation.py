@@ -11,16 +11,16 @@ from timm.data.auto_augment import NAME_TO_OP, AugmentOp
 from timm.data.random_erasing import RandomErasing
 from torchvision import transforms
 
-from foveal.data.colour import build_distortions, three_augment
 from foveal.data.config import AugmentConfig, Preprocessing
-from foveal.data.erasing import draw_erasures, erase
-from foveal.data.fast_ops import FILTERS, OPERATIONS
-from foveal.data.geometry import simple_crop
-from foveal.data.image_source import ImageSource
-from foveal.data.photos import open_photo
+from foveal.data.images.lazy import open_lazily
+from foveal.data.loading.image_dataset import ImageDataset
+from foveal.data.loading.sampler import StepSampler
 from foveal.data.stores.arrays import ImageArray
-from foveal.data.stream import SampleStream
-from foveal.keys import derive_each, seed_generators
+from foveal.data.transforms.color import build_distortions, three_augment
+from foveal.data.transforms.erasing import draw_erasures, erase
+from foveal.data.transforms.fast_ops import FILTERS, OPERATIONS
+from foveal.data.transforms.geometry import simple_crop
+from foveal.rng import derive_each, seed_generators
 
 PIXELS = np.random.default_rng(0).integers(256, size=(24, 24, 3), dtype=np.uint8)
 IMAGE = Image.fromarray(PIXELS)
@@ -72,7 +72,7 @@ def test_the_simple_crop_gives_the_crops_that_torchvision_can():
     crop = transforms.Compose([resize, transforms.RandomCrop(6, 4, padding_mode="reflect")])
     torch.manual_seed(0)
     theirs = {crop(image).tobytes() for _ in range(1500)}
-    photo = open_photo(ImageArray.of("", np.asarray(image)[None]), 0)
+    photo = open_lazily(ImageArray.of("", np.asarray(image)[None]), 0)
     assert {simple_crop(photo, 6, "bicubic", key).tobytes() for key in range(1500)} == theirs
 
 
@@ -95,10 +95,10 @@ def test_erasing_fills_its_box_alone(fill, values):
 
 def test_a_steps_micro_batches_share_one_of_the_scales():
     augment = AugmentConfig(crop="resized", min_area=0.5, scales=(8, 12, 16))
-    source = ImageSource(
+    source = ImageDataset(
         ImageArray.of("", PIXELS[None]), np.zeros(1, np.int64), Preprocessing(), augment
     )
-    requests = SampleStream(1, 0).requests(range(30), 2, range(2), 1)
+    requests = StepSampler(1, 0).requests(range(30), 2, range(2), 1)
     sizes = [source.load(request).batch["image"].shape[1] for request in requests]
     assert sizes[::2] == sizes[1::2]
     assert set(sizes) == {8, 12, 16}
@@ -108,7 +108,7 @@ def test_a_steps_micro_batches_share_one_of_the_scales():
 def test_a_source_can_be_sent_to_a_spawned_worker(policy):
     augment = AugmentConfig(crop="resized", min_area=0.5, policy=policy, color_jitter=0.2)
     images = ImageArray.of("", PIXELS[None])
-    source = ImageSource(images, np.zeros(1, np.int64), Preprocessing(image_size=16), augment)
-    request = next(SampleStream(1, 0).requests(range(1), 8, range(1), 8))
+    source = ImageDataset(images, np.zeros(1, np.int64), Preprocessing(image_size=16), augment)
+    request = next(StepSampler(1, 0).requests(range(1), 8, range(1), 8))
     found = pickle.loads(pickle.dumps(source)).load(request)
     torch.testing.assert_close(found.batch, source.load(request).batch)

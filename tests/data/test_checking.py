@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import foveal
-from foveal.data import listing
+from foveal.data import directories as listing
 from foveal.data.layouts import read_splits
 from foveal.data.names import Names
 from foveal.data.stores import files

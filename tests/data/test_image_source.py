@@ -7,14 +7,14 @@ from timm.data import create_transform
 from torchvision.transforms import RandomResizedCrop
 
 from foveal.data.config import AugmentConfig, Preprocessing
-from foveal.data.geometry import evaluation_view, resized_crop_box
-from foveal.data.image_source import ImageSource
+from foveal.data.images.lazy import open_lazily
 from foveal.data.layouts import read_splits
-from foveal.data.normalize import Normalizer
-from foveal.data.photos import open_photo
-from foveal.data.source import Request
+from foveal.data.loading.dataset import Request
+from foveal.data.loading.image_dataset import ImageDataset
 from foveal.data.stores.arrays import ImageArray
-from foveal.keys import derive_each
+from foveal.data.transforms.geometry import evaluation_view, resized_crop_box
+from foveal.data.transforms.normalize import Normalizer
+from foveal.rng import derive_each
 from tests.support import write_class_folders
 
 
@@ -32,7 +32,7 @@ def test_evaluation_sees_what_timm_would_show(shape, fit, ratio, interpolation):
     preprocessing = Preprocessing(
         image_size=32, crop_ratio=ratio, fit=fit, interpolation=interpolation
     )
-    photo = open_photo(ImageArray.of("", np.asarray(image)[None]), 0)
+    photo = open_lazily(ImageArray.of("", np.asarray(image)[None]), 0)
     view = torch.tensor(evaluation_view(photo, preprocessing))
     theirs = create_transform(32, crop_pct=ratio, crop_mode=fit, interpolation=interpolation)(image)
     torch.testing.assert_close(Normalizer(preprocessing, False)(view[None])[0], theirs)
@@ -55,7 +55,7 @@ def test_shifts_and_flips_reach_every_place_they_should():
     pixels[0, 4, 1] = 255
     preprocessing = Preprocessing(image_size=9, crop_ratio=1)
     augment = AugmentConfig(crop="shift", shift=1, flip=0.5)
-    source = ImageSource(
+    source = ImageDataset(
         ImageArray.of("dot", pixels), np.zeros(1, np.int64), preprocessing, augment
     )
     source.keep_in_memory()
@@ -70,7 +70,7 @@ def test_memory_changes_no_pixel_and_a_bad_file_gives_way_with_its_label(tmp_pat
     (tmp_path / "blue" / "0.png").write_bytes(b"")
     samples = read_splits(str(tmp_path))["train"]
     augment = AugmentConfig(crop="shift", shift=2, flip=0.5)
-    source = ImageSource(samples.images, samples.labels, Preprocessing(image_size=12), augment)
+    source = ImageDataset(samples.images, samples.labels, Preprocessing(image_size=12), augment)
     streamed = source.load(request([0, 1, 0, 2]))
     source.keep_in_memory()
     torch.testing.assert_close(source.load(request([0, 1, 0, 2])).batch, streamed.batch)

@@ -10,13 +10,13 @@ from pycocotools.coco import COCO
 
 from foveal import InputError
 from foveal.data.config import AugmentConfig, DataConfig, Preprocessing
+from foveal.data.images.masks import MaskFile
 from foveal.data.layouts import find_data, read_splits
-from foveal.data.masks import MaskFile
-from foveal.data.referring_source import ObjectSource, can_mirror, tokenize
-from foveal.data.source import Request
+from foveal.data.loading.dataset import Request
 from foveal.data.splits import cut_validation, split_to_score
-from foveal.keys import derive_each
 from foveal.models.text import fetch_tokenizer
+from foveal.rng import derive_each
+from foveal.tasks.referring.dataset import ObjectDataset, can_mirror, tokenize
 from tests.referring_support import POLYGONS, WORDS, coco_file, write_mask_table, write_refer
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__")
@@ -163,7 +163,7 @@ def test_long_sentences_keep_their_end_token_and_any_language_goes(text_encoder)
 def test_training_draws_a_sentence_and_a_scale_and_never_flips_under_left(tmp_path, text_encoder):
     objects = read(write_mask_table(tmp_path))["train"]
     augment = AugmentConfig(crop="none", flip=1, scales=(24, 40))
-    source = ObjectSource(objects, Preprocessing(), fetch_tokenizer(str(text_encoder), 6), augment)
+    source = ObjectDataset(objects, Preprocessing(), fetch_tokenizer(str(text_encoder), 6), augment)
     keys = derive_each(0, "test", np.arange(40))
     for step_key, size in enumerate((24, 40)):
         batch = source.load(Request(np.zeros(40, np.int64), keys, step_key)).batch

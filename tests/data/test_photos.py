@@ -13,22 +13,23 @@ from sklearn.datasets import load_sample_image
 from timm.data import create_transform
 
 import foveal
-from foveal.data import disk_cache, photo_cache
+from foveal.data import disk_cache
 from foveal.data.config import AugmentConfig, Preprocessing
-from foveal.data.geometry import (
+from foveal.data.images import cache as photo_cache
+from foveal.data.images.cache import ImageCache
+from foveal.data.images.lazy import open_lazily
+from foveal.data.loading.dataset import Request
+from foveal.data.loading.image_dataset import ImageDataset
+from foveal.data.stores.arrays import ImageArray
+from foveal.data.stores.files import ImageFiles
+from foveal.data.transforms.geometry import (
     evaluation_view,
     mirror,
     resized_crop,
     resized_crop_box,
     simple_crop,
 )
-from foveal.data.image_source import ImageSource
-from foveal.data.photo_cache import PhotoCache
-from foveal.data.photos import open_photo
-from foveal.data.source import Request
-from foveal.data.stores.arrays import ImageArray
-from foveal.data.stores.files import ImageFiles
-from foveal.keys import derive_each, uniforms
+from foveal.rng import derive_each, uniforms
 from tests.support import TINY, StopAt, assert_same_run, write_class_folders
 
 
@@ -41,7 +42,7 @@ def saved(image=None, orientation=1, **options):
     exif = Image.Exif()
     exif[0x112] = orientation
     (image or temple()).save("a.jpg", exif=exif, **options)
-    return open_photo(ImageFiles.of(Path(), ["a.jpg"]), 0)
+    return open_lazily(ImageFiles.of(Path(), ["a.jpg"]), 0)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +76,7 @@ def test_a_damaged_jpeg_gives_pillows_pixels_or_pillows_refusal(progressive):
     for junk in [b"\xff\xc4", b"\xff\x55", *(rng.bytes(40) for _ in range(8))] * 6:
         at = rng.integers(len(whole) - len(junk))
         Path("a.jpg").write_bytes(whole[:at] + junk + whole[at + len(junk) :])
-        found = outcome(lambda: open_photo(ImageFiles.of(Path(), ["a.jpg"]), 0).pixels(1))
+        found = outcome(lambda: open_lazily(ImageFiles.of(Path(), ["a.jpg"]), 0).pixels(1))
         assert found == outcome(lambda: foveal.read_image("a.jpg"))
 
 
@@ -86,7 +87,7 @@ def test_other_kinds_of_jpeg_read_as_ever_and_a_cut_one_is_refused(mode):
     )
     Path("a.jpg").write_bytes(Path("a.jpg").read_bytes()[:-2000])
     with pytest.raises(foveal.InputError, match="truncated"):
-        open_photo(ImageFiles.of(Path(), ["a.jpg"]), 0).pixels(1)
+        open_lazily(ImageFiles.of(Path(), ["a.jpg"]), 0).pixels(1)
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos"])
@@ -126,7 +127,7 @@ def test_evaluation_is_timms_to_the_pixel_up_to_four_times_the_size_and_near_it_
 
 def noise(width, height):
     pixels = np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)
-    return open_photo(ImageArray.of("noise", pixels[None]), 0)
+    return open_lazily(ImageArray.of("noise", pixels[None]), 0)
 
 
 def enlarged(photo, side, interpolation):
@@ -178,11 +179,11 @@ def test_large_images_are_mirrored_as_small_ones_are():
 
 def batch(gigabytes=None, data="data"):
     images = ImageFiles.of(Path(data), sorted(path.name for path in Path(data).iterdir()))
-    kept = PhotoCache(data, gigabytes) if gigabytes else None
+    kept = ImageCache(data, gigabytes) if gigabytes else None
     if kept:
         kept.make_room()
     augment = AugmentConfig(crop="resized", min_area=0.08)
-    source = ImageSource(images, np.arange(6), Preprocessing(image_size=70), augment, kept)
+    source = ImageDataset(images, np.arange(6), Preprocessing(image_size=70), augment, kept)
     positions = np.arange(24)
     return (
         source.load(Request(positions % 6, derive_each(0, "a", positions))).batch["image"].numpy()
@@ -208,7 +209,7 @@ def _data(_roomy_disk):
 
 @pytest.mark.usefixtures("_data")
 def test_the_cache_changes_no_pixel_spares_the_decoder_and_notices_a_changed_file(monkeypatch):
-    opened, open_original = [], photo_cache.open_photo
+    opened, open_original = [], photo_cache.open_lazily
     monkeypatch.setattr(
         photo_cache, "open_photo", lambda *a: opened.append(a[1]) or open_original(*a)
     )

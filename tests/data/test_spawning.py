@@ -14,8 +14,8 @@ GUARD = 'if __name__ == "__main__":'
 IMPORTS = """
 import multiprocessing, torch
 from torch.utils.data import Dataset, get_worker_info
-from foveal.data.loader import load_batches
-from foveal.data.source import DatasetSource, in_order
+from foveal.data.loading.loader import load_batches
+from foveal.data.loading.dataset import DatasetSource, in_order
 """
 DATASET = """
 class Own(Dataset):
@@ -96,7 +96,7 @@ USE = "\ndataset, passes = Own(), 2"
 def test_a_dataset_that_workers_cannot_rebuild_is_loaded_without_them(
     name, code, advice, monkeypatch, capsys, caplog
 ):
-    monkeypatch.setattr("foveal.data.spawning.get_start_method", lambda: "spawn")
+    monkeypatch.setattr("foveal.data.loading.spawning.get_start_method", lambda: "spawn")
     Path(name).write_text(IMPORTS + code)
     runpy.run_path(str(Path(name).resolve()), run_name="__main__")
     assert capsys.readouterr().out.count("[[False, False]]") == 2

@@ -10,11 +10,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from foveal import InputError
-from foveal.data import tables
 from foveal.data.config import DataConfig
 from foveal.data.layouts import find_data
-from foveal.data.queries import find_queries
-from foveal.data.tables import Columns, read_table
+from foveal.data.tables import read as tables
+from foveal.data.tables.read import Columns, read_table
+from foveal.inference.inputs import find_inputs
 
 LABELS = {"img/a 1.jpg": "NA", "img/é.jpg": "01", "img/000123.png": "None", "img/d.JPG": "NA"}
 CLEAN = "path,label\n" + "".join(f"{path},{label}\n" for path, label in LABELS.items())
@@ -266,5 +266,5 @@ def test_a_stray_quote_cannot_swallow_rows():
 )
 def test_lists_without_a_usual_header_serve_training_and_prediction(text):
     assert labels_of(read(text, "t.txt").splits["train"]) == {"img/é.jpg": "a", "img/d.JPG": "b"}
-    paths = find_queries("data/t.txt", (), False, {}).images.paths
+    paths = find_inputs("data/t.txt", (), False, {}).images.paths
     assert list(paths) == ["data/img/é.jpg", "data/img/d.JPG"]

@@ -15,10 +15,10 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from foveal.data import workers
-from foveal.data.loader import load_batches
+from foveal.data.loading import workers
+from foveal.data.loading.dataset import BatchDataset, Loaded, UserDataset, in_order
+from foveal.data.loading.loader import load_batches
 from foveal.data.names import Names
-from foveal.data.source import DatasetSource, Loaded, Source, in_order
 from foveal.errors import RunError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the mishaps are Linux's")
@@ -29,7 +29,7 @@ def _little_patience(monkeypatch):
     monkeypatch.setattr(workers, "_SECONDS_UNTIL_BLOCKED", 0.2)
 
 
-class Numbers(Source):
+class Numbers(BatchDataset):
     """Calls `mishap` before it loads sample 2, and adds `extra` to every batch."""
 
     def __init__(self, mishap=None, extra=None):
@@ -229,7 +229,7 @@ def test_full_shared_memory_is_named_when_workers_start(monkeypatch):
 def test_tensors_on_an_accelerator_are_not_sent_to_workers(device):
     tensors = TensorDataset(torch.zeros(4, 2, device=device), torch.zeros(4))
     for dataset in (tensors, ConcatDataset([Subset(tensors, [0, 1])]), list(tensors)):
-        assert DatasetSource(dataset).suits_workers == (device == "cpu")
+        assert UserDataset(dataset).suits_workers == (device == "cpu")
 
 
 def test_a_datasets_own_error_is_not_blamed_on_the_worker():

@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch import nn
 
 import foveal
-from foveal.engine import joining
+from foveal.distributed import DistContext
+from foveal.engine import dist_init as joining
 from foveal.engine.memory import is_out_of_memory
-from foveal.group import Group
 from tests.pretend_gpu import pretend_gpu
 from tests.support import TINY, Regression, StopAt, assert_same_run, fit, lines_of, mlp
 
@@ -113,7 +113,7 @@ def backends(monkeypatch):
 @pytest.mark.parametrize("has_nccl", [False, True])
 def test_gpus_talk_through_gloo_where_there_is_no_nccl(backends, monkeypatch, has_nccl):
     monkeypatch.setattr(dist, "is_nccl_available", lambda: has_nccl)
-    with pretend_gpu(), joining.joined(joining.Place(0, 2, 0, 2), "cuda", 1):
+    with pretend_gpu(), joining.init_distributed(joining.RankInfo(0, 2, 0, 2), "cuda", 1):
         assert backends == ["cpu:gloo,cuda:nccl" if has_nccl else "gloo"]
 
 
@@ -123,12 +123,15 @@ def test_a_host_name_that_peers_cannot_reach_is_named(
 ):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     monkeypatch.setattr(socket, "gethostbyname", lambda _: address)
-    with caplog.at_level(logging.ERROR), joining.joined(joining.Place(1, 2, 0, 1), "cpu", 1):
+    with (
+        caplog.at_level(logging.ERROR),
+        joining.init_distributed(joining.RankInfo(1, 2, 0, 1), "cpu", 1),
+    ):
         assert ("GLOO_SOCKET_IFNAME" in caplog.text) == warns
 
 
 def test_on_windows_the_gpus_memory_and_the_workers_are_capped(monkeypatch):
-    from foveal.recipes.choices import choose_workers
+    from foveal.training.auto import choose_workers
 
     caps = []
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (6, 10))
@@ -138,7 +141,7 @@ def test_on_windows_the_gpus_memory_and_the_workers_are_capped(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32), raising=False)
     with pretend_gpu(), monkeypatch.context() as windows:
         windows.setattr(sys, "platform", "win32")
-        with joining.joined(joining.Place(), None, 1) as group:
+        with joining.init_distributed(joining.RankInfo(), None, 1) as group:
             workers = choose_workers(group)
     assert (workers, caps) == (4, [pytest.approx(0.76)])
 
@@ -177,7 +180,7 @@ def test_a_file_that_windows_holds_open_is_renamed_once_it_is_free(monkeypatch):
 
 
 def test_the_first_pass_under_ddp_leaves_room_for_buckets_and_moments(monkeypatch):
-    from foveal.engine.parallel import Replicated
+    from foveal.engine.parallel import DDPStrategy
 
     class Counting(Regression):
         def loss(self, model, batch):
@@ -186,10 +189,10 @@ def test_the_first_pass_under_ddp_leaves_room_for_buckets_and_moments(monkeypatc
             raise StopIteration
 
     def distribute(model, config, *_):
-        return Replicated(model, config, Group(size=2))
+        return DDPStrategy(model, config, DistContext(size=2))
 
     copies = []
-    monkeypatch.setattr(Group, "gather", lambda _, value: [value])
+    monkeypatch.setattr(DistContext, "gather", lambda _, value: [value])
     monkeypatch.setattr("foveal.engine.loop.distribute", distribute)
     with pytest.raises((StopIteration, RuntimeError)):
         fit(mlp(), Counting())

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import foveal
-from foveal.engine.joining import first_host, place_in_job
+from foveal.engine.dist_init import first_host, rank_from_launcher
 from tests.support import (
     TINY,
     Regression,
@@ -229,4 +229,4 @@ def test_a_batch_script_without_srun_trains_alone(monkeypatch):
     monkeypatch.setenv("SLURM_NTASKS", "8")
     monkeypatch.setenv("SLURM_PROCID", "0")
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    assert place_in_job() is None
+    assert rank_from_launcher() is None

@@ -6,20 +6,20 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import foveal
+from foveal.distributed import DistContext
 from foveal.engine.config import ParallelConfig
 from foveal.engine.parallel import distribute
-from foveal.group import Group
-from foveal.optim.averaging import Average
-from foveal.optim.config import AverageConfig
+from foveal.optim.config import EmaConfig
+from foveal.optim.ema import ModelEma
 from tests.support import TINY
 
 
 def test_sync_batchnorm_replaces_the_layers_and_needs_cuda(photos, monkeypatch):
-    monkeypatch.setattr(Group, "broadcast_", lambda _, tensor: tensor)
+    monkeypatch.setattr(DistContext, "broadcast_", lambda _, tensor: tensor)
     config = ParallelConfig(sync_batchnorm=True)
     model, images = foveal.create_model("test_efficientnet").eval(), torch.randn(2, 3, 32, 32)
     before = model(images)
-    placed = distribute(model, config, Group(size=2), by_hand=False)
+    placed = distribute(model, config, DistContext(size=2), by_hand=False)
     assert isinstance(placed.model.bn1, nn.SyncBatchNorm)
     torch.testing.assert_close(placed.model(images), before)
     with pytest.raises(foveal.InputError, match="needs CUDA"):
@@ -45,7 +45,7 @@ def test_on_cpu_holds_the_average_away_from_the_device(on_cpu):
             return super().__torch_function__(func, types, args, kwargs)
 
     live.append(torch.ones(3).as_subclass(OnDevice))
-    average = Average(lambda: live, AverageConfig(decay=0.5, warmup=False, on_cpu=on_cpu))
+    average = ModelEma(lambda: live, EmaConfig(decay=0.5, warmup=False, on_cpu=on_cpu))
     live[0] += 2
     average.update_if(torch.tensor(True).as_subclass(OnDevice), 0)
     assert isinstance(average._held[0], OnDevice) != on_cpu

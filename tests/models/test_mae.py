@@ -6,7 +6,7 @@ import torch
 
 import foveal
 from foveal.data.config import Preprocessing
-from foveal.data.normalize import Normalizer
+from foveal.data.transforms.normalize import Normalizer
 from foveal.optim.config import OptimConfig
 from foveal.optim.groups import parameter_groups
 from foveal.tasks.mae.config import MaeConfig

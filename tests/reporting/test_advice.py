@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import foveal
-from foveal.recipes.files import read_recipe
+from foveal.config.recipe_files import read_recipe
 from foveal.reporting.charts import draw_chart
 from foveal.reporting.terminal import show_ending
 from tests.reporting.stored import commands_in, edit_summary, page_of, rewrite

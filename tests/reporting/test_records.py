@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import foveal
-from foveal.recipes.reports import RunReport
+from foveal.training.run_report import RunReport
 from tests.reporting.stored import page_of
 from tests.support import REPOSITORY, TINY, StopAt, summary_of
 
@@ -80,8 +80,8 @@ def spoilt(value):
 
 @pytest.mark.parametrize("name", ["summary.json", "findings.json", "metrics.jsonl"])
 def test_no_wrong_value_gives_a_traceback(name, run):
-    from foveal.recipes.reports import read_record
     from foveal.reporting.page import comparison_page, run_page
+    from foveal.training.run_report import read_record
 
     if name == "metrics.jsonl":
         (run / "summary.json").unlink()

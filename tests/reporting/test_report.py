@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import foveal
-from foveal.recipes.reports import read_record, write_report
-from foveal.reporting.findings import Confusion
+from foveal.reporting.report_data import Confusion
+from foveal.training.run_report import read_record, write_report
 from tests.reporting.stored import rewrite
 from tests.support import TINY, StopAt, fit, mlp, points, write_class_folders
 

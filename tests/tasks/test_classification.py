@@ -7,10 +7,10 @@ from scipy import special, stats
 from timm.data import Mixup
 from torch import nn
 
+from foveal.config.labels import LabelConfig, MixConfig
 from foveal.data.config import Preprocessing
-from foveal.data.normalize import Normalizer
-from foveal.tasks.classification import mixing
-from foveal.tasks.classification.config import ClassificationConfig, MixConfig
+from foveal.data.transforms import mixing
+from foveal.data.transforms.normalize import Normalizer
 from foveal.tasks.classification.teacher import Teacher
 from foveal.tasks.classification.training import ClassifierTraining
 
@@ -26,7 +26,7 @@ def tensor(array):
 
 
 def loss_of(outputs, class_weights=None, step=0, **fields):
-    config = ClassificationConfig.parse({"label_smoothing": 0, **fields})
+    config = LabelConfig.parse({"label_smoothing": 0, **fields})
     teacher = (lambda _: tensor(TEACHER)) if config.distill.teacher else None
     task = ClassifierTraining(Normalizer(Preprocessing(), True), config, 4, class_weights, teacher)
     task.start_step(step, 10)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from tyro.conf import FlagCreatePairsOff, Positional
 
 from foveal.cli.flags import parse
+from foveal.config.options import CheckOptions
 from foveal.errors import InputError
 from foveal.files import to_json
-from foveal.recipes.options import CheckOptions
 from foveal.reporting.tables import one_line, print_table
 
 
@@ -22,7 +22,7 @@ def run(arguments: Sequence[str]) -> None:
     command, fields = parse("check", arguments, Check, CheckOptions)
     options = CheckOptions.parse(fields)
 
-    from foveal.recipes.checking import check_data
+    from foveal.training.check import check_data
 
     layout, counts, sizes, problems = check_data(command.data, options)
     if command.json:

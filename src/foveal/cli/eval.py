@@ -5,9 +5,9 @@ from typing import Any
 from tyro.conf import FlagCreatePairsOff, Positional
 
 from foveal.cli.flags import parse
+from foveal.config.options import EvalOptions
 from foveal.errors import InputError
 from foveal.files import to_json
-from foveal.recipes.options import EvalOptions
 from foveal.reporting.class_scores import accuracy_interval
 from foveal.reporting.tables import print_table
 from foveal.reporting.text import figures, tenths
@@ -29,7 +29,7 @@ def run(arguments: Sequence[str]) -> None:
     if command.details and not command.json:
         raise InputError("--details has no effect without --json: the text always has them.")
 
-    from foveal.recipes.scoring import score
+    from foveal.inference.evaluate import score
 
     if (evaluation := score(command.source, options)) is None:
         return

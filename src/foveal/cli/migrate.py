@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from tyro.conf import Positional
 
 from foveal.cli.flags import parse
+from foveal.config.recipe_files import to_toml
 from foveal.errors import InputError
-from foveal.recipes.files import to_toml
-from foveal.recipes.migration import migrate
+from foveal.migration import migrate
 from foveal.reporting.console import say
 
 

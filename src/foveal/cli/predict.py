@@ -6,8 +6,8 @@ from pathlib import Path
 from tyro.conf import FlagCreatePairsOff, Positional, UseAppendAction
 
 from foveal.cli.flags import parse
+from foveal.config.options import PredictOptions
 from foveal.errors import InputError
-from foveal.recipes.options import PredictOptions
 
 
 @dataclass
@@ -36,8 +36,8 @@ def run(arguments: Sequence[str]) -> None:
     if command.overwrite and out is None:
         raise InputError("--overwrite has no effect without --out.")
 
-    from foveal.recipes.overwriting import guarding
-    from foveal.recipes.predicting import predict
+    from foveal.inference.overwrite import guarding
+    from foveal.inference.predict import predict
 
     source, images = command.source, command.images
     with guarding(out, command.overwrite, [source], images) if out else nullcontext():

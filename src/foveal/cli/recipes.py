@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from tyro.conf import Positional
 
 from foveal.cli.flags import parse
+from foveal.config.recipe_files import presets
 from foveal.errors import InputError, suggestion
-from foveal.recipes.files import presets
 
 
 @dataclass

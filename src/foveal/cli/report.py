@@ -26,10 +26,10 @@ def run(arguments: Sequence[str]) -> None:
     if not command.runs:
         raise InputError("Name a run folder, or several to compare: foveal report runs/a runs/b")
 
-    from foveal.recipes.overwriting import guarding
-    from foveal.recipes.reports import read_record, write_report
-    from foveal.recipes.run_folder import REPORT
+    from foveal.config.run_folder import REPORT
+    from foveal.inference.overwrite import guarding
     from foveal.reporting.page import differing_settings, outcome_rows
+    from foveal.training.run_report import read_record, write_report
 
     runs = [read_record(path) for path in dict.fromkeys(command.runs)]
     own = command.runs[0].expanduser() / REPORT if len(runs) == 1 else None

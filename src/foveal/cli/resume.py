@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from tyro.conf import Positional
 
 from foveal.cli.flags import parse
-from foveal.recipes.schema import Recipe
+from foveal.config.recipe import Recipe
 
 
 @dataclass
@@ -16,6 +16,6 @@ class Resume:
 def run(arguments: Sequence[str]) -> None:
     command, fields = parse("resume", arguments, Resume, Recipe, without=["out"])
 
-    from foveal.recipes.training import resume
+    from foveal.training.train import resume
 
     resume(command.run, fields)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from tyro.conf import FlagCreatePairsOff, Positional
 
 from foveal.cli.flags import parse
+from foveal.config.options import ThroughputOptions
 from foveal.files import to_json
-from foveal.recipes.options import ThroughputOptions
 from foveal.reporting.text import figures
 
 
@@ -22,7 +22,7 @@ def run(arguments: Sequence[str]) -> None:
     command, fields = parse("throughput", arguments, Throughput, ThroughputOptions)
     options = ThroughputOptions.parse(fields)
 
-    from foveal.recipes.throughput import measure_throughput
+    from foveal.inference.throughput import measure_throughput
 
     result = measure_throughput(command.source, options)
     print(to_json(result) if command.json else figures(result))

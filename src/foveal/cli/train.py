@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from tyro.conf import Positional
 
 from foveal.cli.flags import parse
-from foveal.recipes.files import to_toml
-from foveal.recipes.schema import Recipe
+from foveal.config.recipe import Recipe
+from foveal.config.recipe_files import to_toml
 
 
 @dataclass
@@ -17,7 +17,7 @@ class Train:
 def run(arguments: Sequence[str]) -> None:
     command, fields = parse("train", arguments, Train, Recipe)
 
-    from foveal.recipes.training import train
+    from foveal.training.train import train
 
     result = train(command.recipe, **fields)
     if result.status == "planned":

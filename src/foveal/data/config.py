@@ -1,8 +1,10 @@
 """How images are fitted to a model, and how they are varied in training."""
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -19,7 +21,23 @@ CropRatio = Annotated[float, Field(ge=0.25, le=1.5)]
 Fit = Literal["center", "squash"]
 EraseFill = Literal["noise", "colour", "mean"]
 Means = tuple[float, float, float]
-Spreads = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+Stds = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+
+
+def _parse_size(size: object) -> object:
+    """Reads "224" and "HxW". A square is one number, as the first release stored it."""
+    if isinstance(size, str) and re.fullmatch(r"\d+([xX]\d+)?", size):
+        size = [int(side) for side in size.lower().split("x")]
+    is_square = isinstance(size, list | tuple) and len(size) in (1, 2) and size[0] == size[-1]
+    return size[0] if is_square else size  # type: ignore[index]
+
+
+ImageSize = Annotated[PositiveInt | tuple[PositiveInt, PositiveInt], BeforeValidator(_parse_size)]
+"""A square's side, or a height and a width."""
+
+
+def as_shape(size: ImageSize) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else size
 
 
 class DataConfig(Settings):
@@ -46,12 +64,17 @@ class DataConfig(Settings):
 class Preprocessing(Settings):
     """Stored with a model, so that it always sees images the way it was validated on them."""
 
-    image_size: PositiveInt = 224
+    image_size: ImageSize = 224
     crop_ratio: CropRatio = 0.875
     fit: Fit = "center"
     interpolation: Interpolation = "bicubic"
     mean: Means = (0.485, 0.456, 0.406)
-    std: Spreads = (0.229, 0.224, 0.225)
+    std: Stds = (0.229, 0.224, 0.225)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The input's height and width."""
+        return as_shape(self.image_size)
 
 
 class AugmentConfig(Settings):
@@ -112,4 +135,49 @@ class AugmentConfig(Settings):
             self.refuse_unused(crop, "interpolation")
         if not self.erase:
             self.refuse_unused("without erase", "erase_count", "erase_fill")
+        return self
+
+
+class MixConfig(Settings):
+    """Mixup and CutMix. Each image's partner is its mirror in the micro-batch's order."""
+
+    mixup: NonNegativeFloat = 0.0
+    """Mixup's alpha; 0 for none."""
+
+    cutmix: NonNegativeFloat = 0.0
+    """CutMix's alpha; 0 for none."""
+
+    cutmix_sides: tuple[Share, PositiveShare] | None = None
+    """CutMix with each side of the box drawn between these shares, in place of an alpha."""
+
+    chance: PositiveShare = 1.0
+    """The chance of mixing at all."""
+
+    cutmix_chance: float = Field(default=0.5, gt=0, lt=1)
+    """With both kinds on, the chance that it is CutMix."""
+
+    mode: Literal["batch", "pair", "element"] = "batch"
+    """One draw for the micro-batch, for each pair of partners, or for each image."""
+
+    until: PositiveShare = 1.0
+    """The share of the run after which mixing is switched off."""
+
+    @property
+    def cuts(self) -> bool:
+        return bool(self.cutmix or self.cutmix_sides)
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.mixup) or self.cuts
+
+    @model_validator(mode="after")
+    def _check_kinds(self) -> Self:
+        if not self.is_on:
+            self.refuse_unused("without mixup or cutmix", "chance", "mode", "until")
+        if not (self.mixup and self.cuts):
+            self.refuse_unused("unless both mixup and cutmix are on", "cutmix_chance")
+        if self.cutmix_sides:
+            self.refuse_unused("with cutmix_sides", "cutmix")
+            if self.cutmix_sides[0] > self.cutmix_sides[1]:
+                raise ValueError("cutmix_sides takes the smaller share first")
         return self

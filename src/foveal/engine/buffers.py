@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from foveal.group import Group
+from foveal.distributed import DistContext
 
 
 class BufferGuard:
@@ -13,7 +13,7 @@ class BufferGuard:
     kernels with no read back to the host.
     """
 
-    def __init__(self, model: nn.Module, group: Group) -> None:
+    def __init__(self, model: nn.Module, group: DistContext) -> None:
         stored = model.state_dict().keys()
         slots: dict[torch.dtype, list[tuple[nn.Module, str]]] = {}
         for path, buffer in model.named_buffers():

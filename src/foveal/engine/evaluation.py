@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from foveal.data.loader import load_batches
-from foveal.data.source import Loaded, Request, Source
+from foveal.data.loading.dataset import BatchDataset, Loaded, Request
+from foveal.data.loading.loader import load_batches
 from foveal.engine.config import Precision
 from foveal.engine.memory import is_out_of_memory
-from foveal.engine.parallel import Whole
+from foveal.engine.parallel import SingleDevice
 from foveal.engine.precision import autocast
 from foveal.errors import InputError
-from foveal.keys import derive_each, seed_generators, sparing_generators
 from foveal.protocols import Task
+from foveal.rng import derive_each, fork_rng, seed_generators
 
 
 class Scores(NamedTuple):
@@ -32,28 +32,28 @@ class Scores(NamedTuple):
 @dataclass(frozen=True)
 class Evaluator:
     task: Task
-    source: Source
+    source: BatchDataset
     batch_size: int
     workers: int = 0
     seed: int = 0
     precision: Precision = "fp32"
 
-    def __call__(self, placed: Whole) -> Scores:
+    def __call__(self, strategy: SingleDevice) -> Scores:
         """Batches are dealt out whole and summed in order, so the process count changes no bit."""
-        group = placed.group
+        group = strategy.group
         starts = range(0, len(self.source), self.batch_size)
         own = list(starts[group.rank :: group.size])
         # Shards are gathered in every forward pass, so no process may sit one out.
-        padding = [0] * (placed.is_sharded and len(own) * group.size < len(starts))
+        padding = [0] * (strategy.is_sharded and len(own) * group.size < len(starts))
         requests = [self._request(start, start + self.batch_size) for start in own + padding]
 
         sums, unreadable = [], {}
         batches = load_batches(self.source, requests, self.workers, group.device)
-        with evaluating(placed.model), closing(batches), sparing_generators(group.device):
+        with evaluating(strategy.model), closing(batches), fork_rng(group.device):
             for request, loaded in zip(requests, batches, strict=True):
-                sums.append(self._sum_rows(placed, request, loaded))
+                sums.append(self._sum_rows(strategy, request, loaded))
                 unreadable.update(loaded.unreadable)
-        placed.release()
+        strategy.release()
 
         by_start = {}
         for their_sums, theirs in group.gather((dict(zip(own, sums, strict=False)), unreadable)):
@@ -80,14 +80,16 @@ class Evaluator:
         indices = np.arange(start, min(stop, len(self.source)))
         return Request(indices, derive_each(self.seed, "evaluation", indices))
 
-    def _sum_rows(self, placed: Whole, request: Request, loaded: Loaded) -> dict[str, Tensor]:
-        device, count = placed.group.device, len(request.indices)
+    def _sum_rows(
+        self, strategy: SingleDevice, request: Request, loaded: Loaded
+    ) -> dict[str, Tensor]:
+        device, count = strategy.group.device, len(request.indices)
         seed_generators(int(request.keys[0]), device)
         try:
             with autocast(device, self.precision):
-                rows = self.task.score(placed.model, loaded.batch)
+                rows = self.task.score(strategy.model, loaded.batch)
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error) or placed.is_sharded or count == 1:
+            if not is_out_of_memory(error) or strategy.is_sharded or count == 1:
                 raise
         else:
             readable = torch.from_numpy(~np.isin(request.indices, list(loaded.unreadable)))
@@ -102,7 +104,7 @@ class Evaluator:
         ]
         batches = load_batches(self.source, halves, 0, device)
         return self._join(
-            [self._sum_rows(placed, *half) for half in zip(halves, batches, strict=True)]
+            [self._sum_rows(strategy, *half) for half in zip(halves, batches, strict=True)]
         )
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.optim import Optimizer
 
+from foveal.distributed import DistContext
 from foveal.engine.parallel import local_part
-from foveal.group import Group
-from foveal.optim.curvature import AdaHessian
+from foveal.optim.adahessian import AdaHessian
 from foveal.optim.optimizers import trained_parameters
 
 
@@ -34,7 +34,7 @@ class FirstOrder:
 
 
 class SecondOrder(FirstOrder):
-    def __init__(self, optimizer: AdaHessian, group: Group) -> None:
+    def __init__(self, optimizer: AdaHessian, group: DistContext) -> None:
         super().__init__(optimizer)
         self._optimizer = optimizer
         self._group = group

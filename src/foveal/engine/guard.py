@@ -4,7 +4,7 @@ import logging
 import math
 from typing import Any
 
-from foveal.data.source import Source
+from foveal.data.loading.dataset import BatchDataset
 from foveal.engine.config import GuardConfig
 from foveal.engine.precision import LossScale
 from foveal.errors import RunError, listing
@@ -22,7 +22,7 @@ def is_overflow(figures: dict[str, float]) -> bool:
 
 
 class Guard:
-    def __init__(self, config: GuardConfig, source: Source) -> None:
+    def __init__(self, config: GuardConfig, source: BatchDataset) -> None:
         self.config = config
         self.source = source
         self.skips_in_a_row = 0

@@ -27,7 +27,7 @@ class Means:
         return means
 
 
-class Journal:
+class JsonlWriter:
     """A checkpoint records the file's length and the unfinished means.
 
     A resumed run cuts the file back to that length, so no step is doubled or missing.

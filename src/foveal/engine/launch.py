@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from foveal.data.spawning import starting_ranks
-from foveal.data.workers import STOP_SIGNALS
-from foveal.engine.joining import PeerLost, Place
+from foveal.data.loading.spawning import starting_ranks
+from foveal.data.loading.workers import STOP_SIGNALS
+from foveal.engine.dist_init import PeerLost, RankInfo
 from foveal.engine.memory import RestartSmaller
 from foveal.engine.signals import catching_signals
 from foveal.errors import FovealError, RunError, Stopped, how_it_ended
@@ -30,7 +30,7 @@ T = TypeVar("T")
 _SECONDS_TO_FOLLOW_A_FAILURE = 15
 
 
-def launch(work: Callable[[Place], T], count: int) -> T:
+def launch(work: Callable[[RankInfo], T], count: int) -> T:
     """Run `work` on `count` processes and return the main one's result."""
     while True:
         with tempfile.TemporaryDirectory(prefix="foveal-") as scratch:
@@ -44,7 +44,7 @@ def launch(work: Callable[[Place], T], count: int) -> T:
         log.warning(cause)
 
 
-def _run_processes(work: Callable[[Place], Any], count: int, scratch: Path) -> list[Any]:
+def _run_processes(work: Callable[[RankInfo], Any], count: int, scratch: Path) -> list[Any]:
     threads = max(1, torch.get_num_threads() // count)
     # Pipes, because the cause of a failure may be that no file can be written.
     inboxes, outboxes = zip(*(Pipe(duplex=False) for _ in range(count)), strict=True)
@@ -98,14 +98,14 @@ def _death(rank: int, process: Any) -> BaseException:
 
 
 def _process(
-    rank: int, work: Callable[[Place], Any], outboxes: Sequence[Any], threads: int, scratch: Path
+    rank: int, work: Callable[[RankInfo], Any], outboxes: Sequence[Any], threads: int, scratch: Path
 ) -> None:
     count = len(outboxes)
     torch.set_num_threads(threads)
     if sys.platform != "win32":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     try:
-        outcome = work(Place(rank, count, rank, count, (scratch / "rendezvous").as_uri()))
+        outcome = work(RankInfo(rank, count, rank, count, (scratch / "rendezvous").as_uri()))
     except (FovealError, Stopped) as error:
         outcome = error
     except KeyboardInterrupt:

@@ -13,31 +13,31 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from foveal.data.source import Source
-from foveal.data.stream import SampleStream
+from foveal.data.loading.dataset import BatchDataset
+from foveal.data.loading.sampler import StepSampler
+from foveal.distributed import DistContext
 from foveal.engine.blocks import checkpoint_activations
+from foveal.engine.checkpoint_manager import CheckpointManager, Stateful
 from foveal.engine.config import EngineConfig
 from foveal.engine.evaluation import Evaluator, Scores, evaluating
-from foveal.engine.feed import Feed
-from foveal.engine.fitting import Fitter
 from foveal.engine.guard import Guard
 from foveal.engine.hooks import Hooks
-from foveal.engine.journal import Journal
-from foveal.engine.keeper import Keeper, Stateful
+from foveal.engine.journal import JsonlWriter
 from foveal.engine.kernels import choosing_kernels
+from foveal.engine.metrics_log import MetricsLogger
+from foveal.engine.micro_batches import MicroBatchIterator
+from foveal.engine.oom import OomRetry
 from foveal.engine.parallel import distribute
-from foveal.engine.recorder import Recorder
-from foveal.engine.selection import Selection
+from foveal.engine.selection import BestModelTracker
 from foveal.engine.signals import catching_signals
 from foveal.engine.step import Stepper
 from foveal.errors import RunError, listing
-from foveal.group import Group
 from foveal.optim.config import OptimConfig
 from foveal.optim.groups import freeze
 from foveal.optim.optimizers import SECOND_ORDER
 from foveal.optim.schedule import Schedule
 from foveal.protocols import Hook, Progress, Task
-from foveal.settings import settled
+from foveal.settings import resolved
 
 log = logging.getLogger(__name__)
 
@@ -46,13 +46,13 @@ _MOST_SAMPLES_LOST = 0.25
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainJob:
     """What to train, on what, and for how long."""
 
     model: nn.Module
     task: Task
-    source: Source
-    stream: SampleStream
+    source: BatchDataset
+    stream: StepSampler
     evaluator: Evaluator | None
     schedule: Schedule
     model_config: Mapping[str, Any] = field(default_factory=dict)
@@ -77,7 +77,7 @@ class Stop(NamedTuple):
 OUT_OF_TIME = Stop("the time limit", signal.SIGTERM)
 
 
-class _Notes(NamedTuple):
+class _RankStatus(NamedTuple):
     """What one process knows and all must act on together."""
 
     stop: Stop | None
@@ -91,10 +91,10 @@ class Loop:
 
     def __init__(
         self,
-        job: Job,
+        job: TrainJob,
         config: EngineConfig,
         optim: OptimConfig,
-        group: Group,
+        group: DistContext,
         out: Path,
         hooks: Sequence[Hook],
         store_micro_batch: Callable[[int], None],
@@ -112,27 +112,29 @@ class Loop:
         if config.activation_checkpointing:
             checkpoint_activations(job.model)
         freeze(job.model.train(config.train_mode), optim)
-        self.placed = distribute(job.model, config.parallel, group, optim.optimizer == SECOND_ORDER)
-        self.stepper = Stepper(
-            self.placed, job.task, optim, job.schedule.peak, settled(config.precision)
+        self.strategy = distribute(
+            job.model, config.parallel, group, optim.optimizer == SECOND_ORDER
         )
-        self.feed = Feed(
+        self.stepper = Stepper(
+            self.strategy, job.task, optim, job.schedule.peak, resolved(config.precision)
+        )
+        self.feed = MicroBatchIterator(
             job.source,
             job.stream,
             group,
             steps=job.schedule.steps,
-            batch_size=settled(config.batch_size),
-            micro_batch=settled(config.micro_batch),
-            workers=settled(config.workers),
+            batch_size=resolved(config.batch_size),
+            micro_batch=resolved(config.micro_batch),
+            workers=resolved(config.workers),
         )
-        self.fitter = Fitter(self.stepper, self.feed, out, store_micro_batch)
+        self.oom_retry = OomRetry(self.stepper, self.feed, out, store_micro_batch)
         self.guard = Guard(config.guard, job.source)
-        self.journal = Journal(out / "metrics.jsonl", group.is_main)
-        self.recorder = Recorder(
+        self.journal = JsonlWriter(out / "metrics.jsonl", group.is_main)
+        self.recorder = MetricsLogger(
             self.journal, self.guard, self.feed, partial(self.hooks.tell, "on_log")
         )
-        self.selection = Selection(job.task, config.patience)
-        self.keeper = Keeper(
+        self.selection = BestModelTracker(job.task, config.patience)
+        self.checkpoints = CheckpointManager(
             out,
             self.stepper,
             job.model_config,
@@ -156,7 +158,7 @@ class Loop:
 
     def restore(self, extend: bool) -> None:
         """Take up the run at its newest whole checkpoint, if it has one."""
-        self.progress.step = self.keeper.restore(self._parts)
+        self.progress.step = self.checkpoints.restore(self._parts)
         self.stepper.buffers.remember()
         if extend and self.selection.is_out_of_patience:
             self.selection.without_gain = 0
@@ -168,18 +170,18 @@ class Loop:
             stack.enter_context(choosing_kernels(self.config.deterministic))
             stack.enter_context(closing(self.feed))
             stack.enter_context(closing(self.journal))
-            stack.callback(self.keeper.writer.wait)
+            stack.callback(self.checkpoints.writer.wait)
             self._start()
             self.hooks.tell("on_start")
             stack.callback(self.hooks.tell, "on_end")
 
             if self.progress.step == 0 and self.job.score_start:
-                self._evaluate(settled(self.job.evaluator))
+                self._evaluate(resolved(self.job.evaluator))
             while not (self.is_finished or self.stop):
                 self._step()
 
-            self.keeper.save(self.progress.step, self._parts)
-            self.keeper.keep_as_last()
+            self.checkpoints.save(self.progress.step, self._parts)
+            self.checkpoints.keep_as_last()
             if self.is_finished and self.selection.best_step is None:
                 if self.job.evaluator is not None:
                     raise RunError("No evaluation gave finite scores. Try a lower --lr.")
@@ -187,7 +189,7 @@ class Loop:
 
     def _start(self) -> None:
         self.journal.open()
-        self.keeper.restore_best_folder()
+        self.checkpoints.restore_best_folder()
         if self.is_finished:
             return
         if self.job.prepare is not None:
@@ -195,21 +197,21 @@ class Loop:
             self.job.prepare()
             self.recorder.seconds["model"] += time.perf_counter() - started
         self.job.task.start_step(self.progress.step, self.progress.steps)
-        self.fitter.prepare(self.progress.step)
+        self.oom_retry.prepare(self.progress.step)
         if self.config.compile:
-            self.placed.forward = torch.compile(self.placed.forward)  # type: ignore[assignment]
+            self.strategy.forward = torch.compile(self.strategy.forward)  # type: ignore[assignment]
 
     def _step(self) -> None:
         started, done = time.perf_counter(), self.progress.step
         rate = self.job.schedule(done)
         self.job.task.start_step(done, self.progress.steps)
-        figures = self.fitter.step(done, rate)
+        figures = self.oom_retry.step(done, rate)
         step = self.progress.step = done + 1
         self.recorder.add(step, figures, time.perf_counter() - started)
         self.hooks.tell("on_step")
 
         log_due = self.is_finished or step % self.config.log_every == 0
-        eval_due = self.is_finished or step % settled(self.config.eval_every) == 0
+        eval_due = self.is_finished or step % resolved(self.config.eval_every) == 0
         save_due = self.config.save_every > 0 and step % self.config.save_every == 0
         epoch_ended = int(self._epoch(step)) > int(self._epoch(done))
         # Alone, a process can stop at once; a group waits for a step when all of it confers.
@@ -224,14 +226,14 @@ class Loop:
             self.recorder.write_epoch(step, int(self._epoch(step)))
         if eval_due and self.job.evaluator is not None:
             self._evaluate(self.job.evaluator)
-        clock_says_save = self._confer()
+        clock_says_save = self._sync_ranks()
         # Weights that give nothing but bad steps must not push out the last good checkpoint.
         if (save_due or clock_says_save) and not self.guard.skips_in_a_row:
-            self.keeper.save(step, self._parts)
+            self.checkpoints.save(step, self._parts)
 
     def _evaluate(self, evaluator: Evaluator) -> None:
         started, step = time.perf_counter(), self.progress.step
-        if self.placed.is_sharded:
+        if self.strategy.is_sharded:
             # Shards cannot retry in smaller pieces, so they take no more than training has proved.
             evaluator = replace(
                 evaluator, batch_size=min(evaluator.batch_size, self.feed.micro_batch)
@@ -239,7 +241,7 @@ class Loop:
         scores, line = {}, {"step": step, "epoch": self._epoch(step)}
         for name, applied in self._weights().items():
             with applied():
-                scores[name] = evaluator(self.placed)
+                scores[name] = evaluator(self.strategy)
             prefix = "val_" if name == "raw" else f"val_{name}_"
             line |= {prefix + metric: value for metric, value in scores[name].metrics.items()}
         self._check_lock()
@@ -272,8 +274,8 @@ class Loop:
                     f"at step {selection.best_step} until the files are back. last/ may be better."
                 )
             return False
-        with self.keeper.best_applied():
-            best = evaluator(self.placed)
+        with self.checkpoints.best_applied():
+            best = evaluator(self.strategy)
         selection.metrics, selection.skipped = best.metrics, best.skipped
         return scores.skipped == selection.skipped
 
@@ -288,27 +290,27 @@ class Loop:
 
     def _keep_as_best(self, weights: str) -> None:
         with self._weights()[weights]():
-            self.keeper.keep_as_best()
+            self.checkpoints.keep_as_best()
 
     def _inspect(self, weights: str, rows: Mapping[str, Tensor]) -> None:
         if self.job.inspect is not None:
-            with self._weights()[weights](), evaluating(self.placed.model):
-                self.job.inspect(self.placed.model, rows)
-                self.placed.release()
+            with self._weights()[weights](), evaluating(self.strategy.model):
+                self.job.inspect(self.strategy.model, rows)
+                self.strategy.release()
 
-    def _confer(self) -> bool:
+    def _sync_ranks(self) -> bool:
         """Compare notes with the other processes. Returns whether it is time to save."""
         self._check_lock()
-        self.keeper.writer.check()
-        save = 0 < 60 * self.config.save_minutes <= time.monotonic() - self.keeper.saved_at
+        self.checkpoints.writer.check()
+        save = 0 < 60 * self.config.save_minutes <= time.monotonic() - self.checkpoints.saved_at
         unreadable, self.feed.unreadable = self.feed.unreadable, {}
         everyone = self.group.gather(
-            _Notes(self._own_stop(), save, self.feed.micro_batch, unreadable)
+            _RankStatus(self._own_stop(), save, self.feed.micro_batch, unreadable)
         )
         for notes in everyone:
             self.guard.note_unreadable(notes.unreadable)
             self.stop = self.stop or notes.stop
-        self.fitter.agree(min(notes.micro_batch for notes in everyone))
+        self.oom_retry.agree(min(notes.micro_batch for notes in everyone))
         return everyone[0].save
 
     def _own_stop(self) -> Stop | None:

@@ -45,13 +45,13 @@ def largest_divisor(number: int, at_most: int) -> int:
     return next(size for size in range(max(1, min(number, at_most)), 0, -1) if number % size == 0)
 
 
-def halved(micro_batch: int, own_samples: int) -> int:
+def halved(micro_batch: int, local_batch_size: int) -> int:
     if micro_batch == 1:
         raise RunError(
             "Out of memory with one sample at a time. Use a smaller model or image size, "
             "--activation-checkpointing, or --parallel.strategy fsdp on several devices."
         )
-    return largest_divisor(own_samples, micro_batch // 2)
+    return largest_divisor(local_batch_size, micro_batch // 2)
 
 
 def mark_too_large(out: Path, micro_batch: int) -> None:

@@ -10,40 +10,42 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from foveal.distributed import DistContext
 from foveal.engine.blocks import find_blocks
 from foveal.engine.config import ParallelConfig
 from foveal.engine.precision import DTYPES
 from foveal.errors import InputError, listing
-from foveal.group import Group
 
 
-def distribute(model: nn.Module, config: ParallelConfig, group: Group, by_hand: bool) -> "Whole":
+def distribute(
+    model: nn.Module, config: ParallelConfig, group: DistContext, by_hand: bool
+) -> "SingleDevice":
     """Put the main process's model on every process's device.
 
     DDP cannot keep a gradient's graph, so second-order training averages `by_hand`.
     """
     if group.size == 1:
-        return Whole(model.to(group.device), group)
+        return SingleDevice(model.to(group.device), group)
     for tensor in model.state_dict().values():
         tensor.copy_(group.broadcast_(tensor.to(group.device).contiguous()))
     if by_hand:
-        return Whole(model.to(group.device), group)
+        return SingleDevice(model.to(group.device), group)
     if config.sync_batchnorm:
         # torch's converter would drop the activation that timm's norm layers carry.
         from timm.layers import convert_sync_batchnorm
 
         model = convert_sync_batchnorm(model).train(model.training)
     if config.strategy == "fsdp":
-        return Sharded(model, config, group)
-    return Replicated(model.to(group.device), config, group)
+        return FSDPStrategy(model, config, group)
+    return DDPStrategy(model.to(group.device), config, group)
 
 
-class Whole:
+class SingleDevice:
     """A model that exchanges nothing itself."""
 
     is_sharded = False
 
-    def __init__(self, model: nn.Module, group: Group) -> None:
+    def __init__(self, model: nn.Module, group: DistContext) -> None:
         self.model = model
         self.group = group
         self.forward: nn.Module = model
@@ -68,10 +70,10 @@ class Whole:
         """Drop whatever a forward pass without a backward pass has gathered."""
 
 
-class Replicated(Whole):
+class DDPStrategy(SingleDevice):
     """A copy on each process: DDP."""
 
-    def __init__(self, model: nn.Module, config: ParallelConfig, group: Group) -> None:
+    def __init__(self, model: nn.Module, config: ParallelConfig, group: DistContext) -> None:
         super().__init__(model, group)
         self._config = config
         self._ddp: DistributedDataParallel | None = None
@@ -110,7 +112,7 @@ class Replicated(Whole):
         self._exchanging = ddp.require_backward_grad_sync
 
 
-class Sharded(Whole):
+class FSDPStrategy(SingleDevice):
     """A slice of every parameter on each process: FSDP2.
 
     Gradients are reduced after every pass, as holding them whole would undo the saving.
@@ -118,7 +120,7 @@ class Sharded(Whole):
 
     is_sharded = True
 
-    def __init__(self, model: nn.Module, config: ParallelConfig, group: Group) -> None:
+    def __init__(self, model: nn.Module, config: ParallelConfig, group: DistContext) -> None:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 

@@ -7,7 +7,7 @@ from foveal.errors import InputError, listing
 from foveal.protocols import Task
 
 
-class Selection:
+class BestModelTracker:
     def __init__(self, task: Task, patience: int) -> None:
         self.monitor = task.monitor
         self.sign = 1 if task.maximize else -1

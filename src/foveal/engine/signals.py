@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from foveal.data.workers import STOP_SIGNALS
+from foveal.data.loading.workers import STOP_SIGNALS
 
 
 @contextmanager

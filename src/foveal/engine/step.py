@@ -10,14 +10,14 @@ from torch import Tensor
 from foveal.engine.buffers import BufferGuard
 from foveal.engine.config import Precision
 from foveal.engine.gradients import FirstOrder, SecondOrder
-from foveal.engine.parallel import Whole, local_part
+from foveal.engine.parallel import SingleDevice, local_part
 from foveal.engine.precision import LossScale, autocast
-from foveal.keys import seed_generators
-from foveal.optim.averaging import Average
+from foveal.optim.adahessian import AdaHessian
 from foveal.optim.config import OptimConfig
-from foveal.optim.curvature import AdaHessian
+from foveal.optim.ema import ModelEma
 from foveal.optim.optimizers import build_optimizer, set_rate, step_if
 from foveal.protocols import Task
+from foveal.rng import seed_generators
 
 
 class MicroBatch(NamedTuple):
@@ -31,31 +31,36 @@ class MicroBatch(NamedTuple):
 
 class Stepper:
     def __init__(
-        self, placed: Whole, task: Task, config: OptimConfig, peak_rate: float, precision: Precision
+        self,
+        strategy: SingleDevice,
+        task: Task,
+        config: OptimConfig,
+        peak_rate: float,
+        precision: Precision,
     ) -> None:
-        self.placed = placed
+        self.strategy = strategy
         self.task = task
         self.precision = precision
         self.clip = config.clip
-        self.group = placed.group
-        self.optimizer = build_optimizer(placed.model, config, peak_rate, placed.is_sharded)
+        self.group = strategy.group
+        self.optimizer = build_optimizer(strategy.model, config, peak_rate, strategy.is_sharded)
         self.gradients = (
             SecondOrder(self.optimizer, self.group)
             if isinstance(self.optimizer, AdaHessian)
             else FirstOrder(self.optimizer)
         )
-        self.buffers = BufferGuard(placed.model, self.group)
+        self.buffers = BufferGuard(strategy.model, self.group)
         self.scale = LossScale(self.group.device) if precision == "fp16" else None
-        self.average = Average(self._changing, config.ema) if config.ema.decay else None
+        self.average = ModelEma(self._changing, config.ema) if config.ema.decay else None
 
     def accumulate(self, micro_batches: Iterable[MicroBatch]) -> dict[str, Tensor]:
         """Forward and backward passes. Returns this process's means of the task's figures."""
         means: dict[str, Tensor] = {}
         for batch, key, step_key, share, is_last in micro_batches:
             seed_generators(key, self.group.device)
-            with self.placed.micro_batch(is_last), self.gradients.kernels():
+            with self.strategy.micro_batch(is_last), self.gradients.kernels():
                 with autocast(self.group.device, self.precision):
-                    output = self.task.loss(self.placed.forward, batch)
+                    output = self.task.loss(self.strategy.forward, batch)
                 figures = output if isinstance(output, Mapping) else {"loss": output}
                 parts = {name: _scaled(value.float(), share) for name, value in figures.items()}
                 loss = parts["loss"] if self.scale is None else parts["loss"] * self.scale.value
@@ -96,10 +101,10 @@ class Stepper:
         """Returns the norm before clipping, or NaN if the curvature is not finite."""
         if self.scale is not None:
             torch._foreach_mul_(gradient + curvature, self.scale.value.reciprocal())
-        norm = self.placed.norm(gradient)
+        norm = self.strategy.norm(gradient)
         if self.clip:
             torch._foreach_mul_(gradient, (self.clip / (norm + 1e-6)).clamp(max=1))
-        return norm + 0 * self.placed.norm(curvature) if curvature else norm
+        return norm + 0 * self.strategy.norm(curvature) if curvature else norm
 
     def _changing(self) -> list[Tensor]:
         return [*map(local_part, self.gradients.parameters), *self.buffers.live()]

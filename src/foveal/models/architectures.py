@@ -15,7 +15,7 @@ from torch import nn
 from foveal.data.config import Preprocessing
 from foveal.errors import InputError, first_line, suggestion
 from foveal.models import hub_backbone
-from foveal.models.card import ModelCard
+from foveal.models.config import ModelConfig
 from foveal.models.hub import fetch, reaching_hub
 from foveal.models.transformers_parts import fetch_config
 from foveal.models.variants import VARIANTS
@@ -24,7 +24,7 @@ from foveal.models.weight_files import read_tensors
 log = logging.getLogger(__name__)
 
 # Arguments that change what weights mean without changing their names or shapes.
-_TRACELESS = ("class_token", "offset_scale", "post_norm")
+_ARGS_NOT_IN_WEIGHTS = ("class_token", "offset_scale", "post_norm")
 # Arguments of timm.create_model that would have a stored config read other files.
 _LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "cache_dir")
 _TIMM_LAYOUT = ("classifier", "first_conv", "fixed_input_size")
@@ -68,7 +68,7 @@ class Architecture(ABC):
         """With whatever else a model folder must hold to be built with no network."""
         return args
 
-    def config_for_peers(self, card: ModelCard) -> dict[str, Any]:
+    def config_for_peers(self, card: ModelConfig) -> dict[str, Any]:
         """More entries for config.json, with which another library can open the folder."""
         return {}
 
@@ -112,7 +112,7 @@ class _Ours(_Factory):
         return _imagenet_classes("imagenet-1k") if self.has_pretrained else {}
 
     def _build(self, options: dict[str, Any], pretrained: bool) -> nn.Module:
-        for name in _TRACELESS:
+        for name in _ARGS_NOT_IN_WEIGHTS:
             if pretrained and name in self._takes:
                 published = self._takes[name].default
                 if options.get(name, published) != published:
@@ -170,7 +170,7 @@ class _Timm(Architecture):
         subset = self._published and infer_imagenet_subset(self._published.to_dict())
         return _imagenet_classes(subset) if subset else {}
 
-    def config_for_peers(self, card: ModelCard) -> dict[str, Any]:
+    def config_for_peers(self, card: ModelConfig) -> dict[str, Any]:
         if card.probe != "none":
             return {}
         own, published = card.preprocessing, self._published and self._published.to_dict()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from foveal.models.architectures import find_architecture
 from foveal.models.recognise import recognise
 from foveal.models.weight_files import find_weights, read_backbone
-from foveal.models.weights import Head, Misfit, load_weights
+from foveal.models.weights import Head, StateDictMismatch, load_weights
 
 
 def create_model(
@@ -49,9 +49,9 @@ def load_into(
     """`load_weights`, with a refusal that names the variant that the weights look like."""
     try:
         return load_weights(model, stored, origin, head)
-    except Misfit as error:
+    except StateDictMismatch as error:
         variant = recognise(stored, name)
         if variant is None:
-            raise Misfit(f"{error} Name the model that it was trained as.") from None
+            raise StateDictMismatch(f"{error} Name the model that it was trained as.") from None
         cure = "without other arguments" if variant == name else f"not '{name}'"
-        raise Misfit(f"{error} It looks like '{variant}', {cure}.") from None
+        raise StateDictMismatch(f"{error} It looks like '{variant}', {cure}.") from None

@@ -5,13 +5,13 @@ from importlib.metadata import version
 
 from torch import nn
 
-from foveal.models.card import ModelCard
+from foveal.models.config import ModelConfig
 from foveal.models.hub import revisions
 
 
 def with_origin(
-    card: ModelCard, model: nn.Module, earlier: ModelCard | None, sources: Iterable[str | None]
-) -> ModelCard:
+    card: ModelConfig, model: nn.Module, earlier: ModelConfig | None, sources: Iterable[str | None]
+) -> ModelConfig:
     """Adds the commits of the `sources` that are on the hub to those of the `earlier` card."""
     locations = [name.removeprefix("hf:") for name in sources if name and name.startswith("hf:")]
     commits = (earlier.revisions if earlier else {}) | revisions(locations)

@@ -22,9 +22,9 @@ def recognise(stored: dict[str, Tensor], asked_for: str) -> str | None:
     names = [
         name
         for name, variant in VARIANTS.items()
-        if variant.telltale
+        if variant.signature_key
         and any(
-            key.endswith(variant.telltale[0]) and length == variant.telltale[1]
+            key.endswith(variant.signature_key[0]) and length == variant.signature_key[1]
             for key, length in vectors
         )
     ]

@@ -16,7 +16,7 @@ class Variant(NamedTuple):
     crop_ratio: float = 0.875
     weights: str | None = None
     """The authors' weights, from ImageNet-1k."""
-    telltale: tuple[str, int] | None = None
+    signature_key: tuple[str, int] | None = None
     """How a tensor's name ends, and its length: a quick test before building the model."""
 
     backbone_weights: str | None = None
@@ -40,7 +40,7 @@ def _vim(width: int, stride: int, repository: str, file: str | None) -> Variant:
         {"embed_dim": width, "stride": stride},
         224,
         weights=weights,
-        telltale=("norm_f.weight", width),
+        signature_key=("norm_f.weight", width),
     )
 
 
@@ -85,7 +85,7 @@ def _mae(
     }
     weights = hub and f"hf:facebook/vit-mae-{hub}"
     return Variant(
-        "mae.build", options, 224, weights=weights, telltale=("patch_embed.proj.bias", width)
+        "mae.build", options, 224, weights=weights, signature_key=("patch_embed.proj.bias", width)
     )
 
 
@@ -101,7 +101,7 @@ def _cgformer(size: str, width: int, depth: int, window: int) -> Variant:
         options,
         480,
         1.0,
-        telltale=("backbone.norm0.bias", width),
+        signature_key=("backbone.norm0.bias", width),
         backbone_weights=f"hf:timm/swin_{size}_patch4_window{window}_{32 * window}.ms_in22k",
     )
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from foveal.errors import InputError, first_line, listing, suggestion
 from foveal.files import read_json, require_shallow
 from foveal.model_folder import CONFIG, WEIGHTS, find_model_folder, read_weights
-from foveal.models.card import ModelCard
+from foveal.models.config import ModelConfig
 from foveal.models.hub import WEIGHT_FILES, download
-from foveal.models.mae.layouts import card_from_transformers
+from foveal.models.mae.key_maps import card_from_transformers
 from foveal.models.probe import backbone_tensors
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _WRAPPERS = ("model", "state_dict", "model_state_dict", "module", "model_ema", "
 
 class WeightFile(NamedTuple):
     path: Path
-    card: ModelCard | None
+    card: ModelConfig | None
 
 
 def find_weights(weights: str) -> WeightFile:
@@ -35,7 +35,7 @@ def find_weights(weights: str) -> WeightFile:
     path = download(weights.removeprefix("hf:")) if is_remote else Path(weights).expanduser()
     if path.is_file():
         in_model_folder = path.name == WEIGHTS and find_model_folder(path.parent) == path.parent
-        return WeightFile(path, ModelCard.read(path.parent) if in_model_folder else None)
+        return WeightFile(path, ModelConfig.read(path.parent) if in_model_folder else None)
     if not path.is_dir():
         raise InputError(
             f"The weights '{weights}' do not exist.{suggestion(weights, ['pretrained', 'none'])} "
@@ -47,7 +47,7 @@ def find_weights(weights: str) -> WeightFile:
         log.warning(f"Using the last weights of {path}, not the best: {lack}.")
     for name in WEIGHT_FILES:
         if (file := (folder or path) / name).is_file():
-            return WeightFile(file, ModelCard.read(folder) if folder else _foreign_card(path))
+            return WeightFile(file, ModelConfig.read(folder) if folder else _foreign_card(path))
     others = [file for file in path.iterdir() if file.suffix in (".pth", ".pt", ".safetensors")]
     if folder is None and len(others) == 1:
         return WeightFile(others[0], None)
@@ -89,11 +89,11 @@ def read_backbone(file: WeightFile) -> dict[str, Tensor]:
     return backbone_tensors(tensors) if file.card and file.card.probe != "none" else tensors
 
 
-def _foreign_card(folder: Path) -> ModelCard | None:
+def _foreign_card(folder: Path) -> ModelConfig | None:
     config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
     require_shallow(config, folder / CONFIG)
     return (
-        ModelCard.parse(card_from_transformers(config))
+        ModelConfig.parse(card_from_transformers(config))
         if config.get("model_type") == "vit_mae"
         else None
     )

@@ -21,7 +21,7 @@ _DERIVED = ("mask", "index", "_idxs", "coords_table", "position_ids", "num_batch
 _PREFIXES = ("module.", "_orig_mod.", "model.")
 
 
-class Misfit(InputError):
+class StateDictMismatch(InputError):
     """The weights are of another model."""
 
 
@@ -62,7 +62,7 @@ def load_weights(
         details = " ".join(
             f"{kind}: {listing(keys, 3)}." for kind, keys in findings.items() if keys
         )
-        raise Misfit(f"{origin} does not fit this model. {details}")
+        raise StateDictMismatch(f"{origin} does not fit this model. {details}")
     if extra:
         log.info(f"The model has no use for these tensors of {origin}: {listing(extra, 3)}.")
     model.load_state_dict({key: stored[key] for key in wanted})

@@ -58,7 +58,7 @@ class ScheduleConfig(Settings):
         return self
 
 
-class AverageConfig(Settings):
+class EmaConfig(Settings):
     """An exponential moving average of the weights, which competes with them for best/."""
 
     decay: ShareBelowOne = 0.0
@@ -139,7 +139,7 @@ class OptimConfig(Settings):
     """The largest norm of a step's whole gradient; 0 for no clipping."""
 
     schedule: ScheduleConfig = ScheduleConfig()
-    ema: AverageConfig = AverageConfig()
+    ema: EmaConfig = EmaConfig()
 
     @model_validator(mode="after")
     def _check_decay(self) -> Self:

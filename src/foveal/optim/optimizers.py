@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from foveal.errors import InputError, first_line, suggestion
+from foveal.optim.adahessian import AdaHessian
 from foveal.optim.adam import FusedAdam
 from foveal.optim.config import OptimConfig
-from foveal.optim.curvature import AdaHessian
 from foveal.optim.groups import parameter_groups
-from foveal.settings import settled
+from foveal.settings import resolved
 
 FUSED: dict[str, Any] = {
     "adamw": partial(FusedAdam, decoupled_weight_decay=True),
@@ -26,7 +26,7 @@ SECOND_ORDER = "adahessian"
 def build_optimizer(
     model: nn.Module, config: OptimConfig, peak_rate: float, is_sharded: bool = False
 ) -> Optimizer:
-    name, groups = settled(config.optimizer), parameter_groups(model, config)
+    name, groups = resolved(config.optimizer), parameter_groups(model, config)
     factory = _factory(name, is_sharded)
     options = _options(name, factory, config)
     try:

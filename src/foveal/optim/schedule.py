@@ -7,7 +7,7 @@ from functools import cached_property
 
 from foveal.errors import InputError
 from foveal.optim.config import ScheduleConfig
-from foveal.settings import settled
+from foveal.settings import resolved
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Schedule:
     def warmup(self) -> int:
         if self.config.warmup_steps is not None:
             return self.config.warmup_steps
-        return steps_in(settled(self.config.warmup_epochs), self.steps_per_epoch)
+        return steps_in(resolved(self.config.warmup_epochs), self.steps_per_epoch)
 
     def __call__(self, step: int) -> float:
         """The rate of the update that follows `step` earlier ones."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from foveal.reporting.charts import Chart, Points, draw_chart
 from foveal.reporting.record import Record
+from foveal.reporting.summary_text import headline, remarks
 from foveal.reporting.text import duration, number, printable, tenths
-from foveal.reporting.verdict import headline, remarks
 
 _SCORES = {
     "top1": "Validation accuracy, %",

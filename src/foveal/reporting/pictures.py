@@ -6,8 +6,8 @@ import io
 import numpy as np
 from PIL import Image
 
-from foveal.data.images import Pixels
-from foveal.data.masks import Bitmap
+from foveal.data.images.decode import Pixels
+from foveal.data.images.masks import Bitmap
 
 MAGENTA, GREEN = (255, 0, 200), (0, 230, 120)
 

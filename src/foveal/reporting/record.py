@@ -7,8 +7,8 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import BaseModel, Field, field_validator
 
 from foveal.reporting.class_scores import Count
-from foveal.reporting.findings import Findings
 from foveal.reporting.history import History, is_figure
+from foveal.reporting.report_data import ReportData
 
 
 class Summary(BaseModel):
@@ -53,4 +53,4 @@ class Record(NamedTuple):
     settings: Mapping[str, Any]
     summary: Summary
     history: History
-    findings: Findings
+    findings: ReportData

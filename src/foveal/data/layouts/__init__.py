@@ -8,11 +8,11 @@ from typing import NamedTuple
 from foveal.data.config import DataConfig, TaskName
 from foveal.data.layouts.digits import DIGITS, read_digits
 from foveal.data.layouts.labelled import read_images
-from foveal.data.layouts.referring import holds_masks, keep_categories, read_referents
-from foveal.data.layouts.shapes import SHAPES, read_shapes
 from foveal.data.problems import Problems
 from foveal.data.samples import Samples
 from foveal.errors import InputError, suggestion
+from foveal.tasks.referring.data import holds_masks, keep_categories, read_referents
+from foveal.tasks.referring.shapes import SHAPES, read_shapes
 
 _PLAIN = DataConfig()
 

@@ -4,11 +4,10 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from foveal.data.images import UNSUPPORTED
+from foveal.data.directories import is_image_name
+from foveal.data.images.decode import UNSUPPORTED
 from foveal.data.layouts.folders import Folder, read_class_folders, unlabelled_splits
 from foveal.data.layouts.shards import find_shards
-from foveal.data.layouts.tabular import is_named_for_labels
-from foveal.data.listing import is_image_name
 from foveal.data.names import normal_name
 from foveal.data.problems import Problems
 from foveal.data.progress import with_progress
@@ -16,6 +15,7 @@ from foveal.data.samples import Samples
 from foveal.data.split_names import SPLIT_NAMES
 from foveal.data.stores.archives import ArchivedImages, Member, list_members, read_member
 from foveal.data.stores.base import Images
+from foveal.data.tables.entries import is_named_for_labels
 from foveal.errors import InputError
 
 _LABEL_FILES = ("cls", "label", "class", "json")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from foveal.data.listing import files_in, subfolders
+from foveal.data.directories import files_in, subfolders
 from foveal.data.samples import Samples
 from foveal.data.stores.arrays import ImageArray
 from foveal.errors import InputError, first_line

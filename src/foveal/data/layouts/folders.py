@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from foveal.data.listing import files_in, find_images, is_image_name, subfolders
+from foveal.data.directories import files_in, find_images, is_image_name, subfolders
 from foveal.data.names import normal_name
 from foveal.data.problems import Problems
 from foveal.data.samples import Samples

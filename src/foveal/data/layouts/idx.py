@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from foveal.data.images import Pixels
+from foveal.data.directories import files_in
+from foveal.data.images.decode import Pixels
 from foveal.data.limits import ARRAY_BYTES, require_size
-from foveal.data.listing import files_in
 from foveal.data.samples import Samples
 from foveal.data.split_names import SPLIT_NAMES
 from foveal.data.stores.arrays import ImageArray

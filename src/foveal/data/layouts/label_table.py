@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from foveal.data.config import DataConfig
-from foveal.data.layouts.tabular import Entry, read_entries
 from foveal.data.names import normal_name
 from foveal.data.problems import Problems
 from foveal.data.progress import with_progress
 from foveal.data.samples import Samples
 from foveal.data.stores.files import ImageFiles
-from foveal.data.tables import Columns, MissingColumns, Row
+from foveal.data.tables.entries import Entry, read_entries
+from foveal.data.tables.read import Columns, MissingColumns, Row
 from foveal.errors import InputError
 
 _FLAGS = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}

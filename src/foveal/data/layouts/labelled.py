@@ -4,7 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from foveal.data.config import DataConfig
-from foveal.data.images import SUFFIXES
+from foveal.data.directories import subfolders
+from foveal.data.images.decode import SUFFIXES
 from foveal.data.layouts.archives import read_archives
 from foveal.data.layouts.cifar import read_cifar
 from foveal.data.layouts.folders import DiskFolder, read_class_folders, read_image_folders
@@ -12,11 +13,10 @@ from foveal.data.layouts.idx import read_idx
 from foveal.data.layouts.label_table import read_label_tables
 from foveal.data.layouts.npz import read_npz
 from foveal.data.layouts.parquet import read_parquet
-from foveal.data.layouts.tabular import find_tables, is_named_for_labels
-from foveal.data.listing import subfolders
 from foveal.data.problems import Problems
 from foveal.data.samples import Samples
 from foveal.data.split_names import SPLIT_NAMES
+from foveal.data.tables.entries import find_tables, is_named_for_labels
 from foveal.errors import InputError
 
 _COMPRESSED = (".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".7z", ".rar")

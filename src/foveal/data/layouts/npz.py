@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foveal.data.images import Pixels
+from foveal.data.images.decode import Pixels
 from foveal.data.layouts.shards import find_shards
 from foveal.data.limits import ARRAY_BYTES, require_size
 from foveal.data.names import normal_name

@@ -15,7 +15,7 @@ from foveal.data.problems import Problems
 from foveal.data.samples import Samples
 from foveal.data.stores.parquet import PATHS_ADVICE, ParquetImages
 from foveal.data.stores.row_groups import open_parquet, require_column_size
-from foveal.data.tables import Columns
+from foveal.data.tables.read import Columns
 from foveal.errors import InputError, first_line, listing
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from foveal.data.listing import files_in, subfolders
+from foveal.data.directories import files_in, subfolders
 from foveal.data.split_names import SPLIT_NAMES, split_named_in
 
 

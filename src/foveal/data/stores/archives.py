@@ -14,7 +14,7 @@ from typing import IO, NamedTuple, Self
 
 import numpy as np
 
-from foveal.data.images import UnreadableImage
+from foveal.data.images.decode import UnreadableImage
 from foveal.data.limits import IMAGE_BYTES, too_large
 from foveal.data.names import Names, is_hidden, normal_name
 from foveal.data.problems import Problems

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from PIL import Image
 
-from foveal.data.images import Pixels, as_image
+from foveal.data.images.decode import Pixels, as_image
 from foveal.data.stores.base import Identities, Images, Indices, identities_of
 
 

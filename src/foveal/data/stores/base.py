@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from foveal.data.images import UnreadableImage, decode_image
+from foveal.data.images.decode import UnreadableImage, decode_image
 from foveal.data.progress import with_progress
 
 Indices: TypeAlias = NDArray[np.int64]

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from foveal.data import disk_cache
-from foveal.data.images import read_file
+from foveal.data.images.decode import read_file
 from foveal.data.names import Names, normal_name
 from foveal.data.progress import with_progress
 from foveal.data.stores.base import EncodedImages, Identities, Indices, stamp_of

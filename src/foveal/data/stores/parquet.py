@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from foveal.data.images import UnreadableImage
+from foveal.data.images.decode import UnreadableImage
 from foveal.data.progress import with_progress
 from foveal.data.stores.base import EncodedImages, Indices
 from foveal.data.stores.row_groups import read_column

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from foveal.errors import InputError
 from foveal.models.mae.encoder import Block, Encoder, patchify, pick, xavier
-from foveal.models.mae.layouts import has_decoder, to_own_layout
+from foveal.models.mae.key_maps import has_decoder, to_own_layout
 
 
 class Reconstruction(NamedTuple):

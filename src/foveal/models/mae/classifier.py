@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from foveal.models.layers import AttentionHead, linear_head
 from foveal.models.mae.encoder import Encoder
-from foveal.models.mae.layouts import to_own_layout
+from foveal.models.mae.key_maps import to_own_layout
 
 
 class MeanHead(nn.Module):

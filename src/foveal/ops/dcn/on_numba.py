@@ -14,7 +14,7 @@ from torch import Tensor
 
 from foveal.ops.backends import working_dtype
 from foveal.ops.dcn.window import Window
-from foveal.ops.lanes import add_to, get, load, put, store, total, zeros
+from foveal.ops.simd import add_to, get, load, put, store, total, zeros
 from foveal.ops.threads import run_tasks
 
 BORDER = 2

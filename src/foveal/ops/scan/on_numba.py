@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from foveal.ops.backends import working_dtype
-from foveal.ops.lanes import add_to, exp2, load, softplus, store, total, zeros
 from foveal.ops.scan import CHUNK
+from foveal.ops.simd import add_to, exp2, load, softplus, store, total, zeros
 from foveal.ops.threads import run_tasks
 
 LANES = 64

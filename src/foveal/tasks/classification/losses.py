@@ -7,7 +7,7 @@ weights that differs from torch's, which divides by the weights that happen to b
 from torch import Tensor
 from torch.nn import functional
 
-from foveal.tasks.classification.config import DistillConfig
+from foveal.config.labels import DistillConfig
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, class_weights: Tensor | None) -> Tensor:

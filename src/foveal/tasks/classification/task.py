@@ -54,7 +54,7 @@ class Classifier(Task):
         }
 
 
-class Tagger(Classifier):
+class MultiLabelTask(Classifier):
     """Scores a model that gives each image any number of labels."""
 
     monitor = "map"

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from foveal.config.labels import LabelConfig
 from foveal.data.config import EraseFill
-from foveal.data.erasing import erase
-from foveal.data.normalize import Normalizer
+from foveal.data.transforms.erasing import erase
+from foveal.data.transforms.mixing import mix
+from foveal.data.transforms.normalize import Normalizer
 from foveal.errors import InputError
-from foveal.settings import settled
+from foveal.settings import resolved
 from foveal.tasks.classification import losses
-from foveal.tasks.classification.config import ClassificationConfig
-from foveal.tasks.classification.mixing import mix
-from foveal.tasks.classification.task import Classifier, Tagger
+from foveal.tasks.classification.task import Classifier, MultiLabelTask
 from foveal.tasks.classification.teacher import Teacher
 
 
@@ -21,7 +21,7 @@ class ClassifierTraining(Classifier):
     def __init__(
         self,
         normalize: Normalizer,
-        config: ClassificationConfig,
+        config: LabelConfig,
         class_count: int,
         class_weights: Tensor | None = None,
         teacher: Teacher | None = None,
@@ -59,7 +59,7 @@ class ClassifierTraining(Classifier):
         is_label = batch["label"]
         if is_label.ndim == 1:
             is_label = is_label[:, None] == torch.arange(self.class_count, device=images.device)
-        smoothing = settled(self.config.label_smoothing)
+        smoothing = resolved(self.config.label_smoothing)
         targets = is_label * (1.0 - smoothing) + smoothing / self.class_count
         if self._mixes:
             images, targets = mix(images, targets, self.config.mix)
@@ -87,5 +87,5 @@ class ClassifierTraining(Classifier):
         return losses.cross_entropy(logits, targets, self.class_weights)
 
 
-class TaggerTraining(ClassifierTraining, Tagger):
+class MultiLabelTraining(ClassifierTraining, MultiLabelTask):
     """The same loss, with the scores of several labels an image."""

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from foveal.data.normalize import Normalizer
+from foveal.data.transforms.normalize import Normalizer
 from foveal.errors import InputError
-from foveal.keys import derive_each, uniforms
 from foveal.protocols import Task
+from foveal.rng import derive_each, uniforms
 from foveal.tasks.mae.config import MaeConfig
 
 _GREY, _WHITE = 127, 255

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from foveal.data.normalize import Normalizer
+from foveal.data.transforms.normalize import Normalizer
 from foveal.protocols import Task
 
 PRECISIONS = (50, 60, 70, 80, 90)

@@ -1,0 +1,77 @@
+"""Settings as someone gave them: a flat dictionary of dotted names, in layers that override."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, TypeAlias, TypeVar
+
+from foveal.config.recipe import Recipe
+from foveal.settings import Settings
+
+Fields: TypeAlias = dict[str, Any]
+Kind = TypeVar("Kind", bound=Settings)
+
+_SECTIONS = {name.partition(".")[0] for name in Recipe.field_names() if "." in name}
+# Two ways to say one thing. A later layer that uses either replaces both.
+_RIVALS = (
+    {"epochs", "steps"},
+    {"schedule.warmup_epochs", "schedule.warmup_steps"},
+    {"val_data", "val_share"},
+)
+
+
+def flatten(nested: Mapping[str, Any]) -> Fields:
+    """Open fields are left out, and values are as TOML would give them."""
+    fields: Fields = {}
+    for name, value in nested.items():
+        if name in _SECTIONS and isinstance(value, Mapping):
+            fields |= flatten({f"{name}.{inner}": item for inner, item in value.items()})
+        elif value is not None:
+            fields[name] = _plain(value)
+    return fields
+
+
+def nest(fields: Fields) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for name, value in fields.items():
+        section, dot, inner = name.partition(".")
+        if dot and isinstance(nested.setdefault(section, {}), dict):
+            nested[section][inner] = value
+        else:
+            nested[name] = value
+    return nested
+
+
+def overlay(under: Fields, over: Fields) -> Fields:
+    replaced = {name for rivals in _RIVALS if rivals & over.keys() for name in rivals}
+    merged = {name: value for name, value in under.items() if name not in replaced}
+    for name, value in over.items():
+        both_tables = isinstance(value, dict) and isinstance(merged.get(name), dict)
+        merged[name] = merged[name] | value if both_tables else value
+    return merged
+
+
+def to_settings(kind: type[Kind], fields: Fields) -> Kind:
+    return kind.parse(nest(fields))
+
+
+def to_fields(settings: Settings) -> Fields:
+    return flatten(settings.model_dump())
+
+
+def fill(settings: Kind, choices: Fields) -> Kind:
+    """Give the open fields these values."""
+    return to_settings(type(settings), overlay(flatten(choices), to_fields(settings)))
+
+
+def prefer(settings: Kind, given: Fields, choices: Fields) -> Kind:
+    """Give these values, in place of the schema's defaults, to the fields that nobody has set."""
+    unset = {name: value for name, value in flatten(choices).items() if name not in given}
+    return to_settings(type(settings), to_fields(settings) | unset)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

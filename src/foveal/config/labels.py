@@ -1,0 +1,73 @@
+"""The loss of a classifier, and the mixing and teaching that shape its targets."""
+
+from typing import Literal, Self
+
+from pydantic import JsonValue, NonNegativeFloat, PositiveFloat, model_validator
+
+from foveal.data.config import MixConfig
+from foveal.settings import Location, PositiveShare, Settings, ShareBelowOne
+
+
+class DistillConfig(Settings):
+    """Learning from a teacher, which sees the student's images in its own preprocessing."""
+
+    teacher: Location | None = None
+    """A model folder, a run folder, or a model's name."""
+
+    weights: Location | None = None
+    """With a name: pretrained, a file, a folder or hf:ORG/NAME."""
+
+    model_args: dict[str, JsonValue] = {}  # noqa: RUF012
+    """Arguments of the teacher's architecture, for weights that don't record them."""
+
+    kind: Literal["kl", "soft", "hard"] = "kl"
+    """The KL divergence; that divided by the class count, as in DeiT; or the teacher's label."""
+
+    alpha: PositiveShare = 0.5
+    """The teacher's share of the loss."""
+
+    temperature: PositiveFloat = 1.0
+    """Softens both models' probabilities."""
+
+    @model_validator(mode="after")
+    def _check_teacher(self) -> Self:
+        if self.teacher is None:
+            self.refuse_unused("without a teacher", *type(self).model_fields)
+        if self.kind == "hard":
+            self.refuse_unused("in hard distillation", "temperature")
+        return self
+
+
+class LabelConfig(Settings):
+    """The loss."""
+
+    loss: Literal["ce", "bce"] = "ce"
+    """Cross-entropy, or binary cross-entropy with 1 for every class that is in the image."""
+
+    label_smoothing: ShareBelowOne | None = None
+    """The share of each target that is spread evenly over all classes."""
+
+    cosub: bool = False
+    """Run each image twice; the two random subnetworks also learn from each other, by BCE."""
+
+    class_weights: dict[str, NonNegativeFloat] = {}  # noqa: RUF012
+    """A weight in the loss for each class named; 1 for the others."""
+
+    balance: Literal["none", "loss", "sampling"] = "none"
+    """Give all classes equal say, by weights in the loss or by drawing them equally often."""
+
+    mix: MixConfig = MixConfig()
+    distill: DistillConfig = DistillConfig()
+
+    @model_validator(mode="after")
+    def _check_loss(self) -> Self:
+        if self.loss == "bce" and self.label_smoothing:
+            raise ValueError(
+                "bce makes every target above 0 a 1, so with label_smoothing every class would "
+                "be in every image; set label_smoothing to 0"
+            )
+        if self.distill.alpha == 1:
+            self.refuse_unused("when distill.alpha is 1", "loss", "cosub", "class_weights")
+            if self.label_smoothing or self.balance == "loss":
+                raise ValueError("smoothing and weighting have no effect when distill.alpha is 1")
+        return self

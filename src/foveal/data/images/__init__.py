@@ -1,0 +1,1 @@
+"""Decoding images and masks, and the cache of decoded images."""

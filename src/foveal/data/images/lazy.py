@@ -1,0 +1,68 @@
+"""An image whose size is known before it is decoded, so that no more is decoded than is needed."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import simplejpeg
+
+from foveal.data.images.decode import SIDEWAYS, Pixels, decode_image, opening, orientation_of
+from foveal.data.stores.base import EncodedImages, Images
+
+REDUCTIONS = (1, 2, 4, 8)
+# For each EXIF orientation, the steps along the stored rows and columns.
+_STEPS = {2: (1, -1), 3: (-1, -1), 4: (-1, 1), 6: (-1, 1), 7: (-1, -1), 8: (1, -1)}
+
+
+class LazyImage(ABC):
+    size: tuple[int, int]
+    """Its width and height when upright."""
+    most_reduction = 1
+
+    @abstractmethod
+    def pixels(self, reduction: int) -> Pixels:
+        """Upright RGB, with each side divided by one of REDUCTIONS and rounded up."""
+
+    def reduction_for(self, spare: float) -> int:
+        """The coarsest decoding of an image that is `spare` times as fine as needed."""
+        return max(r for r in REDUCTIONS if r <= max(1, min(spare, self.most_reduction)))
+
+
+def open_lazily(images: Images, index: int) -> LazyImage:
+    if not isinstance(images, EncodedImages):
+        return _Decoded(np.asarray(images.open(index)))
+    content, name = images.content(index), images.name(index)
+    with opening(name, content) as header:
+        if header.format in ("JPEG", "MPO") and header.mode in ("RGB", "L"):
+            return _Jpeg(content, name, header.size, orientation_of(header))
+    return _Decoded(np.asarray(decode_image(content, name)))
+
+
+class _Decoded(LazyImage):
+    def __init__(self, pixels: Pixels) -> None:
+        self._pixels, self.size = pixels, (pixels.shape[1], pixels.shape[0])
+
+    def pixels(self, reduction: int) -> Pixels:
+        return self._pixels
+
+
+class _Jpeg(LazyImage):
+    """A JPEG holds each block's coarse form apart from its detail, which can be left undecoded."""
+
+    def __init__(self, content: bytes, name: str, size: tuple[int, int], orientation: int) -> None:
+        self._content, self._name, self._stored_size = content, name, size
+        self._orientation = orientation
+        self.size = size[::-1] if orientation in SIDEWAYS else size
+        self.most_reduction = REDUCTIONS[-1]
+
+    def pixels(self, reduction: int) -> Pixels:
+        width, height = (-(-side // reduction) for side in self._stored_size)
+        least = {"min_width": width, "min_height": height} if reduction > 1 else {}
+        try:
+            # Unless strict, it passes over fatal errors too, and returns unwritten memory.
+            pixels: Pixels = simplejpeg.decode_jpeg(self._content, strict=True, **least)
+        except (ValueError, KeyError):
+            # What can be read in spite of a flaw is for Pillow to say, as everywhere else.
+            return np.asarray(decode_image(self._content, self._name).reduce(reduction))
+        down, across = _STEPS.get(self._orientation, (1, 1))
+        pixels = pixels[::down, ::across]
+        return pixels.swapaxes(0, 1) if self._orientation in SIDEWAYS else pixels

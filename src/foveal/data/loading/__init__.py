@@ -1,0 +1,1 @@
+"""Datasets of batches, the order of samples, and loader workers."""

@@ -1,0 +1,127 @@
+"""How the engine asks for samples, whatever they are and wherever they lie."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sized
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
+
+from foveal.data.images.decode import UnreadableImage
+from foveal.errors import InputError
+from foveal.rng import Keys, seed_generators
+
+T = TypeVar("T")
+
+_LEVELS_SEARCHED = 6
+_ITEMS_SEARCHED = 8
+
+
+class Request(NamedTuple):
+    """One micro-batch to load, with all the randomness that it may use."""
+
+    indices: NDArray[np.int64]
+    keys: Keys
+    step_key: int = 0
+    """Shared by the micro-batches of a step, for draws that they must agree on."""
+
+
+class Loaded(NamedTuple):
+    batch: Any
+    unreadable: dict[int, str]
+    """Why each of these samples could not be read. Another stands in its place in the batch."""
+
+
+class BatchDataset(ABC):
+    suits_workers = True
+    """Whether loader processes could each load batches from a copy of it."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def load(self, request: Request) -> Loaded:
+        """A batch that depends on the request alone."""
+
+    def name(self, index: int) -> str:
+        return f"sample {index}"
+
+
+def in_order(count: int, batch_size: int) -> Iterator[Request]:
+    for start in range(0, count, batch_size):
+        indices = np.arange(start, min(start + batch_size, count))
+        yield Request(indices, indices.astype(np.uint64))
+
+
+def stand_ins(index: int, key: int, count: int) -> Iterator[int]:
+    """A sample, and then every sample in an order that its key decides."""
+    yield index
+    yield from ((key + attempt) % count for attempt in range(1, count + 1))
+
+
+def first_readable(
+    source: BatchDataset, read: Callable[[int], T], index: int, key: int, unreadable: dict[int, str]
+) -> tuple[int, T]:
+    """What `read` gives for the sample, or else for a stand-in. A failure goes in `unreadable`."""
+    for candidate in stand_ins(index, key, len(source)):
+        try:
+            return candidate, read(candidate)
+        except UnreadableImage as error:
+            if candidate == index:
+                is_own = str(error.args[0]) == source.name(index)
+                unreadable[index] = error.reason if is_own else str(error)
+    raise InputError(f"No image can be read. {source.name(index)}: {unreadable[index]}.")
+
+
+class UserDataset(BatchDataset):
+    """A user's own map-style Dataset, made reproducible by seeding before each item."""
+
+    def __init__(self, dataset: Dataset[Any]) -> None:
+        if isinstance(dataset, IterableDataset) or not (
+            isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+        ):
+            raise InputError(
+                f"{type(dataset).__name__} cannot be indexed, so a run on it could not resume. "
+                "Pass a Dataset with __len__ and __getitem__; the trainer does the batching."
+            )
+        if len(dataset) == 0:
+            raise InputError(f"The {type(dataset).__name__} is empty.")
+        self.dataset: Dataset[Any] = dataset
+        # A forked worker cannot use the GPU, and has nothing to add to data that is there.
+        self.suits_workers = all(tensor.is_cpu for tensor in _tensors_in(dataset))
+
+    def __len__(self) -> int:
+        return len(cast(Sized, self.dataset))
+
+    def load(self, request: Request) -> Loaded:
+        if type(self.dataset) is TensorDataset:
+            rows = torch.from_numpy(request.indices)
+            return Loaded([_select(tensor, rows) for tensor in self.dataset.tensors], {})
+        items = []
+        for index, key in zip(request.indices.tolist(), request.keys.tolist(), strict=True):
+            seed_generators(key)
+            items.append(self.dataset[index])
+        return Loaded(default_collate(items), {})
+
+
+def _select(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    return tensor.index_select(0, rows.to(tensor.device, non_blocking=tensor.is_cuda))
+
+
+def _tensors_in(value: object, levels: int = _LEVELS_SEARCHED) -> Iterator[torch.Tensor]:
+    """The tensors that a Dataset holds, also inside a Subset and the like; of a list, a few.
+
+    Loading an item would be surer, but would open files that a Dataset opens once per worker.
+    """
+    parts: Iterable[object] = ()
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        parts = islice(value.values() if isinstance(value, dict) else value, _ITEMS_SEARCHED)
+    elif isinstance(value, Dataset) or levels == _LEVELS_SEARCHED:
+        parts = getattr(value, "__dict__", {}).values()
+    for part in parts if levels else ():
+        yield from _tensors_in(part, levels - 1)

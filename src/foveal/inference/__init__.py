@@ -1,0 +1,1 @@
+"""Loading, evaluation, prediction and export, for any task."""

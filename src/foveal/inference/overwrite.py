@@ -1,0 +1,87 @@
+"""Keeps `--out` from replacing a file that belongs to the data or to a run."""
+
+import logging
+import os
+import re
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from foveal.config.recipe_files import read_recipe
+from foveal.config.run_folder import RECIPE, RUN_FILES
+from foveal.data.tables.entries import find_tables, is_named_for_labels
+from foveal.data.tables.read import Columns, is_table, read_table
+from foveal.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# How foveal's own predictions, embeddings, reports and ONNX files begin.
+_OWN_OUTPUT = re.compile(
+    rb'^path,label,confidence,error|^\{"path": .*"confidence": .*"error": |^PK.{28}paths\.npy'
+    rb"|^<!doctype html>.* foveal</title>|^\x08.\x12\x06foveal",
+    re.DOTALL,
+)
+
+
+@contextmanager
+def guarding(
+    out: Path, overwrite: bool, sources: Sequence[str | Path], inputs: Sequence[str] = ()
+) -> Iterator[None]:
+    """Refuse `out` before the work inside begins, or say afterwards that it was replaced.
+
+    Args:
+        sources: The models or runs that the command reads. Their data is protected too.
+        inputs: The files and folders that it reads besides.
+    """
+    target = _real(out)
+    existed = target.is_file()
+    if not overwrite and (owner := _owner(target, sources, inputs)):
+        raise InputError(f"{out} {owner}. Choose another --out, or add --overwrite.")
+    yield
+    if existed:
+        log.warning(f"The earlier {out} was replaced.")
+
+
+def _owner(target: Path, sources: Sequence[str | Path], inputs: Sequence[str]) -> str | None:
+    if target.name in RUN_FILES and (target.parent / RECIPE).is_file():
+        return "is one of a run's own files"
+    if not target.is_file():
+        return None
+    if any(path.is_file() and target.samefile(path) for path in map(_real, inputs)):
+        return "is one of the inputs"
+    data = [*map(_real, inputs), *(path for source in sources for path in _data_of(source))]
+    # Predictions that the user has corrected may have become the labels.
+    labels = [table for path in data for table in find_tables(path) if is_named_for_labels(table)]
+    if target not in (*data, *labels) and _is_own_output(target):
+        return None
+    is_data = any(map(target.is_relative_to, data)) or _holds_samples(target)
+    return "is part of a data set" if is_data else None
+
+
+def _data_of(source: str | Path) -> Iterator[Path]:
+    """The data of the run that this folder or weights file belongs to."""
+    path = _real(source)
+    for run in (path, *path.parents[:2]):
+        with suppress(InputError):
+            stored = read_recipe(run / RECIPE)
+            yield from (_real(stored[name]) for name in ("data", "val_data") if name in stored)
+
+
+def _is_own_output(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return _OWN_OUTPUT.search(file.read(4096)) is not None
+    return False
+
+
+def _holds_samples(path: Path) -> bool:
+    """Whether it is a table of images or a file of arrays, wherever it lies."""
+    if not is_table(path):
+        return path.suffix.lower() == ".npz" and zipfile.is_zipfile(path)
+    with suppress(InputError):
+        return any(not row.fault for row in read_table(path, Columns(("image",), (), {})))
+    return False
+
+
+def _real(path: str | Path) -> Path:
+    return Path(os.path.realpath(Path(path).expanduser()))

@@ -1,0 +1,48 @@
+"""What a model folder's config.json says about its weights."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import ConfigDict
+
+from foveal.data.config import Preprocessing
+from foveal.errors import InputError
+from foveal.model_folder import CONFIG, read_config
+from foveal.settings import Settings
+
+
+class ModelConfig(Settings):
+    model_config = ConfigDict(extra="ignore")
+
+    task: str
+    architecture: str
+    model_args: dict[str, Any]
+    classes: tuple[str, ...]
+    preprocessing: Preprocessing
+    task_args: dict[str, Any] = {}  # noqa: RUF012
+    probe: Literal["none", "linear", "attentive"] = "none"
+    revisions: dict[str, str] = {}  # noqa: RUF012
+    """The commit of each repository on the hub that the model began from."""
+    transformers_version: str | None = None
+    """The version that wrote the folder, if a part of the model is Transformers'."""
+
+    @property
+    def backbone_args(self) -> dict[str, Any]:
+        """The arguments that still apply under a new head."""
+        return {k: v for k, v in self.model_args.items() if not k.startswith("decoder")}
+
+    def to_config(self) -> dict[str, Any]:
+        """The entries of config.json."""
+        unused = {name for name in ("revisions", "transformers_version") if not getattr(self, name)}
+        return self.model_dump(exclude=unused)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        """None for the weights of a model that was handed to a Trainer, which has no name."""
+        config = read_config(folder)
+        if "architecture" not in config:
+            return None
+        try:
+            return cls.parse(config)
+        except InputError as error:
+            raise InputError(f"{folder / CONFIG} is damaged. {error}") from None

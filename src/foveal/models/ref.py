@@ -1,0 +1,167 @@
+"""What `model` and `weights` stand for together, wherever a command takes them."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from foveal.config.fields import Fields
+from foveal.data.config import Preprocessing
+from foveal.engine.checkpoints import list_checkpoints
+from foveal.errors import InputError, first_line
+from foveal.files import read_json
+from foveal.model_folder import CONFIG, WEIGHTS, find_model_folder
+from foveal.models.architectures import Architecture, find_architecture, is_users_own
+from foveal.models.config import ModelConfig
+from foveal.models.hub import download_config, is_cached
+from foveal.models.mae.key_maps import card_from_transformers
+from foveal.models.variants import VARIANTS
+from foveal.models.weight_files import WeightFile, find_weights
+
+NAMED_WEIGHTS = ("pretrained", "none")
+
+
+def is_mae(architecture: str) -> bool:
+    return architecture in VARIANTS and VARIANTS[architecture].family == "mae.build"
+
+
+def segments(architecture: str) -> bool:
+    return architecture in VARIANTS and VARIANTS[architecture].segments
+
+
+def is_model_folder(model: str) -> bool:
+    path = Path(model).expanduser()
+    return path.is_dir() and find_model_folder(path) is not None
+
+
+def locate_model(model: str | None, weights: str | None) -> Fields:
+    """The two fields, with a folder given as the model moved to the weights, and paths absolute."""
+    if model is not None and is_model_folder(model):
+        if weights is not None:
+            raise InputError(f"{model} has its own weights. With --weights, name an architecture.")
+        model, weights = None, model
+    if weights is not None and weights not in NAMED_WEIGHTS and not weights.startswith("hf:"):
+        weights = str(Path(weights).expanduser().resolve())
+    return {name: value for name, value in (("model", model), ("weights", weights)) if value}
+
+
+def locate_if_path(name: Any) -> Any:
+    is_path = isinstance(name, str) and (is_model_folder(name) or Path(name).expanduser().is_file())
+    return str(Path(name).expanduser().resolve()) if is_path else name
+
+
+def saved_model(run: Path) -> WeightFile | None:
+    """One of the run's own models. Its folder describes it, so that resuming needs no hub."""
+    for folder in (run / "best", run / "last", *list_checkpoints(run)):
+        with suppress(InputError):  # Any other will do as well as a damaged one.
+            if find_model_folder(folder) == folder:
+                return WeightFile(folder / WEIGHTS, ModelConfig.read(folder))
+    return None
+
+
+@dataclass(frozen=True)
+class ModelRef:
+    architecture: Architecture
+    weights: str
+    file: WeightFile | None
+
+    @classmethod
+    def of(
+        cls,
+        model: str | None,
+        weights: str | None,
+        fallback: str | None = None,
+        dry_run: bool = False,
+    ) -> Self:
+        """A dry run downloads no weights, so its `file` may have a card and no tensors."""
+        if weights is None or weights in NAMED_WEIGHTS:
+            file = None
+        elif dry_run and weights.startswith("hf:") and not is_cached(weights.removeprefix("hf:")):
+            file = _without_tensors(weights)
+        else:
+            file = find_weights(weights)
+        if model is None and file is not None:
+            model = _stored_architecture(file)
+        architecture = find_architecture(model or fallback or "")
+        return cls(architecture, weights or NAMED_WEIGHTS[not architecture.has_pretrained], file)
+
+    def fetched(self) -> Self:
+        """With foveal's published weights downloaded, to be loaded like any other file."""
+        location = self.architecture.weights_location
+        if self.weights != "pretrained" or location is None:
+            return self
+        return replace(self, weights=location, file=find_weights(location))
+
+    @property
+    def card(self) -> ModelConfig | None:
+        return self.file.card if self.file else None
+
+    @property
+    def file_to_load(self) -> WeightFile | None:
+        """The file, unless a dry run has left it on the hub."""
+        return self.file if self.file and self.file.path.is_file() else None
+
+    @property
+    def source(self) -> str | None:
+        """Where the weights come from, with `pretrained` spelt out."""
+        return self.architecture.weights_location if self.weights == "pretrained" else self.weights
+
+    def preprocessing(self) -> Preprocessing | None:
+        return self.card.preprocessing if self.card else self.architecture.preprocessing()
+
+    def stored_args(self) -> dict[str, Any]:
+        return dict(self.card.model_args) if self.card else {}
+
+    @property
+    def suits_channels_last(self) -> bool:
+        """A user's own model may call `view` on its feature maps."""
+        return not is_users_own(self.architecture.name)
+
+
+def _without_tensors(weights: str) -> WeightFile:
+    """What the repository's config.json says of weights that stay on the hub."""
+    folder = download_config(weights.removeprefix("hf:"))
+    if folder is None:
+        return WeightFile(Path(weights), None)
+    if find_model_folder(folder) == folder:
+        return WeightFile(folder / WEIGHTS, ModelConfig.read(folder))
+    config = read_json(folder / CONFIG)
+    is_known = config.get("model_type") == "vit_mae"
+    card = ModelConfig.parse(card_from_transformers(config)) if is_known else None
+    return WeightFile(folder / WEIGHTS, card)
+
+
+def _stored_architecture(file: WeightFile) -> str:
+    if file.card is None:
+        raise InputError(f"{file.path} does not say which model it is for. Name it with --model.")
+    if is_users_own(file.card.architecture):
+        raise InputError(
+            f"{file.path.parent} is a model of your own, and opening a folder never runs code. "
+            f"If you trust that code, name it again: --model {file.card.architecture}"
+        )
+    return file.card.architecture
+
+
+def use_channels_last(model: nn.Module) -> None:
+    """Module.to would refuse a model that has a weight of five dimensions."""
+    for parameter in model.parameters():
+        if parameter.ndim == 4:
+            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+
+
+@torch.no_grad()
+def count_outputs(model: nn.Module, name: str, image_size: int) -> int:
+    """Try one image, so that a size the model cannot take is refused before a run is made."""
+    try:
+        logits = model.eval()(torch.zeros(1, 3, image_size, image_size))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise InputError(
+            f"'{name}' cannot take images of {image_size} pixels: {first_line(error)}\n"
+            "Choose another size. timm's ViTs take several with --model-args dynamic_img_size=true."
+        ) from error
+    if not isinstance(logits, Tensor) or logits.ndim != 2:
+        raise InputError(f"'{name}' must return logits of shape (batch, classes).")
+    return logits.shape[1]

@@ -1,1 +1,0 @@
-"""The schema, presets and automatic choices: the only place that assembles a run."""

@@ -1,0 +1,106 @@
+"""Keeps a run's report fresh, and makes reports from run folders."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from foveal.config.recipe_files import read_recipe
+from foveal.config.run_folder import FINDINGS, RECIPE, REPORT, SUMMARY
+from foveal.distributed import DistContext
+from foveal.errors import InputError, first_line
+from foveal.files import read_json, write_json, write_text, writing
+from foveal.protocols import Hook, Progress
+from foveal.reporting.history import History
+from foveal.reporting.page import comparison_page, run_page
+from foveal.reporting.record import Record, Summary
+from foveal.reporting.report_data import ReportData
+from foveal.rng import fork_rng, seed_generators
+
+log = logging.getLogger(__name__)
+
+Examine: TypeAlias = Callable[[Any, Mapping[str, Any]], ReportData]
+"""Takes the best model and its validation rows."""
+Stored = TypeVar("Stored", bound=BaseModel)
+
+_METRICS = "metrics.jsonl"
+
+
+class RunReport(Hook):
+    """Writes report.html at each evaluation. A failure here is a warning, and never ends a run."""
+
+    def __init__(
+        self, out: Path, facts: Mapping[str, str], summarize: Callable[[], Mapping[str, Any]]
+    ) -> None:
+        self._out = out
+        self._facts = {topic: facts[topic] for topic in ("model", "data")}
+        self._summarize = summarize
+        # First read after a resumed run has cut the file back; from then on it only grows.
+        self._history = History(out / _METRICS)
+
+    def examine(
+        self, find: Examine, group: DistContext, model: Any, rows: Mapping[str, Any]
+    ) -> None:
+        """On every process, because a sharded model cannot run on one alone."""
+        try:
+            with fork_rng(group.device):
+                seed_generators(0, group.device)
+                findings = find(model, rows).model_copy(update={"facts": self._facts})
+            if group.is_main:
+                write_json(self._out / FINDINGS, findings.model_dump())
+        except Exception as error:
+            log.warning(f"The report lacks its pictures: {first_line(error)}")
+
+    def on_log(self, progress: Progress, line: Mapping[str, Any]) -> None:
+        if "val_count" in line and progress.step < progress.steps:
+            self.write(self._summarize())
+
+    def write(self, summary: Mapping[str, Any]) -> None:
+        try:
+            record = read_record(self._out, summary, self._history)
+            write_text(self._out / REPORT, run_page(record))
+        except Exception as error:
+            log.warning(f"{self._out / REPORT} could not be written: {first_line(error)}")
+
+
+def write_report(runs: Sequence[Record], out: Path | None) -> Path:
+    path = out or (
+        Path(runs[0].name).expanduser() / REPORT if len(runs) == 1 else Path("comparison.html")
+    )
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{path} should end in .html.")
+    with writing(path) as scratch:
+        page = run_page(runs[0]) if len(runs) == 1 else comparison_page(runs)
+        scratch.write_text(page, encoding="utf-8")
+    return path
+
+
+def read_record(
+    run: Path, summary: Mapping[str, Any] | None = None, history: History | None = None
+) -> Record:
+    """Reads a run folder. A live run gives its own summary, and the history read so far."""
+    folder = run.expanduser()
+    if not (folder / RECIPE).is_file():
+        raise InputError(f"{run} is not a run folder: it has no {RECIPE}.")
+    history = history or History(folder / _METRICS)
+    history.update()
+    if summary is None:
+        outcome = _read(folder / SUMMARY, Summary) or Summary.so_far(history)
+    else:
+        outcome = Summary.model_validate(summary)
+    findings = _read(folder / FINDINGS, ReportData) or ReportData()
+    settings = read_recipe(folder / RECIPE)
+    return Record(str(run), folder.resolve(), settings, outcome, history, findings)
+
+
+def _read(path: Path, kind: type[Stored]) -> Stored | None:
+    try:
+        return kind.model_validate(read_json(path)) if path.exists() else None
+    except ValidationError as error:
+        problem = error.errors()[0]
+        field = "".join(f"{name}: " for name in problem["loc"][:1])
+        raise InputError(
+            f"{path} is damaged ({field}{problem['msg']}). Delete it to get a report without it."
+        ) from error
