@@ -7,7 +7,7 @@ from foveal.models.timm_entries import register_with_timm
 from foveal.version import __version__
 
 if TYPE_CHECKING:
-    from foveal import ops
+    from foveal import ops, plugin
     from foveal.config.recipe import Recipe
     from foveal.data.images.decode import read_image
     from foveal.errors import InputError, RunError
@@ -28,6 +28,7 @@ __all__ = [
     "create_model",
     "load",
     "ops",
+    "plugin",
     "read_image",
     "train",
 ]
@@ -36,7 +37,6 @@ __all__ = [
 _HOMES = {
     "Hook": "protocols",
     "InputError": "errors",
-    "Recipe": "config.recipe",
     "RunError": "errors",
     "Task": "protocols",
     "Trainer": "training.trainer",
@@ -51,8 +51,10 @@ register_with_timm()
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return import_module("foveal.ops")
+    if name in ("ops", "plugin"):
+        return import_module(f"foveal.{name}")
+    if name == "Recipe":
+        return import_module("foveal.config.recipe").recipe_class()
     if name not in _HOMES:
         raise AttributeError(f"module 'foveal' has no attribute {name!r}")
     return getattr(import_module(f"foveal.{_HOMES[name]}"), name)

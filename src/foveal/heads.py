@@ -1,5 +1,8 @@
 """Which of a model's parameters are its head."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from torch import nn
 
 
@@ -13,3 +16,10 @@ def head_layers(model: nn.Module) -> list[nn.Module]:
 def head_keys(model: nn.Module) -> list[str]:
     members = {parameter for layer in head_layers(model) for parameter in layer.parameters()}
     return [name for name, parameter in model.named_parameters() if parameter in members]
+
+
+def main_output(output: Any) -> Any:
+    """The logits of a model that returns more: the entry "logits", or else the first."""
+    if isinstance(output, Mapping):
+        return output["logits"] if "logits" in output else next(iter(output.values()))
+    return output[0] if isinstance(output, list | tuple) else output

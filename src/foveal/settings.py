@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class Settings(BaseModel):
-    """A field that is None is open: it will be chosen from the data and the hardware."""
+    """A field that is None is unset, and will be chosen from the data and the hardware."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -73,14 +73,14 @@ class Settings(BaseModel):
         if problem["type"] == "extra_forbidden":
             return f"There is no field '{name}'.{suggestion(name, cls.field_names())}"
         if problem["type"] == "value_error":
-            return f"{name}{': ' if name else ''}{problem['ctx']['error']}."
+            return f"{name}{': ' if name else ''}{str(problem['ctx']['error']).rstrip('.')}."
         if problem["type"] == "missing":
             return f"{name} is missing."
         return f"{name} cannot be {problem['input']!r}. {problem['msg']}."
 
 
 def resolved(value: T | None) -> T:
-    """The value of a field that is no longer open."""
+    """The value of a field that has been set by now."""
     if value is None:
         raise AssertionError("a field was read before it was chosen")
     return value

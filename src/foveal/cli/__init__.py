@@ -15,7 +15,7 @@ COMMANDS = {
     "train": "Train a model, or continue the run that the same command began.",
     "resume": "Continue a run from its folder.",
     "eval": "Score a model.",
-    "predict": "Label images, draw masks or reconstructions, or write embeddings.",
+    "predict": "Give a model's answers for images, or write their embeddings.",
     "check": "Look through a data set for what would spoil a run.",
     "report": "Write a run's report again, or one that compares runs.",
     "export": "Write a model as ONNX, and check that it answers the same.",

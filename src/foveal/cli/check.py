@@ -3,11 +3,14 @@ from dataclasses import dataclass
 
 from tyro.conf import FlagCreatePairsOff, Positional
 
-from foveal.cli.flags import parse
+from foveal.cli.flags import named_task, parse
+from foveal.config.fields import to_settings
 from foveal.config.options import CheckOptions
+from foveal.config.recipe import refuse_foreign_fields, with_data_sections
 from foveal.errors import InputError
 from foveal.files import to_json
-from foveal.reporting.tables import one_line, print_table
+from foveal.registry import get_spec
+from foveal.reporting.text import one_line, print_table
 
 
 @dataclass
@@ -19,24 +22,32 @@ class Check:
 
 
 def run(arguments: Sequence[str]) -> None:
-    command, fields = parse("check", arguments, Check, CheckOptions)
-    options = CheckOptions.parse(fields)
+    kind = with_data_sections(CheckOptions, named_task(arguments))
+    command, fields = parse("check", arguments, Check, kind)
+    options, data = to_settings(kind, fields), command.data
 
-    from foveal.training.check import check_data
+    from foveal.config.task_choice import TaskChoice, task_of_data
+    from foveal.data.check import check
+    from foveal.data.reader import open_reader
+    from foveal.data.run_data import RunData
 
-    layout, counts, sizes, problems = check_data(command.data, options)
+    task = TaskChoice(options.task, "as given") if options.task else task_of_data(data, fields)
+    refuse_foreign_fields(options, spec := get_spec(task.name))
+    reader = open_reader(spec, fields)
+    found = reader.find(data)
+    images, counts, sizes, problems = check(found, reader)
     if command.json:
         listed = [{"path": each.path, "reason": each.reason} for each in problems]
-        print(to_json({"splits": counts, "problems": listed, "layout": layout, "sizes": sizes}))
+        result = {"splits": counts, "problems": listed, "layout": found.layout, "sizes": sizes}
+        print(to_json(result | {"task": spec.name, "images": images}))
     else:
-        print(f"layout: {layout}")
+        print(f"layout: {found.layout}", one_line(f"task: {spec.name} ({task.reason})"), sep="\n")
         print(
             "sizes:", ", ".join(f"{name} {w} x {h}" for name, (w, h) in sizes.items()), end="\n\n"
         )
-        classes = sorted({name for own in counts.values() for name in own})
-        rows = [[name, *(str(own.get(name, 0)) for own in counts.values())] for name in classes]
-        totals = ["(all)", *(str(sum(own.values())) for own in counts.values())]
-        print_table(["class", *counts], [*rows, totals])
+        names = sorted({name for own in counts.values() for name in own})
+        rows = [[name, *(str(own.get(name, 0)) for own in counts.values())] for name in names]
+        print_table([["", *counts], *rows, ["(images)", *map(str, images.values())]])
         print(f"\nproblems: {len(problems) or 'none'}")
         for problem in problems:
             print(one_line(str(problem)))
@@ -44,3 +55,5 @@ def run(arguments: Sequence[str]) -> None:
         raise InputError(f"The data cannot be used until this is mended. {fatal[0]}")
     if not sizes:
         raise InputError("The data cannot be used, because none of its images can be read.")
+    run_data = RunData.of(reader, data, found.splits)  # This and the split refuse what train would.
+    run_data.split(run_data.choose_val_share(None))

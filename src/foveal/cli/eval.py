@@ -1,16 +1,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tyro.conf import FlagCreatePairsOff, Positional
 
-from foveal.cli.flags import parse
+from foveal.cli.flags import named_task, parse
+from foveal.config.fields import to_settings
 from foveal.config.options import EvalOptions
+from foveal.config.recipe import with_data_sections
 from foveal.errors import InputError
 from foveal.files import to_json
-from foveal.reporting.class_scores import accuracy_interval
-from foveal.reporting.tables import print_table
-from foveal.reporting.text import figures, tenths
+from foveal.reporting.text import format_values, print_table
 
 
 @dataclass
@@ -20,35 +19,24 @@ class Eval:
     json: FlagCreatePairsOff[bool] = False
     """Print one JSON object and nothing else."""
     details: FlagCreatePairsOff[bool] = False
-    """With --json, add the scores of each class and the accuracy's 95% interval."""
+    """With --json, add the details, such as each class's scores."""
 
 
 def run(arguments: Sequence[str]) -> None:
-    command, fields = parse("eval", arguments, Eval, EvalOptions)
-    options = EvalOptions.parse(fields)
+    options = with_data_sections(EvalOptions, named_task(arguments))
+    command, fields = parse("eval", arguments, Eval, options)
+    to_settings(options, fields)  # Refuses a bad value before torch is imported.
     if command.details and not command.json:
         raise InputError("--details has no effect without --json: the text always has them.")
 
-    from foveal.inference.evaluate import score
+    from foveal.inference.evaluate import evaluate
 
-    if (evaluation := score(command.source, options)) is None:
+    if (result := evaluate(command.source, fields)) is None:
         return
-    metrics, per_class = evaluation
-    details: dict[str, Any] = {"per_class": [each._asdict() for each in per_class]}
-    if "top1" in metrics:
-        details["top1_interval"] = accuracy_interval(metrics)
     if command.json:
-        print(to_json(metrics | details if command.details else metrics))
+        print(to_json({**result.metrics, **(result.details if command.details else {})}))
         return
-    if per_class:
-        header = ["class", "images", "precision", "recall", *["AP"] * ("map" in metrics)]
-        rows = ([name, str(count), *map(tenths, rest)] for name, count, *rest in per_class)
-        print_table(header, (row[: len(header)] for row in rows))
+    if result.table:
+        print_table(result.table)
         print()
-    print(figures(metrics))
-    if "top1" in metrics:
-        print(
-            "top1 is between {:.1f} and {:.1f}, with 95% confidence".format(
-                *details["top1_interval"]
-            )
-        )
+    print(format_values(result.metrics), *result.notes, sep="\n")

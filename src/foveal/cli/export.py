@@ -17,7 +17,7 @@ class Export:
     format: Literal["onnx"] = "onnx"
     """The kind of file."""
     out: Path | None = None
-    """The file to write; model.onnx if open."""
+    """The file to write. Default: model.onnx."""
     overwrite: FlagCreatePairsOff[bool] = False
     """Let --out replace a file that belongs to a data set or to a run."""
 

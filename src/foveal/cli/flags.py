@@ -2,6 +2,7 @@
 
 import inspect
 import tomllib
+from argparse import ArgumentParser
 from collections.abc import Sequence
 from dataclasses import field, fields, make_dataclass
 from typing import Annotated, Any, TypeVar, get_origin
@@ -49,6 +50,14 @@ def parse(
     }
 
 
+def named_task(arguments: Sequence[str]) -> str | None:
+    """The value of --task, which must be known first, as a task may bring flags of its own."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--task", nargs="?")
+    task: str | None = parser.parse_known_args(arguments)[0].task
+    return task
+
+
 def _section(config: type[Settings]) -> type:
     flags = [_flag(name, info) for name, info in config.model_fields.items()]
     return make_dataclass(config.__name__, flags, namespace={"__doc__": config.__doc__})
@@ -56,7 +65,7 @@ def _section(config: type[Settings]) -> type:
 
 def _flag(name: str, info: FieldInfo) -> tuple[str, Any, Any]:
     is_table = get_origin(info.annotation) is dict
-    kind: Any = list[str] if is_table else info.annotation
+    kind: Any = list[str] if is_table else str if name == "image_size" else info.annotation
     details = tyro.conf.arg(
         help=info.description,
         help_behavior_hint=f"(default: {info.default})" if info.default else "",

@@ -8,6 +8,7 @@ from tyro.conf import FlagCreatePairsOff, Positional, UseAppendAction
 from foveal.cli.flags import parse
 from foveal.config.options import PredictOptions
 from foveal.errors import InputError
+from foveal.reporting.console import say
 
 
 @dataclass
@@ -19,7 +20,7 @@ class Predict:
     text: UseAppendAction[list[str]] = field(default_factory=list)
     """A sentence whose mask to draw in each image. Give it again for more."""
     out: Path | None = None
-    """A .csv or .jsonl file for labels, a folder for pictures, or a .npz file for features."""
+    """A .csv or .jsonl file for answers, a folder for pictures, or a .npz file for features."""
     features: FlagCreatePairsOff[bool] = False
     """Write each image's embedding instead."""
     overwrite: FlagCreatePairsOff[bool] = False
@@ -41,4 +42,5 @@ def run(arguments: Sequence[str]) -> None:
 
     source, images = command.source, command.images
     with guarding(out, command.overwrite, [source], images) if out else nullcontext():
-        predict(source, images, command.text, options, out, command.features)
+        if written := predict(source, images, command.text, options, out, command.features):
+            say(f"Wrote {written}")

@@ -8,7 +8,7 @@ from tyro.conf import FlagCreatePairsOff, Positional
 from foveal.cli.flags import parse
 from foveal.errors import InputError
 from foveal.reporting.console import say
-from foveal.reporting.tables import print_table
+from foveal.reporting.text import print_table
 
 
 @dataclass
@@ -16,7 +16,7 @@ class Report:
     runs: Positional[list[Path]]
     """A run folder, or several to compare."""
     out: Path | None = None
-    """The HTML file; the run's report.html, or comparison.html, if open."""
+    """The HTML file. Default: the run's report.html, or comparison.html."""
     overwrite: FlagCreatePairsOff[bool] = False
     """Let --out replace a file that belongs to a data set or to a run."""
 
@@ -36,6 +36,6 @@ def run(arguments: Sequence[str]) -> None:
     out = command.out or own or Path("comparison.html")
     is_own = own is not None and out.resolve() == own.resolve()
     with nullcontext() if is_own else guarding(out, command.overwrite, command.runs):
-        path = write_report(runs, out)
-    print_table(["", *(run.name for run in runs)], outcome_rows(runs) + differing_settings(runs))
-    say(f"Wrote {path}")
+        write_report(runs, out)
+    print_table([["", *(run.name for run in runs)], *outcome_rows(runs), *differing_settings(runs)])
+    say(f"Wrote {out}")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from tyro.conf import Positional
 
 from foveal.cli.flags import parse
-from foveal.config.recipe import Recipe
+from foveal.config.recipe import recipe_class
 
 
 @dataclass
@@ -14,7 +14,7 @@ class Resume:
 
 
 def run(arguments: Sequence[str]) -> None:
-    command, fields = parse("resume", arguments, Resume, Recipe, without=["out"])
+    command, fields = parse("resume", arguments, Resume, recipe_class(), without=["out"])
 
     from foveal.training.train import resume
 

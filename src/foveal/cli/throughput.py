@@ -6,7 +6,7 @@ from tyro.conf import FlagCreatePairsOff, Positional
 from foveal.cli.flags import parse
 from foveal.config.options import ThroughputOptions
 from foveal.files import to_json
-from foveal.reporting.text import figures
+from foveal.reporting.text import format_values
 
 
 @dataclass
@@ -25,4 +25,4 @@ def run(arguments: Sequence[str]) -> None:
     from foveal.inference.throughput import measure_throughput
 
     result = measure_throughput(command.source, options)
-    print(to_json(result) if command.json else figures(result))
+    print(to_json(result) if command.json else format_values(result))

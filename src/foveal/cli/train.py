@@ -3,19 +3,19 @@ from dataclasses import dataclass
 
 from tyro.conf import Positional
 
-from foveal.cli.flags import parse
-from foveal.config.recipe import Recipe
+from foveal.cli.flags import named_task, parse
+from foveal.config.recipe import recipe_class
 from foveal.config.recipe_files import to_toml
 
 
 @dataclass
 class Train:
     recipe: Positional[str | None] = None
-    """A preset or a TOML file. Flags beat it, and what both leave open is chosen for you."""
+    """A preset or a TOML file. Flags override it, and what both leave unset is chosen for you."""
 
 
 def run(arguments: Sequence[str]) -> None:
-    command, fields = parse("train", arguments, Train, Recipe)
+    command, fields = parse("train", arguments, Train, recipe_class(named_task(arguments)))
 
     from foveal.training.train import train
 

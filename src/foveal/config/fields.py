@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, get_origin
 
 from foveal.config.recipe import Recipe
 from foveal.settings import Settings
@@ -10,7 +10,8 @@ from foveal.settings import Settings
 Fields: TypeAlias = dict[str, Any]
 Kind = TypeVar("Kind", bound=Settings)
 
-_SECTIONS = {name.partition(".")[0] for name in Recipe.field_names() if "." in name}
+# Fields whose value is a dictionary. Any other dictionary at the top is a section.
+_TABLES = {n for n, field in Recipe.model_fields.items() if get_origin(field.annotation) is dict}
 # Two ways to say one thing. A later layer that uses either replaces both.
 _RIVALS = (
     {"epochs", "steps"},
@@ -20,10 +21,10 @@ _RIVALS = (
 
 
 def flatten(nested: Mapping[str, Any]) -> Fields:
-    """Open fields are left out, and values are as TOML would give them."""
+    """Name each field by its dotted path. Unset ones are left out, and values are as TOML would give them."""
     fields: Fields = {}
     for name, value in nested.items():
-        if name in _SECTIONS and isinstance(value, Mapping):
+        if isinstance(value, Mapping) and name not in _TABLES and "." not in name:
             fields |= flatten({f"{name}.{inner}": item for inner, item in value.items()})
         elif value is not None:
             fields[name] = _plain(value)
@@ -59,7 +60,7 @@ def to_fields(settings: Settings) -> Fields:
 
 
 def fill(settings: Kind, choices: Fields) -> Kind:
-    """Give the open fields these values."""
+    """Give the unset fields these values."""
     return to_settings(type(settings), overlay(flatten(choices), to_fields(settings)))
 
 

@@ -1,4 +1,4 @@
-"""The loss of a classifier, and the mixing and teaching that shape its targets."""
+"""The loss, and the smoothing, mixing and distillation that shape its targets."""
 
 from typing import Literal, Self
 
@@ -24,7 +24,7 @@ class DistillConfig(Settings):
     """The KL divergence; that divided by the class count, as in DeiT; or the teacher's label."""
 
     alpha: PositiveShare = 0.5
-    """The teacher's share of the loss."""
+    """The teacher's weight in the loss."""
 
     temperature: PositiveFloat = 1.0
     """Softens both models' probabilities."""
@@ -41,11 +41,11 @@ class DistillConfig(Settings):
 class LabelConfig(Settings):
     """The loss."""
 
-    loss: Literal["ce", "bce"] = "ce"
-    """Cross-entropy, or binary cross-entropy with 1 for every class that is in the image."""
+    loss: str = "ce"
+    """ce, bce or another of the task's own losses, or package.module:function(output, target)."""
 
     label_smoothing: ShareBelowOne | None = None
-    """The share of each target that is spread evenly over all classes."""
+    """The fraction of each target that is spread evenly over all classes."""
 
     cosub: bool = False
     """Run each image twice; the two random subnetworks also learn from each other, by BCE."""
@@ -54,7 +54,7 @@ class LabelConfig(Settings):
     """A weight in the loss for each class named; 1 for the others."""
 
     balance: Literal["none", "loss", "sampling"] = "none"
-    """Give all classes equal say, by weights in the loss or by drawing them equally often."""
+    """Balance the classes, by weights in the loss or by drawing them equally often."""
 
     mix: MixConfig = MixConfig()
     distill: DistillConfig = DistillConfig()
@@ -66,6 +66,10 @@ class LabelConfig(Settings):
                 "bce makes every target above 0 a 1, so with label_smoothing every class would "
                 "be in every image; set label_smoothing to 0"
             )
+        if ":" in self.loss:
+            self.refuse_unused("with a loss of your own", "cosub", "class_weights")
+            if self.balance == "loss":
+                raise ValueError("balance 'loss' has no effect with a loss of your own")
         if self.distill.alpha == 1:
             self.refuse_unused("when distill.alpha is 1", "loss", "cosub", "class_weights")
             if self.label_smoothing or self.balance == "loss":

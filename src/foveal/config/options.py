@@ -2,13 +2,22 @@
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt
 
-from foveal.data.config import CropRatio, DataConfig, Interpolation, Means, Stds, TaskName
+from foveal.data.config import CropRatio, DataConfig, ImageSize, Interpolation, Means, Stds
 from foveal.engine.config import Precision
+from foveal.registry import BUILTIN
 from foveal.settings import Location, Settings
+
+TASK_HELP = (
+    f"{', '.join(BUILTIN)}, an installed task, or package.module:SPEC. "
+    "If unset, the model or the data decides."
+)
 
 
 class ModelOptions(Settings):
     """The model."""
+
+    task: str | None = None
+    """A task of your own, named again as package.module:SPEC."""
 
     weights: str | None = None
     """With a model's name: pretrained, a file, a folder or hf:ORG/NAME."""
@@ -19,7 +28,7 @@ class ModelOptions(Settings):
     model_args: dict[str, JsonValue] = {}  # noqa: RUF012
     """Arguments of the architecture, for weights that don't record them."""
 
-    image_size: PositiveInt | None = None
+    image_size: ImageSize | None = None
     """Another size than the model was stored with."""
 
     crop_ratio: CropRatio | None = None
@@ -33,7 +42,7 @@ class ModelOptions(Settings):
     std: Stds | None = None
     """For weights that don't record it: what divides them after that."""
     mask_ratio: float | None = Field(default=None, gt=0, lt=1)
-    """For an autoencoder: another share of patches to hide than it was stored with."""
+    """For an autoencoder: another fraction of patches to hide than it was stored with."""
 
     normalize_targets: bool | None = None
     """For an autoencoder whose weights don't say: whether it predicts normalised patches."""
@@ -59,10 +68,10 @@ class ScoringConfig(Settings):
     """What to score."""
 
     data: str | None = None
-    """The data; a run's own validation data if open."""
+    """The data. Default: the run's own validation data."""
 
     split: str | None = None
-    """The split; val, else test, else every sample if open."""
+    """The split. Default: val, else test, else every sample."""
 
     classes: Location | None = None
     """Let only some classes compete: 'data' for the data's, or a file with one on each line."""
@@ -78,12 +87,11 @@ class EvalOptions(ScoringConfig, DataConfig, InferenceOptions):
 class CheckOptions(DataConfig):
     """What to check the data for."""
 
-    task: TaskName | None = None
-    """mae takes images without labels. If open, it follows from the data."""
+    task: str | None = Field(default=None, description=TASK_HELP)
 
 
 class AnswerConfig(Settings):
-    """The questions and their answers."""
+    """The inputs and the answers."""
 
     columns: dict[str, str] = {}  # noqa: RUF012
     """A table's own names for its image and text columns, as in image=file."""
@@ -98,11 +106,14 @@ class PredictOptions(AnswerConfig, InferenceOptions):
 class ThroughputOptions(Settings):
     """What to time."""
 
+    task: str | None = None
+    """A task of your own, named again as package.module:SPEC."""
+
     model_args: dict[str, JsonValue] = {}  # noqa: RUF012
     """Arguments of the architecture."""
 
-    image_size: PositiveInt | None = None
-    """The model's own if open."""
+    image_size: ImageSize | None = None
+    """Default: the model's own."""
 
     batch_size: PositiveInt = 16
     """The images in one pass."""

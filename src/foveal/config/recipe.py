@@ -1,35 +1,48 @@
 """Every setting of a run. Each part's own config contributes its fields."""
 
+from functools import cache
 from typing import Any, Literal, Self, TypeVar
 
-from pydantic import Field, JsonValue, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import Field, JsonValue, NonNegativeFloat, PositiveInt, create_model, model_validator
 
 from foveal.config.labels import LabelConfig
+from foveal.config.options import TASK_HELP
 from foveal.data.config import (
     AugmentConfig,
     CropRatio,
     DataConfig,
     Fit,
+    ImageSize,
     Interpolation,
     Means,
     Stds,
-    TaskName,
 )
 from foveal.engine.config import EngineConfig
+from foveal.errors import InputError, listing
 from foveal.optim.config import OptimConfig
+from foveal.registry import BUILTIN, DEFAULT_TASK, builtin_specs, get_spec
 from foveal.reporting.config import TrackConfig
 from foveal.settings import Location, Settings
-from foveal.tasks.mae.config import MaeConfig
-from foveal.tasks.referring.config import ReferringConfig
+from foveal.spec import TaskSpec
 
 Part = TypeVar("Part", bound=Settings)
+
+# Shared fields and options that only some tasks honour, by naming them in their spec's `uses`.
+# The list is closed: a task's new fields go in its own section.
+_OPTIONAL = {
+    *(LabelConfig.model_fields.keys() - {"loss"}),
+    *("probe", "head_rows", "channels_last", "cache", "backbone_multiplier"),
+    *("augment.erase", "augment.scales"),
+    *("multi_label", "label_separator", "categories", "exclude_categories"),
+    *("classes", "top_k", "mask_ratio", "normalize_targets"),
+}
 
 
 class FolderConfig(Settings):
     """The run folder."""
 
     out: Location | None = None
-    """Where the run is kept; runs/<name> if open."""
+    """The run folder. Default: runs/<name>."""
 
     extend: bool = False
     """Let a run go on to a greater number of epochs or steps than it began with."""
@@ -41,17 +54,16 @@ class FolderConfig(Settings):
 class InputConfig(Settings):
     """The data and the model."""
 
-    task: TaskName = "classification"
-    """Learn labels, pre-train as a masked autoencoder, or draw the mask that a sentence means."""
+    task: str = Field(default=DEFAULT_TASK, description=TASK_HELP)
 
     data: Location | None = None
-    """A folder, a table or an archive, whose layout is found; built-in data if open."""
+    """A folder, a table or an archive, whose layout is detected. Default: built-in data."""
 
     val_data: Location | None = None
     """Validation data, if it lies elsewhere."""
 
     val_share: float | None = Field(default=None, gt=0, lt=1)
-    """The share of the training data to hold out if there is no validation data."""
+    """The fraction of the training data to hold out if there is no validation data."""
 
     model: Location | None = None
     """One of foveal's models, a timm name, hf:ORG/NAME, package.module:factory, or a folder."""
@@ -84,8 +96,8 @@ class InputConfig(Settings):
 class ImageConfig(Settings):
     """How the model sees images."""
 
-    image_size: PositiveInt | None = None
-    """The side of the model's input, in pixels."""
+    image_size: ImageSize | None = None
+    """The size of the model's input in pixels: one number for a square, or HxW."""
 
     crop_ratio: CropRatio | None = None
     """Evaluation resizes to image_size / crop_ratio and keeps the centre."""
@@ -100,10 +112,10 @@ class ImageConfig(Settings):
     """Subtracted from red, green and blue, on a scale of 0 to 1."""
 
     std: Stds | None = None
-    """Divides them after that."""
+    """Divides them after the mean is subtracted."""
 
     channels_last: bool | None = None
-    """The memory format that convolutions are fastest in."""
+    """Use the channels-last memory format, in which convolutions are fastest."""
 
     cache: NonNegativeFloat = 0
     """The GiB of disk in which to keep decoded images for later epochs and runs; 0 for none."""
@@ -121,55 +133,71 @@ class RunSettings(FolderConfig, EngineConfig, OptimConfig):
 
 
 class Recipe(InputConfig, DataConfig, RunSettings, ImageConfig, LabelConfig):
-    """The fields of `foveal train`. Those left open are chosen from the data and the hardware.
+    """The fields of `foveal train`. Those left unset are chosen from the data and the hardware.
 
     Nested fields take a dictionary: `Recipe(data="photos", augment={"flip": 0})`.
     """
 
-    mae: MaeConfig = MaeConfig()
-    referring: ReferringConfig = ReferringConfig()
-
     @model_validator(mode="after")
     def _check_task(self) -> Self:
-        if self.task != "classification":
-            others = (*LabelConfig.model_fields, "probe", "head_rows", "channels_last")
-            others += ("multi_label", "label_separator")
-            where = "masked pre-training" if self.task == "mae" else "referring segmentation"
-            self.refuse_unused(f"in {where}", *others)
-        if self.task != "mae":
-            self.refuse_unused("unless task is mae", "mae")
-        elif self.augment.erase or self.augment.scales:
-            raise ValueError("masked pre-training takes neither augment.erase nor augment.scales")
-        if self.task == "referring":
-            self._check_referring()
-        else:
-            own = ("referring", "categories", "exclude_categories")
-            self.refuse_unused("unless task is referring", *own, "backbone_multiplier")
+        spec = get_spec(self.task)
+        refuse_foreign_fields(self, spec)
+        if (
+            self.loss not in (*spec.losses, Recipe.model_fields["loss"].default)
+            and ":" not in self.loss
+        ):
+            own = listing([*spec.losses, "package.module:function"], 9)
+            raise ValueError(f"the loss '{self.loss}' has no effect in {spec.title}; give {own}")
+        if spec.validate is not None:
+            spec.validate(self)
+        if self.mix.is_on and self.micro_batch == 1:
+            raise ValueError("mixing needs partners, so a micro_batch of 2 or more")
         if self.probe != "none":
-            self.refuse_unused(
-                "on a probe",
-                "head_rows",
-                "layer_decay",
-                "attention_only",
-                "activation_checkpointing",
-            )
+            unused = ("head_rows", "layer_decay", "attention_only", "activation_checkpointing")
+            self.refuse_unused("on a probe", *unused)
             if self.parallel.strategy == "fsdp":
                 raise ValueError("a probe trains too little to shard; use ddp")
         return self
 
-    def _check_referring(self) -> None:
-        harmless = {"flip", "scales", "repeats"} | (
-            {"crop"} if self.augment.crop == "none" else set()
-        )
-        for name in self.augment.model_dump(exclude_defaults=True, exclude=harmless):
-            raise ValueError(
-                f"augment.{name} could contradict a sentence; referring segmentation takes "
-                "only augment.flip, augment.scales and augment.repeats"
-            )
-        self.refuse_unused("in referring segmentation", "cache")
-        if self.crop_ratio not in (None, 1) or self.fit == "center":
-            raise ValueError("referring segmentation sees whole images: crop_ratio 1, fit squash")
-
     def __init__(self, /, **fields: Any) -> None:
         with type(self).plain_errors():
             super().__init__(**fields)
+
+
+def recipe_class(task: str | None = None) -> type[Recipe]:
+    """`Recipe` with a section for each built-in task, and for this one."""
+    return _with_sections(Recipe, "config", None if task in BUILTIN else task)
+
+
+def with_data_sections(base: type[Part], task: str | None) -> type[Part]:
+    """The options of a command that reads data, with the fields that each task reads it by."""
+    return _with_sections(base, "data_config", None if task in BUILTIN else task)
+
+
+def foreign_fields(spec: TaskSpec) -> set[str]:
+    """The fields and the sections that have no effect in this task."""
+    return (_OPTIONAL - spec.uses) | (BUILTIN.keys() - {spec.name})
+
+
+def refuse_foreign_fields(settings: Settings, spec: TaskSpec) -> None:
+    changed = settings.model_dump(exclude_defaults=True)
+    for name in sorted(foreign_fields(spec)):
+        section, _, inner = name.partition(".")
+        if section in changed and (not inner or inner in changed[section]):
+            raise InputError(f"{name} has no effect in {spec.title}.")
+    if spec.is_square and isinstance(changed.get("image_size"), tuple):
+        raise InputError(f"image_size must be one number in {spec.title}, which sees squares.")
+
+
+@cache
+def _with_sections(base: type[Part], part: str, task: str | None) -> type[Part]:
+    sections: dict[str, Any] = {}
+    for spec in [*builtin_specs().values(), *([get_spec(task)] if task else [])]:
+        if spec.name in base.model_fields:
+            raise InputError(f"A task cannot be named '{spec.name}', as a field is. Rename it.")
+        if config := getattr(spec, part):
+            sections[spec.name] = (config, config())
+    # The module is where pickle finds the public class again.
+    return create_model(
+        base.__name__, __base__=base, __doc__=base.__doc__, __module__="foveal", **sections
+    )

@@ -9,13 +9,14 @@ import tomli_w
 from foveal.config.fields import Fields, flatten, nest
 from foveal.errors import InputError, suggestion
 from foveal.files import nested_too_deeply, read_text, require_format, require_shallow
+from foveal.registry import builtin_specs
 
 FORMAT = 1
-_PRESETS = Path(__file__).with_name("presets")
 
 
 def presets() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(_PRESETS.glob("*.toml"))}
+    folders = [spec.presets for spec in builtin_specs().values() if spec.presets]
+    return dict(sorted((path.stem, path) for each in folders for path in each.glob("*.toml")))
 
 
 def find_recipe(name: str) -> Path:

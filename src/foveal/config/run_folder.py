@@ -95,7 +95,7 @@ class RunFolder:
 
     def store(self, fields: Fields) -> None:
         self.check_lock()
-        write_text(self.path / RECIPE, to_toml(without_folder_fields(fields)))
+        write_text(self.path / RECIPE, to_toml(fields))
 
     def require_same_data(self, fingerprint: dict[str, Any], cure: str) -> None:
         stored = read_json(self.path / FINGERPRINT)
@@ -169,10 +169,6 @@ class RunFolder:
             log.warning(
                 f"{self.path} cannot be locked ({error.strerror}); start no second run in it."
             )
-
-
-def without_folder_fields(fields: Fields) -> Fields:
-    return {name: value for name, value in fields.items() if name not in FolderConfig.model_fields}
 
 
 def continued(path: Path, stored: Fields, given: Fields) -> Fields:

@@ -1,24 +1,62 @@
-"""Which task a recipe is for, when it does not say."""
+"""Decides the task from the data, when nothing else names it."""
 
-from pathlib import Path
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from foveal.config.fields import Fields
-from foveal.data.config import DataConfig
-from foveal.data.layouts import has_masks
-from foveal.model_folder import find_model_folder, read_config
-from foveal.models.ref import segments
+from foveal.data.reader import Evidence, Match, builtin_owner, existing_path, open_reader
+from foveal.errors import InputError, first_line
+from foveal.registry import BUILTIN, DEFAULT_TASK, get_spec, installed_tasks
+from foveal.spec import TaskSpec
+
+log = logging.getLogger(__name__)
 
 
-def implied_task(given: Fields) -> Fields:
-    """A model that draws masks, or failing a model, data that holds them, means referring."""
-    if "task" in given:
-        return {}
-    model, weights = given.get("model"), Path(str(given.get("weights", "none"))).expanduser()
-    folder = find_model_folder(Path(str(model)).expanduser() if model else weights)
-    if folder is not None:
-        model = read_config(folder).get("architecture")
-    if model is not None:
-        return {"task": "referring"} if segments(str(model)) else {}
-    config = DataConfig.parse({"columns": given.get("columns", {})})
-    data = given.get("data")
-    return {"task": "referring"} if isinstance(data, str) and has_masks(data, config) else {}
+class TaskChoice(NamedTuple):
+    name: str
+    reason: str
+
+
+def task_of_data(
+    data: str, fields: Fields, has_model: bool = False, preferred: str | None = None
+) -> TaskChoice:
+    """The task whose reader fits the data best.
+
+    Args:
+        has_model: A general model is named, which rules out tasks that need their own.
+        preferred: The task of the starting weights. It beats the default if it fits at all.
+    """
+    if owner := builtin_owner(data):
+        return TaskChoice(owner.name, f"the task of {data}")
+    path = existing_path(data)
+    found: dict[str, Evidence] = {
+        spec.name: open_reader(spec, fields).detect(path)
+        for spec in _loadable_specs()
+        if not (has_model and spec.models)
+    }
+    best = max(match for match, _ in found.values())
+    winners = [name for name, (match, _) in found.items() if match == best]
+    if preferred in winners or (
+        best == Match.DEFAULT and found.get(preferred or "", Evidence()).match == Match.ON_REQUEST
+    ):
+        name = preferred or DEFAULT_TASK
+        return TaskChoice(name, "the task of the starting weights")
+    if len(winners) > 1:
+        raise InputError(f"{data} suits {' and '.join(winners)} equally. Choose one with --task.")
+    hints = [
+        f"{reason}, so --task {name} would work too"
+        for name, (match, reason) in found.items()
+        if match == Match.ON_REQUEST
+    ]
+    return TaskChoice(winners[0], "; ".join([found[winners[0]].reason, *hints]))
+
+
+def _loadable_specs() -> Iterator[TaskSpec]:
+    for name in installed_tasks():
+        try:
+            yield get_spec(name)
+        except Exception as error:
+            if name in BUILTIN:
+                raise
+            log.warning(f"The installed task '{name}' is skipped: {first_line(error)}")

@@ -13,13 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foveal.data.images.decode import UnreadableImage
-from foveal.data.layouts import Found
 from foveal.data.problems import Problem, Problems
 from foveal.data.progress import with_progress
+from foveal.data.reader import Found, Reader, S
 from foveal.data.samples import Samples
 from foveal.data.stores.base import EncodedImages, Images, Indices
 from foveal.errors import InputError
-from foveal.tasks.referring.samples import ReferringSamples
 
 _SEEN = np.dtype([("width", np.int32), ("height", np.int32), ("hash", np.uint64)])
 _CHUNK = 64
@@ -27,7 +26,8 @@ _QUICK_FILES = 5_000
 
 
 class Checked(NamedTuple):
-    layout: str
+    images: dict[str, int]
+    """The readable images of each split."""
     counts: dict[str, dict[str, int]]
     """The usable samples, by split and class."""
     sizes: dict[str, tuple[int, int]]
@@ -35,29 +35,22 @@ class Checked(NamedTuple):
     problems: Problems
 
 
-def check(found: Found, are_labels_shared: bool) -> Checked:
-    """Decodes every image, so that a copy is known by its pixels in whatever format it is."""
-    problems, seen, counts = Problems(found.problems), {}, {}
-    for name, samples in found.splits.items():
-        seen[name] = _look(samples, problems)
-        usable = np.flatnonzero(seen[name]["width"])
-        counts[name] = {k: n for k, n in samples.take(usable).counts().items() if n}
+def check(found: Found[S], reader: Reader[S]) -> Checked:
+    """Decode every image, so that a copy is known by its pixels in whatever format it is."""
+    problems = Problems(found.problems)
+    seen = {name: _look(samples, problems) for name, samples in found.splits.items()}
+    usable = {n: found.splits[n].take(np.flatnonzero(rows["width"])) for n, rows in seen.items()}
     _note_copies(found.splits, seen, problems)
-    if are_labels_shared and "train" in counts:
-        for name, own in counts.items():
-            for label in sorted(own.keys() - counts["train"].keys()):
-                first = next(
-                    i for i in range(len(seen[name])) if label in _labels(found.splits[name], i)
-                )
-                problems.note(
-                    found.splits[name].images.name(first),
-                    f"its class '{label}' is in {name}, but not in train",
-                )
+    reader.check(usable, problems)
     every = np.concatenate([rows[rows["width"] > 0] for rows in seen.values()])
     order = np.argsort(every["width"].astype(np.int64) * every["height"])
     places = {"smallest": 0, "median": len(order) // 2, "largest": -1} if len(order) else {}
-    sizes = {name: every[order[place]].tolist()[:2] for name, place in places.items()}
-    return Checked(found.layout, counts, sizes, Problems(dict.fromkeys(problems)))
+    return Checked(
+        {n: len({*map(own.images.name, range(len(own)))}) for n, own in usable.items()},
+        {name: {k: n for k, n in own.counts().items() if n} for name, own in usable.items()},
+        {name: every[order[place]].tolist()[:2] for name, place in places.items()},
+        Problems(dict.fromkeys(problems)),
+    )
 
 
 def check_quickly(train: Images, val: Images | None) -> Problems:
@@ -100,11 +93,7 @@ def _look_from(samples: Samples, seen: NDArray[np.void], start: int) -> list[Pro
 
 def _look_at(samples: Samples, seen: NDArray[np.void], index: int) -> Problem | None:
     try:
-        image = (
-            samples.open(index)[0]
-            if isinstance(samples, ReferringSamples)
-            else samples.images.open(index)
-        )
+        image = samples.inspect(index)
     except UnreadableImage as error:
         return Problem(str(error.args[0]), error.reason)
     except InputError as error:
@@ -130,8 +119,8 @@ def _note_copies(
         path, other_path = own.images.name(index), other.images.name(first)
         if split != first_split:
             problems.note(path, _leak(first_split, other_path))
-        if isinstance(own, ReferringSamples):
-            continue  # Its objects share their images.
+        if own.label_of(index) is None:
+            continue
         if own.label_of(index) != other.label_of(first):
             labels = f"'{own.label_of(index)}' here, but '{other.label_of(first)}' as {other_path}"
             problems.note(path, f"the same image has two labels: {labels}")
@@ -144,11 +133,6 @@ def _copies(hashes: NDArray[np.uint64]) -> Iterator[tuple[int, int]]:
     originals: Indices = firsts[group]
     for place in np.flatnonzero((originals != np.arange(len(hashes))) & (hashes != 0)):
         yield int(place), int(originals[place])
-
-
-def _labels(samples: Samples, index: int) -> list[str]:
-    label = samples.label_of(index)
-    return label.split(";") if samples.is_multi_label else [label]
 
 
 def _leak(split: str, original: str) -> str:

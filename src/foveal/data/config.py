@@ -15,7 +15,6 @@ from pydantic import (
 
 from foveal.settings import PositiveShare, Settings, Share
 
-TaskName = Literal["classification", "mae", "referring"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 CropRatio = Annotated[float, Field(ge=0.25, le=1.5)]
 Fit = Literal["center", "squash"]
@@ -44,15 +43,15 @@ class DataConfig(Settings):
     """How to read the data."""
 
     columns: dict[str, str] = {}  # noqa: RUF012
-    """A table's own names for image, label, split, text, mask or category, as in label=species."""
+    """Column names for image, label, target, split, text, mask or category, as in label=species."""
     multi_label: bool | None = None
-    """Whether an image can have several labels; if open, whether a cell lists several."""
+    """Whether an image can have several labels. Default: whether a cell lists several."""
     label_separator: str | None = Field(default=None, min_length=1)
     """What stands between the labels in a table's cell, if it is not ; or |."""
     categories: tuple[str, ...] = ()
-    """In referring segmentation, keep only the objects of these categories."""
+    """Keep only the objects of these categories."""
     exclude_categories: tuple[str, ...] = ()
-    """In referring segmentation, leave out the objects of these categories."""
+    """Leave out the objects of these categories."""
 
     @model_validator(mode="after")
     def _check_labels(self) -> Self:

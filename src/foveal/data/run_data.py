@@ -1,39 +1,43 @@
 """The training and validation samples of a run."""
 
-import logging
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property
 from statistics import median
-from typing import Any
+from typing import Any, Generic, Self
 
-from foveal.config.fields import Fields
-from foveal.config.recipe import Recipe
 from foveal.data.check import check_quickly
-from foveal.data.config import DataConfig, Preprocessing, TaskName
-from foveal.data.images.cache import ImageCache
 from foveal.data.images.decode import UnreadableImage
 from foveal.data.images.lazy import LazyImage, open_lazily
-from foveal.data.layouts import read_splits
-from foveal.data.loading.image_dataset import ImageDataset
-from foveal.data.samples import Samples
+from foveal.data.reader import Reader, S
 from foveal.data.splits import cut_validation, split_to_score
-from foveal.data.stores.base import EncodedImages, Images
-from foveal.distributed import DistContext
+from foveal.data.stores.base import Images
 from foveal.errors import InputError, listing
-from foveal.settings import resolved
-
-log = logging.getLogger(__name__)
 
 _IMAGES_MEASURED = 15
 
 
 @dataclass(frozen=True)
-class RunData:
+class RunData(Generic[S]):
     """The samples as found, before any are held out."""
 
-    train: Samples
-    val: Samples | None
+    reader: Reader[S]
+    train: S
+    val: S | None
+
+    @classmethod
+    def read(cls, reader: Reader[S], data: str, val_data: str | None) -> Self:
+        found = cls.of(reader, data, reader.splits(data))
+        val = found.val if val_data is None else _read_validation(reader, val_data, found.train)
+        check_quickly(found.train.images, val.images if val else None).announce()
+        return cls(reader, found.train, val)
+
+    @classmethod
+    def of(cls, reader: Reader[S], data: str, splits: dict[str, S]) -> Self:
+        if not splits.get("train"):
+            others = listing(name for name, split in splits.items() if split)
+            raise InputError(f"{data} has no training split, only {others}. Add a train folder.")
+        reader.require_trainable(data, splits["train"])
+        return cls(reader, splits["train"], splits.get("val") or None)
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
@@ -42,102 +46,54 @@ class RunData:
 
     def choose_val_share(self, given: float | None) -> float | None:
         if self.val is None:
-            return given or (0.2 if len(self.train) < 10_000 else 0.1)
+            return given or self.reader.val_share(self.train)
         if given is not None:
             raise InputError("val_share has no effect, because the data has a validation split.")
         return None
 
-    def split(self, val_share: float | None) -> tuple[Samples, Samples]:
+    def split(self, val_share: float | None) -> tuple[S, S]:
         if self.val is not None:
             return self.train, self.val
         assert val_share is not None
         try:
             return cut_validation(self.train, val_share)
         except InputError:
-            spread_over(self.train.images)  # Unreadable images all look alike: name that cause.
+            sample_images(self.train.images)  # Unreadable images all look alike: name that cause.
             raise
 
 
-Reader = Callable[[str, str | None], RunData]
-
-
-def reader_for(fields: Fields) -> Reader:
-    """Reads data as a recipe with these fields would, and each data set once."""
-    own = {name: value for name, value in fields.items() if name in DataConfig.model_fields}
-    return cache(partial(_read, fields.get("task", "classification"), DataConfig.parse(own)))
-
-
-def _read(task: TaskName, config: DataConfig, data: str, val_data: str | None) -> RunData:
-    splits = read_splits(data, task, config)
-    if not splits.get("train"):
-        others = listing(name for name, split in splits.items() if split)
-        raise InputError(f"{data} has no training split, only {others}. Add a train folder.")
-    train = splits["train"]
-    if task == "classification" and len(train.classes) < 2:
-        raise InputError(
-            f"{data} has a single class, '{train.classes[0]}'. Give --data the folder that holds "
-            "one subfolder for each of two or more classes."
-        )
-    val = splits.get("val") or None
-    if val_data is not None:
-        val = _read_validation(task, config, val_data, train)
-    check_quickly(train.images, val.images if val else None).announce()
-    return RunData(train, val)
-
-
-def _read_validation(task: TaskName, config: DataConfig, val_data: str, train: Samples) -> Samples:
-    config = config.model_copy(update={"multi_label": True}) if train.is_multi_label else config
-    others = read_splits(val_data, task, config)
+def _read_validation(reader: Reader[S], val_data: str, train: S) -> S:
+    others = reader.like(train).splits(val_data)
+    cure = "Leave out --val-data to have a share held out."
     if "test" in others and "val" not in others:
         raise InputError(
             f"{val_data} has a test split but no validation split, and a test split never selects "
-            "the best weights. Leave out --val-data to have a share held out."
+            f"the best weights. {cure}"
         )
     val = split_to_score(others)
     if val.images.digest() == train.images.digest():
         raise InputError(
-            f"{val_data} holds the training images, which say nothing about new ones. "
-            "Leave out --val-data to have a share held out."
+            f"{val_data} holds the training images, which say nothing about new ones. {cure}"
         )
     return val
 
 
-def spread_over(images: Images) -> list[LazyImage]:
-    """A few images from all over. Raises if none at all can be read."""
-    photos, failure = list[LazyImage](), None
+def sample_images(images: Images) -> list[LazyImage]:
+    """Open a few evenly spaced images. Raises if none at all can be read."""
+    opened, failure = list[LazyImage](), None
     stride = max(1, len(images) // _IMAGES_MEASURED)
     for index in (i for start in range(stride) for i in range(start, len(images), stride)):
         try:
-            photos.append(open_lazily(images, index))
+            opened.append(open_lazily(images, index))
         except UnreadableImage as error:
             failure = failure or error
-        if len(photos) == _IMAGES_MEASURED:
+        if len(opened) == _IMAGES_MEASURED:
             break
-    if not photos:
+    if not opened:
         raise InputError(f"None of the {len(images)} images can be read. {failure}.")
-    return photos
+    return opened
 
 
 def typical_side(images: Images) -> int:
-    return round(median(min(photo.size) for photo in spread_over(images)))
-
-
-def image_sources(
-    recipe: Recipe, train: Samples, val: Samples, group: DistContext
-) -> tuple[ImageDataset, ImageDataset]:
-    preprocessing = recipe.part(Preprocessing)
-    cache = ImageCache(resolved(recipe.data), recipe.cache) if recipe.cache else None
-    if cache and not isinstance(train.images, EncodedImages):
-        raise InputError("cache has no effect, because this data needs no decoding.")
-    sources = (
-        ImageDataset(train.images, train.labels, preprocessing, recipe.augment, cache),
-        ImageDataset(val.images, val.labels, preprocessing, cache=cache),
-    )
-    if not recipe.dry_run:
-        # Each machine may have a disk of its own, and nobody may write before it is ready.
-        if cache and group.rank % group.local_size == 0:
-            cache.make_room()
-        group.gather(None)
-        for source in sources:
-            source.keep_in_memory()
-    return sources
+    """The median length of the images' shorter sides."""
+    return round(median(min(image.size) for image in sample_images(images)))

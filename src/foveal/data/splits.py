@@ -1,7 +1,7 @@
 """Which samples train and which validate."""
 
-import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import TypeVar
 
 import numpy as np
 
@@ -9,10 +9,10 @@ from foveal.data.samples import Samples
 from foveal.data.split_names import SPLIT_NAMES
 from foveal.errors import InputError, listing, suggestion
 
-log = logging.getLogger(__name__)
+S = TypeVar("S", bound=Samples)
 
 
-def cut_validation(samples: Samples, share: float) -> tuple[Samples, Samples]:
+def cut_validation(samples: S, share: float) -> tuple[S, S]:
     """Hold out a share of each class, by content, with identical images on one side.
 
     The seed plays no part, so runs on the same data can be compared.
@@ -34,7 +34,7 @@ def cut_validation(samples: Samples, share: float) -> tuple[Samples, Samples]:
     return samples.take(np.flatnonzero(~is_val)), samples.take(np.flatnonzero(is_val))
 
 
-def split_to_score(splits: Mapping[str, Samples], name: str | None = None) -> Samples:
+def split_to_score(splits: Mapping[str, S], name: str | None = None) -> S:
     """The split asked for, else val, else test, else every sample."""
     if name is None:
         name = next(name for name in ("val", "test", "train", *splits) if name in splits)
@@ -47,28 +47,3 @@ def split_to_score(splits: Mapping[str, Samples], name: str | None = None) -> Sa
     if not splits[name]:
         raise InputError(f"The {name} split has no sample left to score. Choose another --split.")
     return splits[name]
-
-
-def match_classes(samples: Samples, classes: Sequence[str]) -> Samples:
-    """Number the samples as the model does. A class that it lacks is named and left out."""
-    matched = samples.matched_to(classes)
-    unknown = listing(sorted(set(samples.classes) - set(classes)))
-    if len(matched) == 0 or not set(samples.classes) & set(classes):
-        raise InputError(
-            f"None of the classes to score ({unknown}) is one of the model's "
-            f"({listing(classes)}). Classes are matched by name, so rename the folders."
-        )
-    if len(matched) < len(samples):
-        log.warning(
-            f"{len(samples) - len(matched)} images are not scored, because the model was not "
-            f"trained on their class: {unknown}."
-        )
-    elif unknown and samples.is_multi_label:
-        log.warning(f"Labels that the model was not trained on are not scored: {unknown}.")
-    return matched
-
-
-def like_model(samples: Samples, is_multi_label: bool) -> Samples:
-    if samples.is_multi_label and not is_multi_label:
-        raise InputError("The data has several labels to an image, but the model gives one.")
-    return samples.as_multi_label() if is_multi_label else samples

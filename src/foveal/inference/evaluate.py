@@ -2,57 +2,64 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from foveal.config.fields import Fields
-from foveal.config.options import EvalOptions
+from foveal.config.fields import Fields, flatten, to_settings
+from foveal.config.options import EvalOptions, ScoringConfig
+from foveal.config.recipe import refuse_foreign_fields, with_data_sections
 from foveal.config.recipe_files import read_recipe
 from foveal.config.run_folder import RECIPE, RunFolder
 from foveal.data.config import DataConfig
-from foveal.data.layouts import read_splits
-from foveal.data.run_data import reader_for
+from foveal.data.reader import open_reader
+from foveal.data.run_data import RunData
 from foveal.data.samples import Samples
 from foveal.data.splits import split_to_score
 from foveal.engine.config import ParallelConfig
 from foveal.engine.dist_init import RankInfo, init_distributed, rank_from_launcher
 from foveal.engine.launch import launch
 from foveal.errors import InputError
-from foveal.inference.load import LoadedModel
-from foveal.inference.predictor import Evaluation
-from foveal.inference.runners import open_runner
+from foveal.inference.load import load_predictor
+from foveal.inference.predictor import Evaluation, Predictor
 from foveal.reporting.console import showing_notices
 
 
-def score(source: str, options: EvalOptions) -> Evaluation | None:
-    """None on all but the main process of a job, so that the scores are printed once."""
-    work = partial(_score_here, source, options)
-    place = rank_from_launcher()
-    if place is None and options.devices > 1:
-        return launch(work, options.devices)
-    return work(place or RankInfo())
+def evaluate(source: str, fields: Fields) -> Evaluation | None:
+    """Returns None on all but rank 0, so that the metrics are printed once."""
+    work, devices = partial(_evaluate_on_rank, source, fields), _parse(fields).devices
+    rank = rank_from_launcher()
+    return launch(work, devices) if rank is None and devices > 1 else work(rank or RankInfo())
 
 
-def _score_here(source: str, options: EvalOptions, place: RankInfo) -> Evaluation | None:
+def score(predictor: Predictor[Any], samples: Samples, config: ScoringConfig) -> Evaluation:
+    refuse_foreign_fields(config, predictor.spec)
+    return predictor.evaluate(samples, **config.model_dump(include={"classes"}, exclude_none=True))
+
+
+def read_split(predictor: Predictor[Any], data: str, split: str | None, fields: Fields) -> Samples:
+    reader = predictor.adapt(open_reader(predictor.spec, fields))
+    return split_to_score(reader.splits(data), split)  # type: ignore[no-any-return]
+
+
+def _parse(fields: Fields) -> EvalOptions:
+    return to_settings(with_data_sections(EvalOptions, fields.get("task")), fields)
+
+
+def _evaluate_on_rank(source: str, fields: Fields, rank: RankInfo) -> Evaluation | None:
+    options = _parse(fields)
     with (
-        showing_notices(place.rank == 0),
-        init_distributed(place, options.device, ParallelConfig().timeout) as group,
+        showing_notices(rank.rank == 0),
+        init_distributed(rank, options.device, ParallelConfig().timeout) as dist,
     ):
-        runner = open_runner(source, options, group)
-        evaluation = runner.score(_samples(source, options, runner.opened), options.classes)
-    return evaluation if group.is_main else None
+        predictor = load_predictor(source, options, dist)
+        evaluation = score(predictor, _samples(source, options, predictor), options)
+    return evaluation if dist.is_main else None
 
 
-def read_for(opened: LoadedModel, data: str, split: str | None, reading: Fields) -> Samples:
-    """The split to score, read as this model's task needs it."""
-    several = {"multi_label": True} if opened.is_multi_label else {}
-    return split_to_score(
-        read_splits(data, opened.task, DataConfig.parse(several | reading)), split
-    )
-
-
-def _samples(source: str, options: EvalOptions, opened: LoadedModel) -> Samples:
-    reading = options.model_dump(include=set(DataConfig.model_fields), exclude_defaults=True)
+def _samples(source: str, options: EvalOptions, predictor: Predictor[Any]) -> Samples:
+    names = {*DataConfig.model_fields, predictor.spec.name}
+    reading = flatten(options.model_dump(include=names, exclude_defaults=True))
     if options.data is not None:
-        return read_for(opened, options.data, options.split, reading)
+        return read_split(predictor, options.data, options.split, reading)
     path = Path(source).expanduser()
     run = next((run for run in (path, path.parent) if RunFolder(run).holds_run), None)
     stored = read_recipe(run / RECIPE) if run and path.is_dir() else {}
@@ -61,10 +68,10 @@ def _samples(source: str, options: EvalOptions, opened: LoadedModel) -> Samples:
     if reading:
         raise InputError(f"With {next(iter(reading))}, name the data to read with --data.")
     if options.split not in (None, "train", "val"):
-        reading = {name: stored[name] for name in DataConfig.model_fields if name in stored}
-        return read_for(opened, stored["data"], options.split, reading)
-    found = reader_for(stored)(stored["data"], stored.get("val_data"))
+        return read_split(predictor, stored["data"], options.split, stored)
+    reader = open_reader(predictor.spec, stored)
+    found = RunData.read(reader, stored["data"], stored.get("val_data"))
     # Cut from other data, the held-out share could hold images that the run trained on.
     RunFolder(run).require_same_data(found.fingerprint, "Name the images to score with --data.")
     train, val = found.split(stored.get("val_share"))
-    return train if options.split == "train" else val
+    return train if options.split == "train" else val  # type: ignore[no-any-return]

@@ -19,37 +19,40 @@ from foveal.config.options import ModelOptions
 from foveal.data.config import Preprocessing
 from foveal.errors import InputError, RunError, first_line
 from foveal.files import rename
-from foveal.inference.load import LoadedModel, load_model
-from foveal.models.embedding import embed
-from foveal.tasks.referring.dataset import tokenize
+from foveal.inference.load import load_predictor
+from foveal.inference.predictor import Predictor
 from foveal.version import __version__
 
 log = logging.getLogger(__name__)
 
 _OPSET = 18
 _TOLERANCE = 1e-4
-_SENTENCES = ("the man in red", "a small dog on the left of the table", "cup")
 
 
 class _Deployed(nn.Module):
-    """Takes RGB from 0 to 1, with channels first."""
+    """Takes RGB from 0 to 1 with channels first, and then the task's other inputs."""
 
-    mean: Tensor
-    std: Tensor
+    # Not "mean", which torch 2.9 also takes as the name of an operator's result.
+    pixel_mean: Tensor
+    pixel_std: Tensor
 
-    def __init__(self, opened: LoadedModel) -> None:
+    def __init__(self, predictor: Predictor[Any]) -> None:
         super().__init__()
-        self.model, self.task = opened.module, opened.task
-        self.register_buffer("mean", torch.tensor(opened.preprocessing.mean)[:, None, None])
-        self.register_buffer("std", torch.tensor(opened.preprocessing.std)[:, None, None])
+        self.model, self.spec = predictor.model.module, predictor.export_spec()
+        self.preprocessing, self.task = predictor.model.preprocessing, predictor.spec.name
+        self.register_buffer("pixel_mean", torch.tensor(self.preprocessing.mean)[:, None, None])
+        self.register_buffer("pixel_std", torch.tensor(self.preprocessing.std)[:, None, None])
 
-    def forward(
-        self, image: Tensor, token_ids: Tensor | None = None, attention_mask: Tensor | None = None
-    ) -> Any:
-        image = (image - self.mean) / self.std
-        if self.task == "referring":
-            return self.model(image, token_ids, attention_mask).logits
-        return embed(self.model, image) if self.task == "mae" else self.model(image)
+    def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+        outputs = self.spec.forward(self.model, (inputs[0] - self.pixel_mean) / self.pixel_std, *inputs[1:])
+        return outputs if isinstance(outputs, tuple) else (outputs,)
+
+    def examples(self, count: int) -> dict[str, Tensor]:
+        generator = torch.Generator().manual_seed(count)
+        coarse = torch.rand(count, 3, 8, 8, generator=generator)
+        smooth = nn.functional.interpolate(coarse, self.preprocessing.shape, mode="bilinear")
+        image = 0.9 * smooth + 0.1 * torch.rand(smooth.shape, generator=generator)
+        return {"image": image, **self.spec.extra_inputs(count)}
 
 
 def export_onnx(source: str, options: ModelOptions, out: Path) -> float:
@@ -58,18 +61,15 @@ def export_onnx(source: str, options: ModelOptions, out: Path) -> float:
         raise InputError(f"Exporting needs more libraries: pip install {' '.join(missing)}")
     if out.suffix.lower() != ".onnx":
         raise InputError(f"{out} should end in .onnx.")
-    opened = load_model(source, options)
-    if getattr(opened.module, "eval_noise", False):
-        raise InputError("Random answers cannot be checked. Give --model-args eval_noise=false.")
-    module = _Deployed(opened).eval()
+    module = _Deployed(load_predictor(source, options)).eval()
     log.info("Tracing the model. A deep one takes a few minutes.")
     target = Path(os.path.realpath(out))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
             draft = Path(scratch, target.name)
-            _write(module, opened, draft)
-            difference = _compare(module, opened, draft)
+            _write(module, draft)
+            difference = _compare(module, draft)
             # Weights above 2 GB lie in a second file.
             for file in sorted(Path(scratch).iterdir(), reverse=True):
                 rename(file, target.with_name(file.name))
@@ -78,18 +78,18 @@ def export_onnx(source: str, options: ModelOptions, out: Path) -> float:
     return difference
 
 
-def _write(module: _Deployed, opened: LoadedModel, path: Path) -> None:
+def _write(module: _Deployed, path: Path) -> None:
     from onnxscript import optimizer
 
-    inputs, batch = _examples(opened, 2), torch.export.Dim.DYNAMIC
+    inputs, batch = module.examples(2), torch.export.Dim.DYNAMIC
     try:
         with _quietly(), torch.no_grad():
             program: Any = torch.onnx.export(
                 module,
-                tuple(inputs.values()),
+                ([*inputs.values()],),
                 input_names=list(inputs),
-                output_names=["features" if opened.task == "mae" else "logits"],
-                dynamic_shapes=[{0: batch}] * len(inputs),
+                output_names=list(module.spec.output_names),
+                dynamic_shapes=([{0: batch}] * len(inputs),),
                 opset_version=_OPSET,
                 dynamo=True,
                 # Its search for patterns takes quadratic time, and runtimes fuse for themselves.
@@ -109,54 +109,60 @@ def _write(module: _Deployed, opened: LoadedModel, path: Path) -> None:
     for node in graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
     program.model.producer_name, program.model.producer_version = "foveal", __version__
-    program.model.metadata_props.update(_metadata(opened))
+    program.model.metadata_props.update(_metadata(module))
     program.save(path)
 
 
-def _metadata(opened: LoadedModel) -> dict[str, str]:
-    own = opened.preprocessing
-    size = own.image_size
-    entries = {
+def _metadata(module: _Deployed) -> dict[str, str]:
+    own = module.preprocessing
+    return {
         "producer": f"foveal {__version__}",
-        "task": opened.task,
-        "input": f"float32 (batch, 3, {size}, {size}), RGB from 0 to 1; it is normalised inside",
+        "task": module.task,
+        "input": "float32 (batch, 3, {}, {}), RGB from 0 to 1; it is normalised inside".format(
+            *own.shape
+        ),
         "resize": _resizing_rule(own),
         "preprocessing": json.dumps(own.model_dump(exclude={"mean", "std"})),
+        **module.spec.metadata,
     }
-    if opened.classes:
-        entries["classes"] = json.dumps([opened.title(n) for n in range(len(opened.classes))])
-        entries["activation"] = "sigmoid" if opened.is_multi_label else "softmax"
-    if opened.tokenizer is not None:
-        entries["tokenizer"] = opened.tokenizer.to_str()
-    return entries
 
 
 def _resizing_rule(own: Preprocessing) -> str:
-    size, side = own.image_size, max(1, int(own.image_size / own.crop_ratio))
+    height, width = own.shape
+    rows, columns = (max(1, int(side / own.crop_ratio)) for side in own.shape)
     how = f"({own.interpolation}, antialiased, as Pillow's resize)"
-    rule = (
-        f"both sides to {side} {how}"
-        if own.fit == "squash"
-        else f"the shorter side to {side} {how} and the longer to floor({side} * longer / shorter)"
-    )
+    if own.fit == "squash":
+        rule = (
+            f"both sides to {rows} {how}"
+            if rows == columns
+            else f"the height to {rows} and the width to {columns} {how}"
+        )
+    elif own.fit == "center" and rows == columns:
+        rule = (
+            f"the shorter side to {rows} {how} and the longer to floor({rows} * longer / shorter)"
+        )
+    else:
+        scale = f"{'max' if own.fit == 'center' else 'min'}({columns} / width, {rows} / height)"
+        rule = f"both sides times {scale}, rounded down {how}"
     return (
-        f"{rule}; then crop {size} x {size} at left = round((width - {size}) / 2) and "
-        f"top = round((height - {size}) / 2), with halves rounded to even and black outside"
+        f"{rule}; then crop {width} x {height} at left = round((width - {width}) / 2) and "
+        f"top = round((height - {height}) / 2), with halves rounded to even and black outside"
     )
 
 
-def _compare(module: _Deployed, opened: LoadedModel, path: Path) -> float:
-    """On other inputs and batch sizes than it was traced with."""
+def _compare(module: _Deployed, path: Path) -> float:
+    """Run the file on other inputs and batch sizes than it was traced with."""
     import onnxruntime
 
     differences = []
     for count in (1, 3):
-        inputs = _examples(opened, count)
+        inputs = module.examples(count)
         with torch.no_grad():
-            expected = module(**inputs).numpy()
+            expected = np.concatenate([y.numpy() for y in module([*inputs.values()])], None)
         try:
             session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-            (found,) = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
+            feed = {name: tensor.numpy() for name, tensor in inputs.items()}
+            found = np.concatenate(session.run(None, feed), None)
         except Exception as error:  # Its errors share no base.
             raise RunError(f"onnxruntime cannot run the export: {first_line(error)}") from error
         differences.append(float(np.abs(found - expected).max()))
@@ -165,14 +171,6 @@ def _compare(module: _Deployed, opened: LoadedModel, path: Path) -> float:
                 f"The export differs from the model by {differences[-1]:.2g}, so it is not kept."
             )
     return max(differences)
-
-
-def _examples(opened: LoadedModel, count: int) -> dict[str, Tensor]:
-    generator, size = torch.Generator().manual_seed(count), opened.preprocessing.image_size
-    coarse = torch.rand(count, 3, 8, 8, generator=generator)
-    smooth = nn.functional.interpolate(coarse, size, mode="bilinear")
-    inputs = {"image": 0.9 * smooth + 0.1 * torch.rand(smooth.shape, generator=generator)}
-    return inputs | (tokenize(opened.tokenizer, _SENTENCES[:count]) if opened.tokenizer else {})
 
 
 @contextmanager

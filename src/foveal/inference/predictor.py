@@ -1,25 +1,28 @@
-"""What the runners of all tasks share."""
+"""The part of a task that loads a trained model and runs it."""
 
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
-from foveal.config.options import InferenceOptions
+from foveal.config.options import InferenceOptions, ModelOptions
+from foveal.data.config import ImageSize, Preprocessing
 from foveal.data.images.decode import Pixels
 from foveal.data.images.masks import Bitmap
 from foveal.data.loading.dataset import BatchDataset, in_order
 from foveal.data.loading.image_dataset import ImageDataset
 from foveal.data.loading.loader import load_batches
-from foveal.data.samples import Samples
+from foveal.data.reader import Reader, S
+from foveal.data.stores.base import Images
 from foveal.data.transforms.normalize import Normalizer
 from foveal.distributed import DistContext
 from foveal.engine.evaluation import Evaluator, Scores
@@ -27,26 +30,27 @@ from foveal.engine.parallel import SingleDevice
 from foveal.engine.precision import autocast
 from foveal.errors import RunError, listing
 from foveal.inference.inputs import PredictInputs
-from foveal.inference.load import LoadedModel
+from foveal.inference.resources import choose_workers, eval_batch_size
+from foveal.inference.writers import write_records
 from foveal.models.embedding import embed
+from foveal.models.ref import ModelRef, count_outputs
 from foveal.protocols import Task
-from foveal.reporting.class_scores import ClassScore
 from foveal.rng import derive, fork_rng, seed_generators
-from foveal.training.auto import choose_workers, eval_batch_size
+from foveal.spec import TaskSpec
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """An image that cannot be read has an `error`, and no answer."""
+    """The answer for one image. One that cannot be read has an `error`, and no answer."""
 
     path: str
     label: str | None = None
     confidence: float | None = None
     error: str | None = None
     picture: Pixels | None = field(default=None, repr=False, compare=False)
-    """What a model draws where a classifier would give a label."""
+    """A reconstruction, or a mask drawn over its image."""
     text: str | None = None
     mask: Bitmap | None = field(default=None, repr=False, compare=False)
     """What `text` refers to, at the image's own size."""
@@ -54,34 +58,114 @@ class Prediction:
     """The likeliest labels, each with its probability."""
 
 
+@dataclass(frozen=True)
+class LoadedModel:
+    module: nn.Module
+    preprocessing: Preprocessing
+    channels_last: bool = True
+    classes: tuple[str, ...] = ()
+    """The names of its outputs."""
+    task_args: dict[str, Any] = field(default_factory=dict)
+
+
 class Evaluation(NamedTuple):
     metrics: dict[str, float]
-    per_class: Sequence[ClassScore] = ()
+    details: Mapping[str, Any] = {}
+    """What `eval --json --details` adds."""
+    table: Sequence[Sequence[str]] = ()
+    """A header and its rows, for the terminal."""
+    notes: Sequence[str] = ()
 
 
-class Predictor(ABC):
-    def __init__(self, opened: LoadedModel, options: InferenceOptions, group: DistContext) -> None:
-        self.opened = opened
-        self._group = group
-        self._normalize = Normalizer(opened.preprocessing, opened.channels_last)
-        self._batch_size = options.batch_size or self._in_a_pass()
-        self._workers = choose_workers(group) if options.workers is None else options.workers
+class ExportSpec(NamedTuple):
+    forward: Callable[..., Any]
+    """Takes the module, normalised images and any extra inputs, and returns the outputs."""
+    output_names: tuple[str, ...]
+    metadata: Mapping[str, str] = {}
+    extra_inputs: Callable[[int], dict[str, Tensor]] = lambda count: {}
+    """Examples of the other inputs, for a batch of one to three."""
+
+
+class Predictor(ABC, Generic[S]):
+    """`load`, `evaluate`, `predict` and `export_spec` are required."""
+
+    number_format = ".6f"
+
+    def __init__(
+        self, spec: TaskSpec, model: LoadedModel, options: InferenceOptions, dist: DistContext
+    ) -> None:
+        self.spec, self.model, self.dist = spec, model, dist
+        self.normalize = Normalizer(model.preprocessing, model.channels_last)
+        self._batch_size = options.batch_size or self.batch_size(model.preprocessing, dist.device)
+        self._workers = choose_workers(dist) if options.workers is None else options.workers
         self._precision = options.precision
-        opened.module.to(group.device).eval()
+        model.module.to(dist.device).eval()
+
+    @classmethod
+    @abstractmethod
+    def load(
+        cls,
+        ref: ModelRef,
+        args: dict[str, Any],
+        preprocessing: Preprocessing,
+        options: ModelOptions,
+    ) -> LoadedModel:
+        """Build the architecture with these arguments, and load the weights."""
 
     @abstractmethod
-    def score(self, samples: Samples, subset: str | None) -> Evaluation: ...
+    def evaluate(self, samples: S) -> Evaluation:
+        """Score the samples, with `run_evaluation`."""
 
     @abstractmethod
-    def predictions(self, queries: PredictInputs) -> Iterator[Prediction]: ...
+    def predict(self, inputs: PredictInputs) -> Iterator[Prediction]:
+        """Yield an answer for each input in order, with `run_batches`."""
 
-    def embeddings(self, queries: PredictInputs) -> dict[str, NDArray[np.float32]]:
-        found = {}
-        for index, features, error in self._each(
-            self._plain(queries),
-            lambda batch: embed(self.opened.module, self._normalize(batch["image"])).float(),
+    @abstractmethod
+    def export_spec(self) -> ExportSpec: ...
+
+    @classmethod
+    def recognizes(cls, ref: ModelRef) -> bool:
+        """Whether weights that store no task are this task's."""
+        return False
+
+    @classmethod
+    def batch_size(cls, preprocessing: Preprocessing, device: torch.device) -> int:
+        """The batch size of evaluation, in training too."""
+        return eval_batch_size(preprocessing.shape, device)
+
+    @classmethod
+    def benchmark(
+        cls, ref: ModelRef, args: dict[str, Any], size: ImageSize, count: int
+    ) -> tuple[nn.Module, list[Tensor]]:
+        """An untrained model for `foveal throughput`, and its inputs besides `count` images."""
+        head = {"num_classes": len(ref.card.classes)} if ref.card and ref.card.classes else {}
+        model = ref.architecture.build((ref.card.backbone_args if ref.card else {}) | args | head)
+        count_outputs(model, ref.architecture.name, size)
+        return model, []
+
+    def adapt(self, reader: Reader[S]) -> Reader[S]:
+        """Make the reader read data as this model needs it."""
+        return reader
+
+    def record(self, prediction: Prediction) -> dict[str, Any]:
+        """A prediction as a row of a table. Every row needs the same keys, "path" first."""
+        return {
+            name: getattr(prediction, name) for name in ("path", "label", "confidence", "error")
+        }
+
+    def write(
+        self, predictions: Iterable[Prediction], inputs: PredictInputs, out: Path | None
+    ) -> Path | None:
+        """Write each prediction as it comes, or print it without `out`. Returns what it wrote."""
+        records = (self.record(prediction) for prediction in predictions)
+        return write_records(records, out, self.number_format)
+
+    def embed(self, inputs: PredictInputs) -> dict[str, NDArray[np.float32]]:
+        found, module = {}, self.model.module
+        for index, features, error in self.run_batches(
+            inputs.images, lambda batch: embed(module, self.normalize(batch["image"])).float()
         ):
-            path = queries.images.name(index)
+            path = inputs.images.name(index)
             if error is not None:
                 log.warning(f"{path} cannot be read and is left out: {error}.")
             elif np.isfinite(features).all():
@@ -90,41 +174,41 @@ class Predictor(ABC):
                 raise RunError(f"{path} has no embedding: {self._why_not_finite()}.")
         return found
 
-    def _in_a_pass(self) -> int:
-        return eval_batch_size(self.opened.preprocessing.image_size, self._group.device)
+    def dataset(self, images: Images, targets: Any = None) -> ImageDataset:
+        """The images as validation saw them. Each one's "label" is its target, or its index."""
+        targets = np.arange(len(images)) if targets is None else targets
+        return ImageDataset(images, targets, self.model.preprocessing)
 
-    def _plain(self, queries: PredictInputs) -> ImageDataset:
-        images = queries.images
-        return ImageDataset(images, np.arange(len(images)), self.opened.preprocessing)
-
-    def _evaluate(self, task: Task, source: BatchDataset) -> Scores:
+    def run_evaluation(self, task: Task, dataset: BatchDataset) -> Scores:
         evaluator = Evaluator(
-            task, source, self._batch_size, self._workers, precision=self._precision
+            task, dataset, self._batch_size, self._workers, precision=self._precision
         )
-        scores = evaluator(SingleDevice(self.opened.module, self._group))
+        scores = evaluator(SingleDevice(self.model.module, self.dist))
         for name, reason in scores.unreadable.items():
             log.warning(f"{name} cannot be read and is skipped: {reason}.")
         if not math.isfinite(scores.metrics["loss"]):
             raise RunError(f"The model cannot be scored: {self._why_not_finite()}.")
         return scores
 
-    def _why_not_finite(self) -> str:
-        weights = self.opened.module.state_dict()
-        if spoilt := [name for name, tensor in weights.items() if tensor.isnan().any()]:
-            return f"its weights hold NaN in {listing(spoilt)}"
-        cure = "" if self._precision == "fp32" else f" in {self._precision}; try --precision fp32"
-        return f"its outputs are NaN or infinite{cure}"
-
-    def _each(
-        self, source: BatchDataset, work: Callable[[Mapping[str, Tensor]], Tensor]
+    def run_batches(
+        self, images: Images, work: Callable[[Mapping[str, Tensor]], Tensor]
     ) -> Iterator[tuple[int, Any, str | None]]:
-        """Each sample's index, its row of what `work` makes of its batch, and its error if any."""
-        device, starts = self._group.device, range(0, len(source), self._batch_size)
-        requests = in_order(len(source), self._batch_size)
-        with closing(load_batches(source, requests, self._workers, device)) as batches:
+        """Yield each image's index, its row of `work(batch)` as an array, and its error if any."""
+        device, starts = self.dist.device, range(0, len(images), self._batch_size)
+        requests = in_order(len(images), self._batch_size)
+        with closing(
+            load_batches(self.dataset(images), requests, self._workers, device)
+        ) as batches:
             for start, (batch, unreadable) in zip(starts, batches, strict=True):
                 with torch.no_grad(), autocast(device, self._precision), fork_rng(device):
                     seed_generators(derive(0, "prediction", start), device)
                     rows = work(batch).cpu().numpy()
                 for index, row in enumerate(rows, start):
                     yield index, row, unreadable.get(index)
+
+    def _why_not_finite(self) -> str:
+        weights = self.model.module.state_dict()
+        if spoilt := [name for name, tensor in weights.items() if tensor.isnan().any()]:
+            return f"its weights hold NaN in {listing(spoilt)}"
+        cure = "" if self._precision == "fp32" else f" in {self._precision}; try --precision fp32"
+        return f"its outputs are NaN or infinite{cure}"

@@ -1,13 +1,17 @@
 """What a model folder's config.json says about its weights."""
 
+from collections.abc import Iterable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import ConfigDict
+from torch import nn
 
 from foveal.data.config import Preprocessing
 from foveal.errors import InputError
 from foveal.model_folder import CONFIG, read_config
+from foveal.models.hub import revisions
 from foveal.settings import Settings
 
 
@@ -30,6 +34,16 @@ class ModelConfig(Settings):
     def backbone_args(self) -> dict[str, Any]:
         """The arguments that still apply under a new head."""
         return {k: v for k, v in self.model_args.items() if not k.startswith("decoder")}
+
+    def with_origin(
+        self, model: nn.Module, earlier: Self | None, sources: Iterable[str | None]
+    ) -> Self:
+        """Add the commits of the `sources` that are on the hub to those of the `earlier` model."""
+        on_hub = [name.removeprefix("hf:") for name in sources if name and name.startswith("hf:")]
+        commits = (earlier.revisions if earlier else {}) | revisions(on_hub)
+        uses_transformers = any(hasattr(module, "stored_names") for module in model.modules())
+        used = version("transformers") if uses_transformers else None
+        return self.model_copy(update={"revisions": commits, "transformers_version": used})
 
     def to_config(self) -> dict[str, Any]:
         """The entries of config.json."""

@@ -1,35 +1,33 @@
-"""What `model` and `weights` stand for together, wherever a command takes them."""
+"""Resolves `--model` and `--weights` to an architecture and a weights file."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from foveal.config.fields import Fields
-from foveal.data.config import Preprocessing
-from foveal.engine.checkpoints import list_checkpoints
+from foveal.data.config import ImageSize, Preprocessing, as_shape
 from foveal.errors import InputError, first_line
-from foveal.files import read_json
-from foveal.model_folder import CONFIG, WEIGHTS, find_model_folder
+from foveal.heads import main_output
+from foveal.model_folder import WEIGHTS, find_model_folder
 from foveal.models.architectures import Architecture, find_architecture, is_users_own
 from foveal.models.config import ModelConfig
 from foveal.models.hub import download_config, is_cached
-from foveal.models.mae.key_maps import card_from_transformers
 from foveal.models.variants import VARIANTS
-from foveal.models.weight_files import WeightFile, find_weights
+from foveal.models.weight_files import WeightFile, describe_folder, find_weights, read_tensors
+from foveal.settings import resolved
 
 NAMED_WEIGHTS = ("pretrained", "none")
 
 
-def is_mae(architecture: str) -> bool:
+class UntrustedModel(InputError):
+    """A model folder names the user's own architecture, which opening it must not import."""
+
+
+def is_autoencoder(architecture: str) -> bool:
     return architecture in VARIANTS and VARIANTS[architecture].family == "mae.build"
-
-
-def segments(architecture: str) -> bool:
-    return architecture in VARIANTS and VARIANTS[architecture].segments
 
 
 def is_model_folder(model: str) -> bool:
@@ -37,7 +35,7 @@ def is_model_folder(model: str) -> bool:
     return path.is_dir() and find_model_folder(path) is not None
 
 
-def locate_model(model: str | None, weights: str | None) -> Fields:
+def locate_model(model: str | None, weights: str | None) -> dict[str, str]:
     """The two fields, with a folder given as the model moved to the weights, and paths absolute."""
     if model is not None and is_model_folder(model):
         if weights is not None:
@@ -51,15 +49,6 @@ def locate_model(model: str | None, weights: str | None) -> Fields:
 def locate_if_path(name: Any) -> Any:
     is_path = isinstance(name, str) and (is_model_folder(name) or Path(name).expanduser().is_file())
     return str(Path(name).expanduser().resolve()) if is_path else name
-
-
-def saved_model(run: Path) -> WeightFile | None:
-    """One of the run's own models. Its folder describes it, so that resuming needs no hub."""
-    for folder in (run / "best", run / "last", *list_checkpoints(run)):
-        with suppress(InputError):  # Any other will do as well as a damaged one.
-            if find_model_folder(folder) == folder:
-                return WeightFile(folder / WEIGHTS, ModelConfig.read(folder))
-    return None
 
 
 @dataclass(frozen=True)
@@ -104,6 +93,10 @@ class ModelRef:
         """The file, unless a dry run has left it on the hub."""
         return self.file if self.file and self.file.path.is_file() else None
 
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        return read_tensors(resolved(self.file).path)
+
     @property
     def source(self) -> str | None:
         """Where the weights come from, with `pretrained` spelt out."""
@@ -126,19 +119,14 @@ def _without_tensors(weights: str) -> WeightFile:
     folder = download_config(weights.removeprefix("hf:"))
     if folder is None:
         return WeightFile(Path(weights), None)
-    if find_model_folder(folder) == folder:
-        return WeightFile(folder / WEIGHTS, ModelConfig.read(folder))
-    config = read_json(folder / CONFIG)
-    is_known = config.get("model_type") == "vit_mae"
-    card = ModelConfig.parse(card_from_transformers(config)) if is_known else None
-    return WeightFile(folder / WEIGHTS, card)
+    return WeightFile(folder / WEIGHTS, describe_folder(folder))
 
 
 def _stored_architecture(file: WeightFile) -> str:
     if file.card is None:
         raise InputError(f"{file.path} does not say which model it is for. Name it with --model.")
     if is_users_own(file.card.architecture):
-        raise InputError(
+        raise UntrustedModel(
             f"{file.path.parent} is a model of your own, and opening a folder never runs code. "
             f"If you trust that code, name it again: --model {file.card.architecture}"
         )
@@ -153,10 +141,10 @@ def use_channels_last(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def count_outputs(model: nn.Module, name: str, image_size: int) -> int:
+def count_outputs(model: nn.Module, name: str, image_size: ImageSize) -> int:
     """Try one image, so that a size the model cannot take is refused before a run is made."""
     try:
-        logits = model.eval()(torch.zeros(1, 3, image_size, image_size))
+        logits = main_output(model.eval()(torch.zeros(1, 3, *as_shape(image_size))))
     except (RuntimeError, AssertionError, ValueError) as error:
         raise InputError(
             f"'{name}' cannot take images of {image_size} pixels: {first_line(error)}\n"

@@ -47,7 +47,7 @@ def find_weights(weights: str) -> WeightFile:
         log.warning(f"Using the last weights of {path}, not the best: {lack}.")
     for name in WEIGHT_FILES:
         if (file := (folder or path) / name).is_file():
-            return WeightFile(file, ModelConfig.read(folder) if folder else _foreign_card(path))
+            return WeightFile(file, describe_folder(folder or path))
     others = [file for file in path.iterdir() if file.suffix in (".pth", ".pt", ".safetensors")]
     if folder is None and len(others) == 1:
         return WeightFile(others[0], None)
@@ -89,7 +89,10 @@ def read_backbone(file: WeightFile) -> dict[str, Tensor]:
     return backbone_tensors(tensors) if file.card and file.card.probe != "none" else tensors
 
 
-def _foreign_card(folder: Path) -> ModelConfig | None:
+def describe_folder(folder: Path) -> ModelConfig | None:
+    """What the folder's config.json says, if foveal or Transformers' ViTMAE wrote it."""
+    if find_model_folder(folder) == folder:
+        return ModelConfig.read(folder)
     config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
     require_shallow(config, folder / CONFIG)
     return (

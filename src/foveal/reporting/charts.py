@@ -5,6 +5,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from foveal.reporting.report_data import Scatter
+
 Points = Sequence[tuple[float, float]]
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 388, 10, 190
@@ -50,6 +52,23 @@ def draw_chart(title: str, series: Mapping[str, Points], ceiling: float = math.i
         ],
         [(place(x, ys[0])[0], f"{x:.4g}") for x in _ticks(0, last) if x <= last],
         [(place(0, y)[1], f"{y:.4g}") for y in ys],
+    )
+
+
+def draw_scatter(plot: Scatter) -> Chart:
+    """Lay out points on equal axes. The chart's first line is the diagonal."""
+    values = [value for point in plot.points for value in point] or [0]
+    ticks = _ticks(*_widened(min(values), max(values), math.inf))
+
+    def place(*point: float) -> tuple[float, float]:
+        x, y = ((value - ticks[0]) / (ticks[-1] - ticks[0]) for value in point)
+        return round(_LEFT + (_RIGHT - _LEFT) * x, 1), round(_BOTTOM - (_BOTTOM - _TOP) * y, 1)
+
+    diagonal = Line("", 0, [place(end, end) for end in (ticks[0], ticks[-1])])
+    return Chart(
+        plot.title,
+        [diagonal, Line("", 0, [place(*point) for point in plot.points])],
+        *([(place(tick, tick)[axis], f"{tick:.4g}") for tick in ticks] for axis in (0, 1)),
     )
 
 

@@ -34,7 +34,7 @@ def train_gently(run: Record) -> list[str]:
 def load_faster(run: Record) -> list[str]:
     """Turns the cache on, or doubles the workers where it is on already or is not supported."""
     workers = run.settings.get("workers")
-    if run.settings.get("cache") or run.settings.get("task") == "referring":
+    if run.settings.get("cache") or not (run.spec and "cache" in run.spec.uses):
         change = {"workers": max(2, 2 * workers) if is_figure(workers) else 2}
     else:
         change = {"cache": _CACHE_GIB}
@@ -45,15 +45,25 @@ def load_faster(run: Record) -> list[str]:
 
 def fine_tune(run: Record) -> list[str]:
     # The same validation images, or the head would be scored on some that it was trained on.
-    data = _settings(run, "data", "val_data", "val_share", *DataConfig.model_fields)
+    data = _settings(run, "data", "val_data", "val_share", *_reading(run))
     start = {**_settings(run, "model"), "weights": run.folder, "probe": "none"}
     return _command(run, "train", *_flags(data | start))
 
 
 def check_data(run: Record) -> list[str]:
-    options = [*_flags(_settings(run, "task", *DataConfig.model_fields))]
+    options = [*_flags(_settings(run, *_reading(run)))]
     places = _settings(run, "data", "val_data").values()
     return [line for data in places for line in _command(run, "check", data, *options)]
+
+
+def _reading(run: Record) -> list[str]:
+    """The names of the fields that say how the run's data is read."""
+    own = run.spec.data_config.model_fields if run.spec and run.spec.data_config else ()
+    return [
+        "task",
+        *DataConfig.model_fields,
+        *(f"{run.settings.get('task')}.{name}" for name in own),
+    ]
 
 
 def _train_again(run: Record, change: Mapping[str, Any]) -> list[str]:
@@ -61,7 +71,7 @@ def _train_again(run: Record, change: Mapping[str, Any]) -> list[str]:
 
 
 def _settings(run: Record, *names: str) -> dict[str, Any]:
-    return {n: run.settings[n] for n in names if run.settings.get(n) not in (None, [], {})}
+    return {n: run.settings[n] for n in names if run.settings.get(n) not in (None, "", [], {})}
 
 
 def _flags(settings: Mapping[str, Any]) -> Iterator[str]:

@@ -2,14 +2,14 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
 from foveal.errors import InputError
+from foveal.spec import Metric
 
-SCORES = ("top1", "map", "miou")
 _PREFIXES = {"raw": "val_", "ema": "val_ema_"}
-_CURVES = {"loss", "lr", *(p + name for p in _PREFIXES.values() for name in ("loss", *SCORES))}
 _MOST_POINTS = 300
 
 
@@ -54,23 +54,19 @@ class Evaluation(NamedTuple):
     weights: str
     metrics: dict[str, float]
 
-    @property
-    def merit(self) -> tuple[float, ...]:
-        """The count comes first, because a score on fewer samples does not compete."""
-        metrics = self.metrics
-        score = metrics.get("top1") or metrics.get("map") or metrics.get("oiou") or 0
-        return metrics.get("count", 0), score, -metrics["loss"]
-
 
 class History:
     """Follows a run's metrics.jsonl. Each `update` reads only what was added since the last."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, metrics: Sequence[Metric]) -> None:
+        self.metrics = metrics
         self.step = 0
         self.best: Evaluation | None = None
         self.counts: set[float] = set()
         """The numbers of samples that evaluations have scored."""
         self._curves = defaultdict[str, Curve](Curve)
+        names = ("loss", *(metric.key for metric in metrics))
+        self._keys = {"loss", "lr", *(prefix + n for prefix in _PREFIXES.values() for n in names)}
         self._path = path
         self._offset = 0
 
@@ -95,15 +91,23 @@ class History:
 
     def _add(self, line: dict[str, float]) -> None:
         self.step = int(line["step"])
-        for key in _CURVES & line.keys():
+        for key in self._keys & line.keys():
             self._curves[key].add(line["epoch"], line[key])
         if "val_count" in line:
             self.counts.add(line["val_count"])
         for weights, prefix in _PREFIXES.items():
             if f"{prefix}loss" in line:
                 found = Evaluation(self.step, weights, _metrics(line, prefix))
-                if self.best is None or found.merit > self.best.merit:
+                if self.best is None or self._merit(found) > self._merit(self.best):
                     self.best = found
+
+    def _merit(self, evaluation: Evaluation) -> tuple[float, ...]:
+        """The count comes first, because a score on fewer samples does not compete."""
+        values = evaluation.metrics
+        scores = (
+            values[m.key] * (1 if m.maximize else -1) for m in self.metrics if m.key in values
+        )
+        return values.get("count", 0), next(scores, 0), -values["loss"]
 
 
 def _parse(text: bytes) -> dict[str, float]:

@@ -1,38 +1,36 @@
 """report.html: one file that needs no network and runs no script."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from foveal.reporting.charts import Chart, Points, draw_chart
+from foveal.reporting.charts import Chart, Points, draw_chart, draw_scatter
 from foveal.reporting.record import Record
 from foveal.reporting.summary_text import headline, remarks
 from foveal.reporting.text import duration, number, printable, tenths
+from foveal.spec import Metric
 
-_SCORES = {
-    "top1": "Validation accuracy, %",
-    "map": "Validation mAP, %",
-    "miou": "Validation mIoU, %",
-}
 _TIMES = {"model": "computing", "data": "waiting for data", "evaluation": "evaluating"}
 
 
 def run_page(run: Record) -> str:
     curve = run.history.curve
     charts = [draw_chart("Loss", {"training": curve("loss"), "validation": curve("val_loss")})]
-    for key, title in _SCORES.items():
-        weights = {"weights": curve(f"val_{key}"), "their average": curve(f"val_ema_{key}")}
-        charts.append(draw_chart(title, weights, ceiling=100))
+    for metric in run.history.metrics:
+        raw, ema = curve(f"val_{metric.key}"), curve(f"val_ema_{metric.key}")
+        charts.append(_metric_chart(metric, {"weights": raw, "their EMA": ema}))
     charts.append(draw_chart("Learning rate", {"rate": curve("lr")}))
-    findings = run.findings
+    findings = run.data
     return _render(
         "run.html",
         charts,
         title=run.name,
         run=run,
         findings=findings,
-        headline=headline(run.summary.metrics),
+        headline=headline(run),
+        plots=[*map(draw_scatter, findings.plots)],
         remarks=list(remarks(run)),
         weakest_first=sorted(
             findings.per_class, key=lambda each: (not each.images, each.recall or 0)
@@ -48,7 +46,8 @@ def comparison_page(runs: Sequence[Record]) -> str:
         return {run.name: run.history.curve(key) for run in runs}
 
     others = {"val_loss": "Validation loss", "loss": "Training loss", "lr": "Learning rate"}
-    charts = [draw_chart(title, curves(f"val_{k}"), ceiling=100) for k, title in _SCORES.items()]
+    metrics = dict.fromkeys(metric for run in runs for metric in run.history.metrics)
+    charts = [_metric_chart(metric, curves(f"val_{metric.key}")) for metric in metrics]
     charts += [draw_chart(title, curves(key)) for key, title in others.items()]
     outcomes, settings = outcome_rows(runs), differing_settings(runs)
     return _render(
@@ -58,7 +57,7 @@ def comparison_page(runs: Sequence[Record]) -> str:
         runs=runs,
         outcomes=outcomes,
         settings=settings,
-        headlines=[headline(run.summary.metrics) for run in runs],
+        headlines=[headline(run) for run in runs],
     )
 
 
@@ -81,6 +80,11 @@ def differing_settings(runs: Sequence[Record]) -> list[list[str]]:
     return _rows(
         settings, [n for n in names if any(s.get(n) != settings[0].get(n) for s in settings)], str
     )
+
+
+def _metric_chart(metric: Metric, series: Mapping[str, Points]) -> Chart | None:
+    ceiling = 100 if metric.is_percent else math.inf
+    return draw_chart(metric.title, series, ceiling) if metric.title else None
 
 
 def _rows(

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, field_validator
 from foveal.reporting.class_scores import Count
 from foveal.reporting.history import History, is_figure
 from foveal.reporting.report_data import ReportData
+from foveal.spec import TaskSpec
 
 
 class Summary(BaseModel):
@@ -53,4 +54,6 @@ class Record(NamedTuple):
     settings: Mapping[str, Any]
     summary: Summary
     history: History
-    findings: ReportData
+    data: ReportData
+    spec: TaskSpec | None
+    """None unless the task is built in."""

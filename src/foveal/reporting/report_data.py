@@ -1,4 +1,4 @@
-"""What was seen of a run's best model. It is stored, so that a report needs no model or data."""
+"""What a report shows of a run's best model. It is stored, so that a report needs no model or data."""
 
 import re
 from collections import Counter
@@ -8,10 +8,14 @@ from typing import Annotated, NamedTuple, Self
 from pydantic import BaseModel, Field, model_validator
 
 from foveal.reporting.class_scores import ClassScore, Count
+from foveal.spec import Metric
+
+TRAINING_BATCH = "A training batch as the model saw it"
 
 _LEGIBLE = 12
 _PAIRS = 10
 
+Finite = Annotated[float, Field(gt=-1e100, lt=1e100)]
 Picture = Annotated[str, Field(pattern=r"^data:image/(png|jpeg);base64,")]
 
 
@@ -34,6 +38,19 @@ class Suspect(NamedTuple):
     answer: str
     confidence: Annotated[float, Field(ge=0, le=1)]
     picture: Picture | None = None
+
+
+class Table(NamedTuple):
+    title: str
+    rows: list[list[str]]
+    """The first is the header."""
+
+
+class Scatter(NamedTuple):
+    """Predicted values against true ones."""
+
+    title: str
+    points: list[tuple[Finite, Finite]]
 
 
 class Confusion(NamedTuple):
@@ -64,6 +81,10 @@ class Confusion(NamedTuple):
 
 class ReportData(BaseModel):
     facts: dict[str, str] = {}
+    metrics: list[Metric] = []
+    remarks: list[str] = []
+    tables: list[Table] = []
+    plots: list[Scatter] = []
     per_class: list[ClassScore] = []
     confusion: Confusion | None = None
     suspects: list[Suspect] = []

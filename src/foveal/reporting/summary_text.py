@@ -1,13 +1,16 @@
 """A run's outcome in plain words, and what to try next."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from foveal.reporting import commands
 from foveal.reporting.class_scores import ClassScore, accuracy_interval
-from foveal.reporting.history import SCORES
 from foveal.reporting.record import Record
 from foveal.reporting.text import number
+from foveal.spec import Metric
+
+_FIELD = re.compile(r"\{(value|count)(?::(,?(?:\.\d[fg])?))?\}")
 
 
 class Remark(NamedTuple):
@@ -15,19 +18,21 @@ class Remark(NamedTuple):
     commands: Sequence[str] = ()
 
 
-def headline(metrics: Mapping[str, Any]) -> str:
-    count = metrics.get("count")
-    if count is None:
+def headline(run: Record) -> str:
+    metrics = run.summary.metrics
+    if "count" not in metrics:
         return "Nothing has been scored on validation data."
-    if "top1" in metrics:
-        return f"The model gets {metrics['top1']:.1f}% of {count:,} validation images right."
-    if "map" in metrics:
-        return (
-            f"The mean average precision is {metrics['map']:.1f}% on {count:,} validation images."
-        )
-    if "miou" in metrics:
-        return f"Masks overlap the truth by {metrics['miou']:.1f}% (mIoU) on {count:,} sentences."
-    return f"The loss is {number(metrics.get('loss'))} on {count:,} validation samples."
+    plain = f"The loss is {number(metrics.get('loss'))} on {metrics['count']:,} validation samples."
+    return next(_sentences(run), plain)
+
+
+def _sentences(run: Record) -> Iterator[str]:
+    """Each metric in words. A stored sentence is data, so only its two fields are filled in."""
+    values = {"count": 0} | run.summary.metrics
+    for metric in run.history.metrics:
+        if metric.sentence and metric.key in values:
+            numbers = {"value": values[metric.key], "count": values["count"]}
+            yield _FIELD.sub(lambda m: format(numbers[m[1]], m[2] or ""), metric.sentence)  # noqa: B023
 
 
 def remarks(run: Record) -> Iterator[Remark]:
@@ -39,10 +44,11 @@ def remarks(run: Record) -> Iterator[Remark]:
             f"The run is not finished: this is how it stood at step {summary.steps:,}.",
             commands.resume(run) if summary.status == "stopped" else (),
         )
-    yield from _on_accuracy(metrics, run.findings.per_class)
-    if "prec@50" in metrics:
-        yield Remark(f"{metrics['prec@50']:.0f}% of the masks have an IoU above 0.5.")
-    if run.settings.get("probe", "none") != "none" and metrics.get("top1", 100) < 95:
+    yield from _on_accuracy(metrics, run.data.per_class)
+    yield from map(Remark, [*_sentences(run)][1:] + run.data.remarks)
+    first = _first_metric(run)
+    can_improve = first is not None and not (first.is_percent and metrics[first.key] >= 95)
+    if run.settings.get("probe", "none") != "none" and can_improve:
         yield Remark(
             "Only the head was trained. If the images are unlike everyday photos, fine-tuning "
             "should do better.",
@@ -110,8 +116,13 @@ def _on_length(run: Record, best_step: int) -> Iterator[Remark]:
     losses = [loss for _, loss in run.history.curve(f"{prefix}loss")]
     if len(losses) < 3:
         return
-    curves = (run.history.curve(prefix + name) for name in SCORES)
-    scores = [score for _, score in next(filter(None, curves), [])]
+    metric = _first_metric(run)
+    is_percent = metric is not None and metric.is_percent and metric.maximize
+    scores = (
+        [score for _, score in run.history.curve(prefix + metric.key)]
+        if metric and is_percent
+        else []
+    )
     if best_step < 0.7 * steps and losses[-1] > 1.1 * min(losses):
         yield Remark(
             f"The best weights are from step {best_step:,} of {steps:,}, and the validation loss "
@@ -125,6 +136,11 @@ def _on_length(run: Record, best_step: int) -> Iterator[Remark]:
     elif _late_gain([-loss for loss in losses]) > 0.03 * abs(losses[-1]):
         advice = "The validation loss was still falling at the end: train longer."
         yield Remark(advice, commands.train_longer(run))
+
+
+def _first_metric(run: Record) -> Metric | None:
+    charted = (metric for metric in run.history.metrics if metric.title)
+    return next((metric for metric in charted if metric.key in run.summary.metrics), None)
 
 
 def _late_gain(values: Sequence[float]) -> float:

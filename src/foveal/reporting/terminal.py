@@ -12,7 +12,8 @@ from torch import nn
 from foveal.protocols import Hook, Progress
 from foveal.reporting.bars import Bar, NotebookBar
 from foveal.reporting.console import console
-from foveal.reporting.text import duration, figures, number
+from foveal.reporting.text import duration, format_values, number
+from foveal.spec import TaskSpec
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +37,10 @@ def show_plan(facts: Mapping[str, str], chosen: Mapping[str, Any]) -> None:
             log.info(f"{'' if index else topic:8}{line}")
 
 
-def show_ending(out: Path, summary: Mapping[str, Any], task: str | None) -> None:
-    """`task` is None for a user's own, whose model the commands cannot open."""
+def show_ending(
+    out: Path, summary: Mapping[str, Any], spec: TaskSpec | None, task: str | None
+) -> None:
+    """`task` is the recipe's name for `spec`. A Trainer has neither."""
     run, steps = shlex.quote(str(out)), summary["steps"]
     if summary["status"] == "stopped":
         how = f"foveal resume {run}" if task else f"run the script again with out={run}"
@@ -49,7 +52,7 @@ def show_ending(out: Path, summary: Mapping[str, Any], task: str | None) -> None
     why = f", by {summary['reason']}" if "reason" in summary else ""
     log.info(f"Finished {steps} steps in {took}{why}.", extra={"style": "bold green"})
     if summary["metrics"]:
-        scores = figures(_shown(summary["metrics"]))
+        scores = format_values(_shown(summary["metrics"]))
         count, step = summary["metrics"]["count"], summary["best_step"]
         origin = f"{'the average ' if summary['best_weights'] == 'ema' else ''}at step {step}"
         log.info(f"best    {scores}  on {count} validation samples, {origin}")
@@ -57,9 +60,9 @@ def show_ending(out: Path, summary: Mapping[str, Any], task: str | None) -> None
             log.warning("Training did not improve on the starting weights, so best/ holds those.")
     log.info(f"model   {out / 'best'}")
     log.info(f"report  {out / 'report.html'}")
-    if task:
-        text = " --text SENTENCE" if task == "referring" else ""
-        log.info(f"next    foveal predict {run} IMAGES{text}")
+    if spec and task:
+        flags = " --text SENTENCE" * ("text" in spec.uses) + f" --task {task}" * (":" in task)
+        log.info(f"next    foveal predict {run} IMAGES{flags}")
 
 
 class ProgressDisplay(Hook):
@@ -81,9 +84,11 @@ class ProgressDisplay(Hook):
         if "lr" not in line and "val_count" not in line:
             return
         place = f"step {line['step']}/{progress.steps}  epoch {line['epoch']:.1f}"
-        shown = figures(_shown(line))
+        shown = format_values(_shown(line))
         if "lr" in line:
-            pace = f"{line['images_per_second']:.1f}/s  {duration(line['seconds_left'])} left"
+            pace = (
+                f"{line['images_per_second']:,.1f} images/s  {duration(line['seconds_left'])} left"
+            )
             if self._bar is None:
                 log.info(f"{place}  {shown}  {pace}")
             else:

@@ -1,11 +1,13 @@
 """Makes text and numbers fit to show. Names come from users' files and must stay text."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from rich.cells import cell_len
+
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?")
+_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?(e[-+]?\d+)?")
 
 
 def printable(text: str) -> str:
@@ -27,7 +29,7 @@ def number(value: Any) -> str:
     return str(value)
 
 
-def figures(values: Mapping[str, Any]) -> str:
+def format_values(values: Mapping[str, Any]) -> str:
     return "  ".join(f"{name} {number(value)}" for name, value in values.items())
 
 
@@ -39,3 +41,16 @@ def duration(seconds: float) -> str:
 
 def tenths(value: float | None) -> str:
     return "-" if value is None else f"{value:.1f}"
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
+def print_table(rows: Iterable[Sequence[str]]) -> None:
+    """Print names on the left, and numbers aligned on the right."""
+    lines = [[one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for name, *numbers in lines:
+        cells = (f"{cell:>{width}}" for cell, width in zip(numbers, widths[1:], strict=True))
+        print(name + " " * (widths[0] - cell_len(name)), *cells, sep="  ")

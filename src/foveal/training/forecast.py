@@ -1,4 +1,4 @@
-"""How long a classifier's run will take, from a few passes of its model."""
+"""Estimates how long a run will take, from a few passes of its model."""
 
 import time
 from copy import deepcopy
@@ -7,9 +7,11 @@ import torch
 from torch import nn
 
 from foveal.config.recipe import Recipe
+from foveal.data.config import as_shape
 from foveal.engine.loop import TrainJob
 from foveal.engine.memory import is_out_of_memory
 from foveal.engine.precision import autocast
+from foveal.heads import main_output
 from foveal.settings import resolved
 
 _SECONDS_TO_MEASURE = 0.2
@@ -44,13 +46,14 @@ def forecast(
 
 @torch.no_grad()
 def _seconds_an_image(model: nn.Module, recipe: Recipe, device: torch.device) -> float:
-    size, most = resolved(recipe.image_size), min(resolved(recipe.micro_batch), 64)
+    shape, most = as_shape(resolved(recipe.image_size)), min(resolved(recipe.micro_batch), 64)
 
     def measure(count: int) -> float:
-        images = torch.zeros(count, size, size, 3, device=device).permute(0, 3, 1, 2)
+        images = torch.zeros(count, *shape, 3, device=device).permute(0, 3, 1, 2)
         started = time.perf_counter()
         with autocast(device, resolved(recipe.precision)):
-            model.eval()(images if recipe.channels_last else images.contiguous()).sum().item()
+            output = model.eval()(images if recipe.channels_last else images.contiguous())
+            main_output(output).sum().item()
         return (time.perf_counter() - started) / count
 
     count = max(1, min(most, round(_SECONDS_TO_MEASURE / min(measure(1), measure(1)))))

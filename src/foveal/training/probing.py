@@ -1,38 +1,44 @@
-"""Spares a probe its backbone's forward passes when every epoch would repeat them."""
+"""Caches a frozen backbone's features, where every epoch would compute the same ones."""
 
 import logging
 import math
+from collections.abc import Iterable
+from copy import copy
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from foveal.config.recipe import Recipe
-from foveal.data.loading.dataset import in_order
+from foveal.data.config import Preprocessing
+from foveal.data.loading.dataset import Request, in_order
 from foveal.data.loading.feature_dataset import FeatureDataset
 from foveal.data.loading.image_dataset import ImageDataset
+from foveal.data.stores.base import Images
+from foveal.data.transforms.normalize import Normalizer
 from foveal.engine.config import Precision
 from foveal.engine.loop import TrainJob
 from foveal.engine.precision import autocast
 from foveal.models.probe import Probe
 from foveal.settings import resolved
-from foveal.tasks.classification.training import ClassifierTraining
 
 log = logging.getLogger(__name__)
 
 _FEATURE_BUDGET = 4 * 2**30
 
 
-def varies_images(recipe: Recipe) -> bool:
-    """Or needs them in every step for a teacher."""
+def needs_images(recipe: Recipe) -> bool:
+    """Whether features cannot be cached, because augmentation, mixing or a teacher is on."""
     augment = recipe.augment.model_dump(exclude_defaults=True, exclude={"repeats"})
     is_augmented = any(value not in (0, "none") for value in augment.values())
     return is_augmented or recipe.mix.is_on or recipe.distill.teacher is not None
 
 
-def can_keep_features(recipe: Recipe, probe: Probe, samples: int) -> bool:
-    if varies_images(recipe):
+def can_cache_features(recipe: Recipe, probe: Probe, samples: int) -> bool:
+    if needs_images(recipe):
         return False
     if 4 * samples * math.prod(probe.feature_shape) > _FEATURE_BUDGET:
         log.info("The features would take more than 4 GiB, so they are computed in every epoch.")
@@ -41,24 +47,39 @@ def can_keep_features(recipe: Recipe, probe: Probe, samples: int) -> bool:
 
 
 def on_features(job: TrainJob, recipe: Recipe, device: torch.device) -> TrainJob:
-    probe, task, evaluator = job.model, job.task, resolved(job.evaluator)
-    assert isinstance(probe, Probe) and isinstance(task, ClassifierTraining)  # noqa: PT018
+    """The same job, with batches that hold the probe's features in place of images."""
+    probe, evaluator = job.model, resolved(job.evaluator)
+    assert isinstance(probe, Probe)
+    task: Any = copy(job.task)
     normalize, task.normalize = task.normalize, torch.nn.Identity()
 
     def extract(precision: Precision, images: Tensor) -> Tensor:
         with autocast(device, precision):
             return probe.features(normalize(images.to(device)))
 
-    def kept(source: object, precision: Precision, is_training: bool) -> FeatureDataset:
-        assert isinstance(source, ImageDataset)
-        plain = ImageDataset(source.images, source.labels, source.preprocessing, None, source.cache)
+    def cached(dataset: Any, precision: Precision, is_training: bool) -> FeatureDataset:
+        plain = ImageDataset(
+            dataset.images, dataset.labels, dataset.preprocessing, None, dataset.cache
+        )
         chunk, workers = evaluator.batch_size, resolved(recipe.workers)
         return FeatureDataset(plain, partial(extract, precision), chunk, workers, is_training)
 
-    source = kept(job.source, resolved(recipe.precision), is_training=True)
+    train = cached(job.source, resolved(recipe.precision), is_training=True)
+    val = cached(evaluator.source, "fp32", is_training=False)
     return replace(
         job,
-        source=source,
-        prepare=partial(source.load, next(in_order(1, 1))),
-        evaluator=replace(evaluator, source=kept(evaluator.source, "fp32", is_training=False)),
+        task=task,
+        source=train,
+        prepare=partial(train.load, next(in_order(1, 1))),
+        evaluator=replace(evaluator, task=task, source=val),
     )
+
+
+def plain_batch(images: Images, preprocessing: Preprocessing, indices: Iterable[int]) -> Tensor:
+    """These images, normalised, as evaluation sees them."""
+    rows, dataset = (
+        np.fromiter(indices, np.int64),
+        ImageDataset(images, np.arange(len(images)), preprocessing),
+    )
+    pixels = dataset.load(Request(rows, rows.astype(np.uint64))).batch["image"]
+    return Normalizer(preprocessing, channels_last=False)(pixels)

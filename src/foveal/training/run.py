@@ -1,4 +1,4 @@
-"""Takes a run from its settings to its summary. `train` and `Trainer` both come through here."""
+"""Runs training, from the settings to the summary, for both `train` and `Trainer`."""
 
 import errno
 import logging
@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from foveal.config.fields import Fields, to_fields, to_settings
-from foveal.config.recipe import RunSettings
-from foveal.config.run_folder import REPORT, SUMMARY, RunFolder, continued, without_folder_fields
+from foveal.config.recipe import FolderConfig, RunSettings, foreign_fields
+from foveal.config.run_folder import REPORT, SUMMARY, RunFolder, continued
 from foveal.distributed import DistContext
 from foveal.engine.checkpoints import list_checkpoints
 from foveal.engine.config import EngineConfig
@@ -29,10 +29,12 @@ from foveal.optim.config import OptimConfig
 from foveal.optim.groups import freeze
 from foveal.optim.optimizers import build_optimizer
 from foveal.protocols import Hook
+from foveal.registry import builtin_specs
 from foveal.reporting.console import console
 from foveal.reporting.terminal import ProgressDisplay, show_ending, show_plan
 from foveal.reporting.trackers import build_trackers
 from foveal.rng import fork_rng
+from foveal.spec import TaskSpec
 from foveal.training.hardware import (
     HARDWARE_FIELDS,
     announce_changes,
@@ -66,12 +68,14 @@ class Run:
 
 class TrainSetup(NamedTuple):
     settings: RunSettings
-    """With no field left open."""
+    """With every field set."""
     job: TrainJob
     fingerprint: dict[str, Any]
-    facts: dict[str, str]
-    """Lines that tell the user what was found."""
-    findings: Examine | None = None
+    plan: dict[str, str]
+    """Lines that tell the user what was found, by topic."""
+    spec: TaskSpec | None = None
+    """None for a `Trainer`."""
+    report: Examine | None = None
 
 
 class RunContext(NamedTuple, Generic[Kind]):
@@ -89,14 +93,14 @@ def run_training(
     kind: type[Kind],
     given: Fields,
     out: Path,
-    group: DistContext,
+    dist: DistContext,
     processes: int,
     hooks: Sequence[Hook],
-    assemble: Callable[[RunContext[Kind]], TrainSetup],
+    build: Callable[[RunContext[Kind]], TrainSetup],
 ) -> Run:
     """`processes` differs from the group's size only in a dry run, which starts none."""
-    with closing(RunFolder(out)) as folder, fork_rng(group.device):
-        stored = group.on_main(lambda: folder.claim(given))
+    with closing(RunFolder(out)) as folder, fork_rng(dist.device):
+        stored = dist.on_main(lambda: folder.claim(given))
         if stored is None and given.get("extend"):
             raise InputError(f"There is no run to extend in {out}. Name it with --out.")
         _stay_within_time_limit(folder)
@@ -106,7 +110,7 @@ def run_training(
         if stored is not None:
             # Through the schema, so that a field added since the run began has its default.
             fields = continued(out, to_fields(to_settings(kind, stored)), given)
-            fields = on_this_hardware(stored, fields, given, automatic, group.device, processes)
+            fields = on_this_hardware(stored, fields, given, automatic, dist.device, processes)
         asked = to_settings(kind, fields)
         has_checkpoint = bool(list_checkpoints(out))
         if not has_checkpoint and folder.status() == "finished":
@@ -121,53 +125,55 @@ def run_training(
                     fingerprint, "Restore it, or start anew with another --out."
                 )
 
-        settings, job, fingerprint, facts, findings = assemble(
+        settings, job, fingerprint, plan, spec, examine = build(
             RunContext(asked, fields, out, processes, has_checkpoint, check_data)
         )
         final = to_fields(settings)
         before = to_fields(asked)
         chosen = {name: value for name, value in sorted(final.items()) if value != before.get(name)}
         optim = settings.part(OptimConfig)
-        hardware = f"{processes} x {group.device.type} in {settings.precision}"
-        facts["run"] = f"{out}: {job.schedule.steps} steps of {settings.batch_size} on {hardware}"
+        plan["run"] = (
+            f"{out}: {job.schedule.steps:,} steps, batch size {settings.batch_size}, "
+            f"on {processes} x {dist.device.type} in {settings.precision}"
+        )
         trackers = build_trackers(settings.track, out, final, job.schedule.steps_per_epoch)
         if settings.dry_run:
             freeze(job.model, optim)
             build_optimizer(job.model, optim, job.schedule.peak)
-            show_plan(facts, chosen)
-            return Run(out, "planned", 0, {}, without_folder_fields(final))
+            show_plan(plan, chosen)
+            return Run(out, "planned", 0, {}, _own_fields(final, spec, is_stored=False))
 
         def store_micro_batch(micro_batch: int) -> None:
             final["micro_batch"] = micro_batch
-            if group.is_main:
-                folder.store(final)
+            if dist.is_main:
+                folder.store(_own_fields(final, spec))
 
-        report = RunReport(out, facts, lambda: _summary(loop, "running", None))
-        reporters = [ProgressDisplay(), report, *trackers] if group.is_main else []
-        if findings is not None:
-            job = replace(job, inspect=partial(report.examine, findings, group))
+        report = RunReport(out, plan, spec, lambda: _summary(loop, "running", None))
+        reporters = [ProgressDisplay(), report, *trackers] if dist.is_main else []
+        if examine is not None:
+            job = replace(job, inspect=partial(report.examine, examine, dist))
         engine = settings.part(EngineConfig)
         try:
             observers = [*reporters, *hooks]
             loop = Loop(
-                job, engine, optim, group, out, observers, store_micro_batch, folder.check_lock
+                job, engine, optim, dist, out, observers, store_micro_batch, folder.check_lock
             )
             loop.restore(settings.extend)
-            _announce(loop, settings.extend, facts, chosen)
+            _announce(loop, settings.extend, plan, chosen)
             if not loop.is_finished:
-                announce_changes(stored or final, final, group.device)
-                group.on_main(lambda: folder.begin(final, fingerprint, automatic))
-            if loop.is_finished and group.on_main(lambda: _is_complete(folder)):
+                announce_changes(stored or final, final, dist.device)
+                dist.on_main(lambda: folder.begin(_own_fields(final, spec), fingerprint, automatic))
+            if loop.is_finished and dist.on_main(lambda: _is_complete(folder)):
                 summary = _ending(loop)
             else:
                 summary = _run(loop, folder, report)
         except Exception as error:
-            raise _explained(error, out, group) or error  # noqa: B904
-        if group.size > 1:
-            group.gather(None)  # Nobody goes on to read the folder before it is complete.
+            raise _explained(error, out, dist) or error  # noqa: B904
+        if dist.size > 1:
+            dist.gather(None)  # A barrier, so that no rank reads the folder before it is complete.
 
-    show_ending(out, summary, job.model_config.get("task"))
-    public_fields = without_folder_fields(final)
+    show_ending(out, summary, spec, final.get("task"))
+    public_fields = _own_fields(final, spec, is_stored=False)
     run = Run(out, summary["status"], summary["steps"], summary["metrics"], public_fields)
     if loop.stop and loop.stop.signal_number and not loop.is_finished:
         raise Stopped(loop.stop.signal_number, run)
@@ -184,6 +190,16 @@ def interruptible(work: Callable[[], Run]) -> Run:
         raise
 
 
+def _own_fields(fields: Fields, spec: TaskSpec | None, is_stored: bool = True) -> Fields:
+    """The fields that describe the run, without the folder's and those of other tasks."""
+    foreign = foreign_fields(spec) if spec else set()
+    if spec and spec.model_format == 1 and not is_stored:
+        # Programs written for the first release may read the fields of any task that it had.
+        foreign = {name for name, other in builtin_specs().items() if other.model_format > 1}
+    foreign |= set(FolderConfig.model_fields)
+    return {k: v for k, v in fields.items() if not foreign & {k, k.partition(".")[0]}}
+
+
 def _is_complete(folder: RunFolder) -> bool:
     """Whether all that the run's ending wrote is still there."""
     has_models = (is_intact(folder.path / name) for name in ("best", "last"))
@@ -197,11 +213,11 @@ def _stay_within_time_limit(folder: RunFolder) -> None:
         raise Stopped(signal.SIGTERM)
 
 
-def _announce(loop: Loop, extend: bool, facts: dict[str, str], chosen: Fields) -> None:
+def _announce(loop: Loop, extend: bool, plan: dict[str, str], chosen: Fields) -> None:
     step, steps = loop.progress.step, loop.progress.steps
     if step > steps:
         raise InputError(f"The run is at step {step}, so {steps} steps would not extend it.")
-    show_plan(facts, chosen)
+    show_plan(plan, chosen)
     if loop.is_finished:
         log.info("This run has already finished. To train on, give --extend and a new length.")
     elif step:
@@ -214,15 +230,15 @@ def _run(loop: Loop, folder: RunFolder, report: RunReport) -> dict[str, Any]:
     try:
         loop.run()
     except Exception as error:
-        if loop.group.is_main:
+        if loop.dist.is_main:
             with suppress(OSError, RunError):
                 folder.check_lock()
-                reason = str(_explained(error, out, loop.group) or error)
+                reason = str(_explained(error, out, loop.dist) or error)
                 write_json(out / SUMMARY, summary := _summary(loop, "failed", reason))
                 report.write(summary)
         raise
     summary = _ending(loop)
-    if loop.group.is_main:
+    if loop.dist.is_main:
         folder.check_lock()
         write_json(out / SUMMARY, summary)
         report.write(summary)
@@ -256,8 +272,8 @@ def _libraries() -> dict[str, str]:
     return {name: version(name) for name in ("torch", "timm", "transformers", "numpy", "pillow")}
 
 
-def _explained(error: BaseException, out: Path, group: DistContext) -> FovealError | None:
-    """Failures of the machine, in words. A fault in the code keeps its traceback."""
+def _explained(error: BaseException, out: Path, dist: DistContext) -> FovealError | None:
+    """A plain error for a failure of the machine. None for a bug, which keeps its traceback."""
     if isinstance(error, FovealError):
         return None
     message = first_line(error)
@@ -279,4 +295,4 @@ def _explained(error: BaseException, out: Path, group: DistContext) -> FovealErr
             f"Out of memory in a way that no smaller micro-batch can mend ({message}). "
             "Use a smaller model, or --parallel.strategy fsdp on several devices."
         )
-    return as_peer_lost(error) if group.size > 1 else None
+    return as_peer_lost(error) if dist.size > 1 else None

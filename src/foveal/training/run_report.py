@@ -13,11 +13,13 @@ from foveal.distributed import DistContext
 from foveal.errors import InputError, first_line
 from foveal.files import read_json, write_json, write_text, writing
 from foveal.protocols import Hook, Progress
+from foveal.registry import DEFAULT_TASK, builtin_specs, get_spec
 from foveal.reporting.history import History
 from foveal.reporting.page import comparison_page, run_page
 from foveal.reporting.record import Record, Summary
 from foveal.reporting.report_data import ReportData
 from foveal.rng import fork_rng, seed_generators
+from foveal.spec import TaskSpec
 
 log = logging.getLogger(__name__)
 
@@ -32,24 +34,30 @@ class RunReport(Hook):
     """Writes report.html at each evaluation. A failure here is a warning, and never ends a run."""
 
     def __init__(
-        self, out: Path, facts: Mapping[str, str], summarize: Callable[[], Mapping[str, Any]]
+        self,
+        out: Path,
+        plan: Mapping[str, str],
+        spec: TaskSpec | None,
+        summarize: Callable[[], Mapping[str, Any]],
     ) -> None:
         self._out = out
-        self._facts = {topic: facts[topic] for topic in ("model", "data")}
+        self._facts = {topic: plan[topic] for topic in ("model", "data")}
         self._summarize = summarize
+        self._metrics = (spec or get_spec(DEFAULT_TASK)).metrics
         # First read after a resumed run has cut the file back; from then on it only grows.
-        self._history = History(out / _METRICS)
+        self._history = History(out / _METRICS, self._metrics)
 
     def examine(
-        self, find: Examine, group: DistContext, model: Any, rows: Mapping[str, Any]
+        self, find: Examine, dist: DistContext, model: Any, rows: Mapping[str, Any]
     ) -> None:
-        """On every process, because a sharded model cannot run on one alone."""
+        """Store what the report shows of a new best model. A sharded one needs every rank."""
         try:
-            with fork_rng(group.device):
-                seed_generators(0, group.device)
-                findings = find(model, rows).model_copy(update={"facts": self._facts})
-            if group.is_main:
-                write_json(self._out / FINDINGS, findings.model_dump())
+            with fork_rng(dist.device):
+                seed_generators(0, dist.device)
+                stored = {"facts": self._facts, "metrics": [*self._metrics]}
+                data = find(model, rows).model_copy(update=stored)
+            if dist.is_main:
+                write_json(self._out / FINDINGS, data.model_dump())
         except Exception as error:
             log.warning(f"The report lacks its pictures: {first_line(error)}")
 
@@ -65,16 +73,12 @@ class RunReport(Hook):
             log.warning(f"{self._out / REPORT} could not be written: {first_line(error)}")
 
 
-def write_report(runs: Sequence[Record], out: Path | None) -> Path:
-    path = out or (
-        Path(runs[0].name).expanduser() / REPORT if len(runs) == 1 else Path("comparison.html")
-    )
+def write_report(runs: Sequence[Record], path: Path) -> None:
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path} should end in .html.")
     with writing(path) as scratch:
         page = run_page(runs[0]) if len(runs) == 1 else comparison_page(runs)
         scratch.write_text(page, encoding="utf-8")
-    return path
 
 
 def read_record(
@@ -84,15 +88,17 @@ def read_record(
     folder = run.expanduser()
     if not (folder / RECIPE).is_file():
         raise InputError(f"{run} is not a run folder: it has no {RECIPE}.")
-    history = history or History(folder / _METRICS)
+    data = _read(folder / FINDINGS, ReportData) or ReportData()
+    settings = read_recipe(folder / RECIPE)
+    # A report never imports a task. One that is not built in has stored its metrics.
+    spec = builtin_specs().get(str(settings.get("task", DEFAULT_TASK)))
+    history = history or History(folder / _METRICS, spec.metrics if spec else data.metrics)
     history.update()
     if summary is None:
         outcome = _read(folder / SUMMARY, Summary) or Summary.so_far(history)
     else:
         outcome = Summary.model_validate(summary)
-    findings = _read(folder / FINDINGS, ReportData) or ReportData()
-    settings = read_recipe(folder / RECIPE)
-    return Record(str(run), folder.resolve(), settings, outcome, history, findings)
+    return Record(str(run), folder.resolve(), settings, outcome, history, data, spec)
 
 
 def _read(path: Path, kind: type[Stored]) -> Stored | None:

@@ -1,40 +1,35 @@
 """`foveal.train` and `foveal resume`: from a recipe to a run, on one process or many."""
 
 import os
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from foveal.config.fields import Fields, flatten, overlay, to_settings
-from foveal.config.recipe import Recipe
+from foveal.config.recipe import Recipe, recipe_class
 from foveal.config.recipe_files import find_recipe, read_recipe
 from foveal.config.run_folder import FINGERPRINT, RECIPE, RunFolder, default_folder
-from foveal.config.task_choice import implied_task
-from foveal.data.layouts import locate
-from foveal.data.layouts.digits import DIGITS
-from foveal.data.run_data import Reader, reader_for
+from foveal.config.task_choice import TaskChoice, task_of_data
+from foveal.data.reader import absolute_name, open_reader
+from foveal.data.run_data import RunData
 from foveal.engine.config import ParallelConfig
 from foveal.engine.dist_init import RankInfo, init_distributed, rank_from_launcher
 from foveal.engine.launch import launch
 from foveal.errors import InputError
 from foveal.files import read_json
+from foveal.model_folder import find_model_folder, read_config
 from foveal.models.ref import locate_if_path, locate_model
 from foveal.protocols import Hook
+from foveal.registry import DEFAULT_TASK, get_spec, spec_of_model
 from foveal.reporting.console import showing_notices
-from foveal.tasks.classification.build import assemble_classification
-from foveal.tasks.mae.build import assemble_pretraining
-from foveal.tasks.referring.build import assemble_referring
-from foveal.tasks.referring.shapes import SHAPES
+from foveal.training.builder import build_run, default_data
 from foveal.training.hardware import automatic_fields
-from foveal.training.run import Run, interruptible, run_training
+from foveal.training.run import Run, RunContext, TrainSetup, interruptible, run_training
 
-_ASSEMBLERS = {
-    "classification": assemble_classification,
-    "mae": assemble_pretraining,
-    "referring": assemble_referring,
-}
 _TEACHER = ("distill.teacher", "distill.weights")
+# The fields that are needed before a stored run is opened. The others may lean on stored ones.
+_EARLY = ("out", "dry_run", "data", "val_data", "model", "weights", "devices", "device", "task")
 
 
 def train(
@@ -49,11 +44,11 @@ def train(
     Args:
         recipe: A Recipe, the name of a preset, or the path of a TOML file.
         hooks: Observers of the run.
-        **fields: The fields of a Recipe, which beat those of `recipe`.
+        **fields: The fields of a Recipe, which override those of `recipe`.
 
     Raises:
         InputError: The data or a setting is bad.
-        RunError: The run failed. Its last checkpoint is whole.
+        RunError: The run failed. Its last checkpoint is intact.
         SystemExit: A signal or the time limit stopped the run, after saving.
     """
     if isinstance(recipe, Recipe):
@@ -62,26 +57,28 @@ def train(
         base = {} if recipe is None else read_recipe(find_recipe(os.fspath(recipe)))
     given = overlay(base, flatten(fields))
     stored = _stored_fields(given.get("out"))
-    given |= {} if stored else implied_task(given)
-    asked = to_settings(Recipe, given) if not stored else _parse_alone(given)
-    given |= {name: locate(given[name]) for name in ("data", "val_data") if name in given}
+    task = _choose_task(given, stored)
+    # The fields are hashed into the default folder's name, which never held the default task.
+    given |= {} if task.name == DEFAULT_TASK else {"task": task.name}
+    kind = recipe_class(task.name)
+    deferred = set(kind.field_names()) - set(_EARLY) if stored else ()
+    asked = to_settings(kind, {k: v for k, v in given.items() if k not in deferred})
+    given |= {name: absolute_name(given[name]) for name in ("data", "val_data") if name in given}
     given |= {name: locate_if_path(given[name]) for name in _TEACHER if name in given}
     # A run folder may bear its model's name, which must not then be taken for the folder.
     model = None if asked.model == stored.get("model") else given.pop("model", None)
     given |= locate_model(model, asked.weights)
 
-    if place := rank_from_launcher():
-        if asked.devices not in (None, place.size, place.local_size) and "devices" not in base:
-            raise InputError(
-                f"devices is {asked.devices}, but this job has {place.size} processes."
-            )
-        return _train_here(given, hooks, place.size, place)
+    work = partial(_train_on_rank, task, given, hooks)
+    if rank := rank_from_launcher():
+        if asked.devices not in (None, rank.size, rank.local_size) and "devices" not in base:
+            raise InputError(f"devices is {asked.devices}, but this job has {rank.size} processes.")
+        return work(rank.size, rank)
     processes = asked.devices or stored.get("devices", 1)
-    work = partial(_train_here, given, hooks, processes)
     if processes == 1 or asked.dry_run:
-        return interruptible(partial(work, RankInfo()))
+        return interruptible(partial(work, processes, RankInfo()))
     with showing_notices(True):
-        return interruptible(partial(launch, work, processes))
+        return interruptible(partial(launch, partial(work, processes), processes))
 
 
 def resume(run: str, fields: Fields) -> Run:
@@ -103,33 +100,47 @@ def _stored_fields(out: object) -> Fields:
     return {name: value for name, value in stored.items() if name not in automatic}
 
 
-def _parse_alone(given: Fields) -> Recipe:
-    """The fields needed before the run is opened. The others may lean on stored ones."""
-    early = ("out", "dry_run", "data", "val_data", "model", "weights", "devices", "device", "task")
-    known = set(Recipe.field_names())
-    return to_settings(Recipe, {k: v for k, v in given.items() if k in early or k not in known})
+def _choose_task(given: Fields, stored: Fields) -> TaskChoice:
+    """The task is the given one, else the stored run's, else the model's, else the data's."""
+    if stored and given.get("task") in (None, name := stored.get("task", DEFAULT_TASK)):
+        return TaskChoice(name, "the task of the stored run")
+    if "task" in given:
+        return TaskChoice(str(given["task"]), "as given")
+    model, data = given.get("model"), given.get("data")
+    folder = find_model_folder(Path(str(model or given.get("weights", "none"))).expanduser())
+    config = read_config(folder) if folder else {"architecture": model}
+    if spec := spec_of_model(str(model := config.get("architecture"))):
+        return TaskChoice(spec.name, f"the task of {model}")
+    if not isinstance(data, str):
+        return TaskChoice(DEFAULT_TASK, "the default")
+    return task_of_data(data, given, has_model=model is not None, preferred=str(config.get("task")))
 
 
-def _train_here(given: Fields, hooks: Sequence[Hook], processes: int, place: RankInfo) -> Run:
-    early = overlay(_stored_fields(given.get("out")), given)
-    read = reader_for(early)
+def _train_on_rank(
+    task: TaskChoice, given: Fields, hooks: Sequence[Hook], processes: int, rank: RankInfo
+) -> Run:
+    spec, early = get_spec(task.name), overlay(_stored_fields(given.get("out")), given)
+    read = cache(partial(RunData.read, open_reader(spec, early)))
     timeout = early.get("parallel.timeout", ParallelConfig().timeout)
+
+    def build(run: RunContext[Recipe]) -> TrainSetup:
+        setup = build_run(spec, read, dist, run)
+        return setup._replace(plan={"task": f"{spec.name} ({task.reason})", **setup.plan})
+
     with (
-        showing_notices(place.rank == 0),
-        init_distributed(place, early.get("device"), timeout) as group,
+        showing_notices(rank.rank == 0),
+        init_distributed(rank, early.get("device"), timeout) as dist,
     ):
-        out = group.on_main(lambda: _choose_folder(given, read))
-        # Stored with the run, so that it says where it last ran.
-        given = given | {"devices": processes}
-        assemble = partial(_ASSEMBLERS[early.get("task", "classification")], read, group)
-        return run_training(Recipe, given, out, group, processes, hooks, assemble)
+        data = default_data(spec, early.get("data"))
+        out = dist.on_main(lambda: _choose_folder(given, data, read))
+        given = given | {"devices": processes}  # Stored, so that a resume starts as many.
+        return run_training(recipe_class(task.name), given, out, dist, processes, hooks, build)
 
 
-def _choose_folder(given: Fields, read: Reader) -> Path:
+def _choose_folder(given: Fields, data: str, read: Callable[..., RunData[Any]]) -> Path:
     if "out" in given:
         return Path(given["out"]).expanduser()
-    built_in = SHAPES if given.get("task") == "referring" else DIGITS
-    data, val_data = given.get("data", built_in), given.get("val_data")
+    val_data = given.get("val_data")
 
     def has_our_data(run: Path) -> bool:
         stored = read_recipe(run / RECIPE)

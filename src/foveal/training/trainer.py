@@ -67,29 +67,27 @@ class Trainer:
         place, settings = rank_from_launcher() or RankInfo(), self._settings
         with (
             showing_notices(place.rank == 0),
-            init_distributed(place, settings.device, settings.parallel.timeout) as group,
+            init_distributed(place, settings.device, settings.parallel.timeout) as dist,
         ):
             # Code has no fingerprint, so only a folder that the user names is ever continued.
             new_folder = partial(
                 default_folder, [type(self._model).__name__], self._given, lambda _: False
             )
-            out = Path(settings.out).expanduser() if settings.out else group.on_main(new_folder)
-            assemble = partial(self._assemble, group)
-            return run_training(
-                RunSettings, self._given, out, group, group.size, self._hooks, assemble
-            )
+            out = Path(settings.out).expanduser() if settings.out else dist.on_main(new_folder)
+            build = partial(self._build, dist)
+            return run_training(RunSettings, self._given, out, dist, dist.size, self._hooks, build)
 
-    def _assemble(self, group: DistContext, start: RunContext[RunSettings]) -> TrainSetup:
+    def _build(self, dist: DistContext, run: RunContext[RunSettings]) -> TrainSetup:
         sources = {"train": self._train, "val": self._val}
         fingerprint = {name: {"count": len(source)} for name, source in sources.items() if source}
-        start.check_data(fingerprint)
+        run.check_data(fingerprint)
         samples = len(self._train)
-        workload = TaskDefaults(
+        defaults = TaskDefaults(
             samples,
-            needs_workers=group.device.type == "cuda"
+            needs_workers=dist.device.type == "cuda"
             and type(self._train.dataset) is not TensorDataset,
         )
-        settings = choose_run(start.settings, workload, group, start.processes)
+        settings = choose_run(run.settings, defaults, dist, run.processes)
         evaluator = self._val and Evaluator(
             self._task,
             self._val,
@@ -100,8 +98,8 @@ class Trainer:
         schedule = schedule_of(settings, samples)
         stream = StepSampler(samples, settings.seed)
         job = TrainJob(self._model, self._task, self._train, stream, evaluator or None, schedule)
-        facts = {
+        plan = {
             "data": ", ".join(f"{entry['count']} {name}" for name, entry in fingerprint.items()),
             "model": describe_model(type(self._model).__name__, self._model),
         }
-        return TrainSetup(settings, job, fingerprint, facts)
+        return TrainSetup(settings, job, fingerprint, plan)

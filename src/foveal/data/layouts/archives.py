@@ -11,7 +11,7 @@ from foveal.data.layouts.shards import find_shards
 from foveal.data.names import normal_name
 from foveal.data.problems import Problems
 from foveal.data.progress import with_progress
-from foveal.data.samples import Samples
+from foveal.data.samples import LabelledSamples
 from foveal.data.split_names import SPLIT_NAMES
 from foveal.data.stores.archives import ArchivedImages, Member, list_members, read_member
 from foveal.data.stores.base import Images
@@ -22,8 +22,8 @@ _LABEL_FILES = ("cls", "label", "class", "json")
 _LARGEST_LABEL = 2**20
 
 
-def read_archives(path: Path, labelled: bool, problems: Problems) -> dict[str, Samples]:
-    shards, splits = find_shards(path, (".zip", ".tar")), dict[str, Samples]()
+def read_archives(path: Path, labelled: bool, problems: Problems) -> dict[str, LabelledSamples]:
+    shards, splits = find_shards(path, (".zip", ".tar")), dict[str, LabelledSamples]()
     for name, archives in shards.items():
         own = _read(archives, labelled, problems)
         if len(shards) > 1 and len(own) > 1:
@@ -32,7 +32,9 @@ def read_archives(path: Path, labelled: bool, problems: Problems) -> dict[str, S
     return splits
 
 
-def _read(archives: Sequence[Path], labelled: bool, problems: Problems) -> dict[str, Samples]:
+def _read(
+    archives: Sequence[Path], labelled: bool, problems: Problems
+) -> dict[str, LabelledSamples]:
     members = list(with_progress(list_members(archives, problems), "listing archived files"))
     pictures = [member for member in members if is_image_name(member.name)]
     if not pictures:
@@ -70,7 +72,7 @@ def _read(archives: Sequence[Path], labelled: bool, problems: Problems) -> dict[
             top = member.name.split("/")[root.depth].lower()
             splits.setdefault(SPLIT_NAMES.get(top, "train"), {})[member] = name
     return {
-        split: Samples.named(ArchivedImages.of(archives, list(own)), list(own.values()))
+        split: LabelledSamples.named(ArchivedImages.of(archives, list(own)), list(own.values()))
         for split, own in splits.items()
     }
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from foveal.data.directories import files_in, subfolders
-from foveal.data.samples import Samples
+from foveal.data.samples import LabelledSamples
 from foveal.data.stores.arrays import ImageArray
 from foveal.errors import InputError, first_line
 from foveal.files import read_text
@@ -18,7 +18,7 @@ _NAME_FILES = ("batches.meta", "meta", "batches.meta.txt", "fine_label_names.txt
 _PIXELS = 3 * 32 * 32
 
 
-def read_cifar(path: Path) -> dict[str, Samples]:
+def read_cifar(path: Path) -> dict[str, LabelledSamples]:
     if not path.is_dir():
         return {}
     for folder in (path, *(path / n for n in subfolders(path) if n.lower().startswith("cifar"))):
@@ -37,12 +37,14 @@ def read_cifar(path: Path) -> dict[str, Samples]:
     return {}
 
 
-def _read(batches: list[Path]) -> Samples:
+def _read(batches: list[Path]) -> LabelledSamples:
     rows, labels = (np.concatenate(parts) for parts in zip(*map(_batch, batches), strict=True))
     names = dict(enumerate(_class_names(batches[0].parent)))
     pixels = np.ascontiguousarray(rows.reshape(len(labels), 3, 32, 32).transpose(0, 2, 3, 1))
     images = ImageArray.of(str(batches[0].with_name(batches[0].name.partition("_")[0])), pixels)
-    return Samples.named(images, [names.get(label, str(label)) for label in labels.tolist()])
+    return LabelledSamples.named(
+        images, [names.get(label, str(label)) for label in labels.tolist()]
+    )
 
 
 def _batch(path: Path) -> tuple[Any, Any]:

@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from foveal.data.samples import Samples
+from foveal.data.samples import LabelledSamples
 from foveal.data.splits import cut_validation
 from foveal.data.stores.arrays import ImageArray
 
 DIGITS = "builtin:digits"
 
 
-def read_digits() -> dict[str, Samples]:
+def read_digits() -> dict[str, LabelledSamples]:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
     pixels = (digits.images * (255 / 16)).round().astype(np.uint8)
-    samples = Samples.named(ImageArray.of(DIGITS, pixels), [str(n) for n in digits.target])
+    samples = LabelledSamples.named(ImageArray.of(DIGITS, pixels), [str(n) for n in digits.target])
     train, val = cut_validation(samples, share=0.2)
     return {"train": train, "val": val}

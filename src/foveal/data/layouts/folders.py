@@ -10,7 +10,7 @@ import numpy as np
 from foveal.data.directories import files_in, find_images, is_image_name, subfolders
 from foveal.data.names import normal_name
 from foveal.data.problems import Problems
-from foveal.data.samples import Samples
+from foveal.data.samples import LabelledSamples
 from foveal.data.split_names import SPLIT_NAMES, split_named_in
 from foveal.data.stores.base import Images
 from foveal.data.stores.files import ImageFiles
@@ -55,7 +55,7 @@ class DiskFolder(Folder):
         return ImageFiles.of(self.path, paths()), counts
 
 
-def read_class_folders(root: Folder, problems: Problems) -> dict[str, Samples]:
+def read_class_folders(root: Folder, problems: Problems) -> dict[str, LabelledSamples]:
     names = _split_names(root.folders())
     if not any(names.values()):
         return {"train": _read_classes(root, problems)}
@@ -90,7 +90,7 @@ def _split_names(folders: Sequence[Folder]) -> dict[Folder, str | None]:
     return exact if are_splits else {}
 
 
-def read_image_folders(root: Path, problems: Problems) -> dict[str, Samples]:
+def read_image_folders(root: Path, problems: Problems) -> dict[str, LabelledSamples]:
     """Every image, at any depth. Those under a val or test folder at the top stay apart."""
     images = ImageFiles.of(root, find_images(root, problems))
     if not len(images):
@@ -98,16 +98,16 @@ def read_image_folders(root: Path, problems: Problems) -> dict[str, Samples]:
     return unlabelled_splits(images, (path.partition("/")[0] for path in images.paths))
 
 
-def unlabelled_splits(images: Images, top_folders: Iterator[str]) -> dict[str, Samples]:
+def unlabelled_splits(images: Images, top_folders: Iterator[str]) -> dict[str, LabelledSamples]:
     names = list(dict.fromkeys(SPLIT_NAMES.values()))
     numbers = np.array([names.index(SPLIT_NAMES.get(top.lower(), "train")) for top in top_folders])
     return {
-        names[number]: Samples.unlabelled(images.take(np.flatnonzero(numbers == number)))
+        names[number]: LabelledSamples.unlabelled(images.take(np.flatnonzero(numbers == number)))
         for number in np.unique(numbers)
     }
 
 
-def _read_classes(root: Folder, problems: Problems) -> Samples:
+def _read_classes(root: Folder, problems: Problems) -> LabelledSamples:
     inner = root.folders()
     if len(inner) == 1 and inner[0].path.name == root.path.name and inner[0].folders():
         root = inner[0]  # Unpacking an archive often doubles its folder.
@@ -124,5 +124,5 @@ def _read_classes(root: Folder, problems: Problems) -> Samples:
     if loose:
         problems.note(root.path, f"images outside any class folder are left out: {listing(loose)}")
     filled = {name: count for name, count in counts.items() if count}
-    each = Samples.named(images, [normal_name(name) for name in filled])
-    return Samples(images, np.repeat(each.labels, list(filled.values())), each.classes)
+    each = LabelledSamples.named(images, [normal_name(name) for name in filled])
+    return LabelledSamples(images, np.repeat(each.labels, list(filled.values())), each.classes)

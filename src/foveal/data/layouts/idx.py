@@ -12,7 +12,7 @@ import numpy as np
 from foveal.data.directories import files_in
 from foveal.data.images.decode import Pixels
 from foveal.data.limits import ARRAY_BYTES, require_size
-from foveal.data.samples import Samples
+from foveal.data.samples import LabelledSamples
 from foveal.data.split_names import SPLIT_NAMES
 from foveal.data.stores.arrays import ImageArray
 from foveal.errors import InputError
@@ -21,7 +21,7 @@ _NAME = re.compile(r"(?P<split>.+)-(?P<kind>images|labels)[-.]idx\d-ubyte(\.gz)?
 _UNSIGNED_BYTES = b"\0\0\x08"
 
 
-def read_idx(folder: Path, labelled: bool) -> dict[str, Samples]:
+def read_idx(folder: Path, labelled: bool) -> dict[str, LabelledSamples]:
     """The splits of the IDX files in a folder; nothing if it holds none."""
     files: dict[str, dict[str, Path]] = {}
     for match in filter(None, map(_NAME.fullmatch, files_in(folder) if folder.is_dir() else ())):
@@ -35,20 +35,20 @@ def read_idx(folder: Path, labelled: bool) -> dict[str, Samples]:
     return splits
 
 
-def _read_pair(pair: dict[str, Path], labelled: bool) -> Samples:
+def _read_pair(pair: dict[str, Path], labelled: bool) -> LabelledSamples:
     for kind in ("images", "labels") if labelled else ("images",):
         if kind not in pair:
             raise InputError(f"{next(iter(pair.values()))} has no {kind} file beside it.")
     images = ImageArray.of(str(pair["images"]), _read_array(pair["images"], 3))
     if not labelled:
-        return Samples.unlabelled(images)
+        return LabelledSamples.unlabelled(images)
     labels = _read_array(pair["labels"], 1)
     if len(images) != len(labels):
         raise InputError(
             f"{pair['images']} holds {len(images)} images, but {pair['labels'].name} holds "
             f"{len(labels)} labels."
         )
-    return Samples.named(images, [str(n) for n in labels])
+    return LabelledSamples.named(images, [str(n) for n in labels])
 
 
 def _read_array(path: Path, dimensions: int) -> Pixels:

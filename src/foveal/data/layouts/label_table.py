@@ -8,7 +8,7 @@ from foveal.data.config import DataConfig
 from foveal.data.names import normal_name
 from foveal.data.problems import Problems
 from foveal.data.progress import with_progress
-from foveal.data.samples import Samples
+from foveal.data.samples import LabelledSamples
 from foveal.data.stores.files import ImageFiles
 from foveal.data.tables.entries import Entry, read_entries
 from foveal.data.tables.read import Columns, MissingColumns, Row
@@ -16,16 +16,19 @@ from foveal.errors import InputError
 
 _FLAGS = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
 _NUMBERINGS = ("id", "index", "unnamed: 0")
+_WHOLE_OR_EMPTY = re.compile(r"(-?\d+(\.0*)?)?")
 # What pandas writes for a list.
 _PRINTED_LIST = re.compile(r"\[(\s*(['\"]).*\2\s*|[\d\s,]*)\]")
 
 
 def read_label_tables(
     tables: Mapping[Path, str], labelled: bool, config: DataConfig, problems: Problems
-) -> dict[str, Samples]:
+) -> dict[str, LabelledSamples]:
     if not labelled:
         splits = read_entries(tables, Columns(("image",), ("split",), config.columns), problems)
-        return {name: Samples.unlabelled(_files(entries)) for name, entries in splits.items()}
+        return {
+            name: LabelledSamples.unlabelled(_files(entries)) for name, entries in splits.items()
+        }
     splits = _read(tables, config.columns, problems)
     rows = [entry.row for entries in splits.values() for entry in entries]
     _refuse_rows_of_flags(rows, next(iter(tables), None))
@@ -46,17 +49,24 @@ def _read(
     try:
         return read_entries(tables, Columns(("image", "label"), ("split",), named), problems)
     except MissingColumns as refusal:
-        # Perhaps each class has a column of its own.
+        # Perhaps each class has a column of its own, or the only other column numbers them.
         try:
             splits = read_entries(tables, Columns(("image",), ("split",), named, True), problems)
-            return {name: [*map(_from_flags, entries)] for name, entries in splits.items()}
+            return {name: [*map(_from_other_columns, entries)] for name, entries in splits.items()}
         except (InputError, KeyError):
             raise refusal from None
 
 
-def _from_flags(entry: Entry) -> Entry:
-    others = (entry.row.others or {}).items()
-    flags = {name: _FLAGS[cell.lower()] for name, cell in others if name.lower() not in _NUMBERINGS}
+def _from_other_columns(entry: Entry) -> Entry:
+    others = {
+        k: cell for k, cell in (entry.row.others or {}).items() if k.lower() not in _NUMBERINGS
+    }
+    # Beside class folders, a metadata table's one column is no label.
+    if len(others) == 1 and entry.table.stem.lower() != "metadata":
+        (cell,) = others.values()
+        if _WHOLE_OR_EMPTY.fullmatch(cell):
+            return entry._replace(row=Row(entry.row.line, {**entry.row.cells, "label": cell}))
+    flags = {name: _FLAGS[cell.lower()] for name, cell in others.items()}
     if len(flags) < 2:
         raise KeyError
     cells = {**entry.row.cells, "label": tuple(name for name, is_set in flags.items() if is_set)}
@@ -94,7 +104,7 @@ def _labels(row: Row, separator: str | None) -> list[str] | None:
 
 def _samples(
     entries: Sequence[Entry], separator: str | None, is_multi: bool, problems: Problems
-) -> Samples:
+) -> LabelledSamples:
     found: dict[str, tuple[Entry, list[str]]] = {}
     contested = set()
     for entry in with_progress(entries, "reading labels", len(entries)):
@@ -121,8 +131,8 @@ def _samples(
     kept = [pair for file, pair in found.items() if file not in contested]
     images = _files([entry for entry, _ in kept])
     if is_multi:
-        return Samples.tagged(images, [names for _, names in kept])
-    return Samples.named(images, [names[0] for _, names in kept])
+        return LabelledSamples.tagged(images, [names for _, names in kept])
+    return LabelledSamples.named(images, [names[0] for _, names in kept])
 
 
 def _note_lookalikes(labelled: Iterable[tuple[Entry, list[str]]], problems: Problems) -> None:

@@ -14,7 +14,7 @@ from foveal.data.layouts.label_table import read_label_tables
 from foveal.data.layouts.npz import read_npz
 from foveal.data.layouts.parquet import read_parquet
 from foveal.data.problems import Problems
-from foveal.data.samples import Samples
+from foveal.data.samples import LabelledSamples
 from foveal.data.split_names import SPLIT_NAMES
 from foveal.data.tables.entries import find_tables, is_named_for_labels
 from foveal.errors import InputError
@@ -25,18 +25,18 @@ _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 
 def read_images(
     path: Path, labelled: bool, config: DataConfig, problems: Problems
-) -> tuple[str, dict[str, Samples]]:
+) -> tuple[str, dict[str, LabelledSamples]]:
     """The first layout that holds two classes, or else what the first that looked right gave."""
     tables = find_tables(path)
 
-    def folders(own: Problems) -> dict[str, Samples]:
+    def folders(own: Problems) -> dict[str, LabelledSamples]:
         if not path.is_dir():
             return {}
         return (
             read_class_folders(DiskFolder(path), own) if labelled else read_image_folders(path, own)
         )
 
-    def read_tables(own: Problems) -> dict[str, Samples]:
+    def read_tables(own: Problems) -> dict[str, LabelledSamples]:
         splits = read_label_tables(tables, labelled, config, own)
         for name in subfolders(path) if splits and path.is_dir() else ():
             if SPLIT_NAMES.get(name.lower()) == "val" and "val" not in splits:
@@ -46,7 +46,7 @@ def read_images(
     table = {"a table": read_tables}
     # A stray table, such as one of predictions, must not outrank class folders.
     is_table_meant = bool(config.columns) or any(map(is_named_for_labels, tables))
-    readers: dict[str, Callable[[Problems], dict[str, Samples]]] = {
+    readers: dict[str, Callable[[Problems], dict[str, LabelledSamples]]] = {
         "IDX files": lambda _: read_idx(path, labelled),
         "CIFAR batches": lambda _: read_cifar(path),
         **(table if is_table_meant else {}),
@@ -56,7 +56,7 @@ def read_images(
         "NumPy arrays": lambda _: read_npz(path, labelled),
         **table,
     }
-    poor: tuple[str, dict[str, Samples], Problems] | None = None
+    poor: tuple[str, dict[str, LabelledSamples], Problems] | None = None
     refusals: dict[str, InputError] = {}
     for layout, read in readers.items():
         own = Problems()

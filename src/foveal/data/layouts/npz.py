@@ -14,7 +14,7 @@ from foveal.data.images.decode import Pixels
 from foveal.data.layouts.shards import find_shards
 from foveal.data.limits import ARRAY_BYTES, require_size
 from foveal.data.names import normal_name
-from foveal.data.samples import Samples
+from foveal.data.samples import LabelledSamples
 from foveal.data.split_names import split_named_in
 from foveal.data.stores.arrays import ImageArray
 from foveal.errors import InputError, first_line, listing
@@ -26,8 +26,8 @@ _ROLES = {
 }
 
 
-def read_npz(path: Path, labelled: bool) -> dict[str, Samples]:
-    splits: dict[str, Samples] = {}
+def read_npz(path: Path, labelled: bool) -> dict[str, LabelledSamples]:
+    splits: dict[str, LabelledSamples] = {}
     for default, files in find_shards(path, (".npz",)).items():
         if len(files) > 1:
             raise InputError(f"{path} holds several .npz files. Name one: {listing(files)}.")
@@ -49,7 +49,9 @@ def read_npz(path: Path, labelled: bool) -> dict[str, Samples]:
             origin = f"{files[0]}/{keys['images']}"
             images = ImageArray.of(origin, _pixels(origin, arrays[keys["images"]]))
             labels = arrays[keys["labels"]] if labelled else None
-            splits[split] = Samples.unlabelled(images) if labels is None else _label(images, labels)
+            splits[split] = (
+                LabelledSamples.unlabelled(images) if labels is None else _label(images, labels)
+            )
     return splits
 
 
@@ -91,7 +93,7 @@ def _pixels(origin: str, array: NDArray[Any]) -> Pixels:
     return np.ascontiguousarray((array * np.float32(255 / top)).round(), np.uint8)
 
 
-def _label(images: ImageArray, labels: NDArray[Any]) -> Samples:
+def _label(images: ImageArray, labels: NDArray[Any]) -> LabelledSamples:
     if labels.ndim not in (1, 2) or len(labels) != len(images):
         raise InputError(f"{images.origin} has {len(images)} images, but labels of {labels.shape}.")
     if labels.ndim == 2 and labels.shape[1] > 1:
@@ -100,11 +102,15 @@ def _label(images: ImageArray, labels: NDArray[Any]) -> Samples:
                 f"The labels of {images.origin} have several columns, but not of 0 and 1."
             )
         if (labels.sum(1) != 1).any():
-            return Samples.tagged(images, [[str(n) for n in np.flatnonzero(row)] for row in labels])
+            return LabelledSamples.tagged(
+                images, [[str(n) for n in np.flatnonzero(row)] for row in labels]
+            )
         labels = labels.argmax(1)
     if labels.dtype.kind == "f":
         if not (labels == labels.round()).all():
             raise InputError(f"The labels of {images.origin} are not whole numbers or names.")
         labels = labels.astype(np.int64)
     names = np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
-    return Samples.named(images, [normal_name(str(name)) for name in names.ravel().tolist()])
+    return LabelledSamples.named(
+        images, [normal_name(str(name)) for name in names.ravel().tolist()]
+    )

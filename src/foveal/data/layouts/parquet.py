@@ -12,7 +12,7 @@ from foveal.data.layouts.shards import find_shards
 from foveal.data.limits import ARRAY_BYTES, TABLE_BYTES, require_size
 from foveal.data.names import normal_name
 from foveal.data.problems import Problems
-from foveal.data.samples import Samples
+from foveal.data.samples import LabelledSamples
 from foveal.data.stores.parquet import PATHS_ADVICE, ParquetImages
 from foveal.data.stores.row_groups import open_parquet, require_column_size
 from foveal.data.tables.read import Columns
@@ -21,7 +21,7 @@ from foveal.errors import InputError, first_line, listing
 
 def read_parquet(
     path: Path, labelled: bool, named: Mapping[str, str], problems: Problems
-) -> dict[str, Samples]:
+) -> dict[str, LabelledSamples]:
     return {
         split: _read(files, labelled, named, problems)
         for split, files in find_shards(path, (".parquet",)).items()
@@ -30,7 +30,7 @@ def read_parquet(
 
 def _read(
     files: Sequence[Path], labelled: bool, named: Mapping[str, str], problems: Problems
-) -> Samples:
+) -> LabelledSamples:
     from pyarrow import ArrowException
 
     places, labels, namesakes = list[tuple[int, ...]](), list[Any](), dict[str, None]()
@@ -53,12 +53,16 @@ def _read(
         problems.note(files[0], f"classes of the same name are kept apart as {listing(namesakes)}")
     images = ParquetImages(tuple(files), image, np.array(places, np.int64).reshape(-1, 4))
     if not labelled:
-        return Samples.unlabelled(images)
+        return LabelledSamples.unlabelled(images)
     kept = np.flatnonzero([label is not None for label in labels])
     if len(kept) < len(labels):
         first = images.name(labels.index(None))
         problems.note(first, f"it is one of {len(labels) - len(kept)} rows with no label")
-    build = Samples.tagged if any(isinstance(label, list) for label in labels) else Samples.named
+    build = (
+        LabelledSamples.tagged
+        if any(isinstance(label, list) for label in labels)
+        else LabelledSamples.named
+    )
     return build(images.take(kept), [labels[index] for index in kept])
 
 

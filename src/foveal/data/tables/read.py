@@ -66,9 +66,11 @@ class Columns(NamedTuple):
 
     def match(self, header: Sequence[str]) -> dict[str, int] | None:
         """Each role's position, or None if this is not the header."""
-        keys, places = [_key(cell) for cell in header], dict[str, int]()
+        keys, places = [column_key(cell) for cell in header], dict[str, int]()
         for role in sorted((*self.required, *self.optional), key=lambda r: r not in self.named):
-            names = [_key(self.named[role])] if role in self.named else USUAL_NAMES[role].split()
+            names = (
+                [column_key(self.named[role])] if role in self.named else USUAL_NAMES[role].split()
+            )
             free = (keys.index(name) for name in names if name in keys)
             if (place := next((p for p in free if p not in places.values()), None)) is not None:
                 places[role] = place
@@ -130,8 +132,9 @@ def _delimited_rows(
     header: list[str],
     with_others: bool = False,
 ) -> Iterator[Row]:
-    keys = [_key(name) for name in header]
-    if doubled := [header[place] for place in places.values() if keys.count(keys[place]) > 1]:
+    keys = [column_key(name) for name in header]
+    doubled = [header[place] for place in places.values() if keys.count(keys[place]) > 1]
+    if doubled := doubled or [n for n in header if with_others and n and header.count(n) > 1]:
         raise InputError(f"{path} has two columns named '{doubled[0]}'. Rename one.")
     spare = {
         n: at for at, n in enumerate(header) if with_others and n and at not in places.values()
@@ -152,7 +155,7 @@ def _listed_rows(
         widths = [len(cells) for _, cells in records if len(cells) > 1 and _is_image(cells[0])]
         if 2 * len(widths) >= len(records):
             header = [f"{path} {role}" for role in _UNNAMED[: max(widths)]]
-            wanted = {*columns.required, *columns.optional}
+            wanted = {*columns.required, *columns.optional, *["label"] * columns.with_others}
             places = {role: at for at, role in enumerate(_UNNAMED[: len(header)]) if role in wanted}
             yield from _delimited_rows(path, text, delimiter, places, 0, header)
             return
@@ -242,7 +245,7 @@ def _lines(text: str) -> Iterator[str]:
     return (line[0] for line in re.finditer(r"[^\r\n]*(?:\r+\n|\r|\n)|[^\r\n]+", text))
 
 
-def _key(name: str) -> str:
+def column_key(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 

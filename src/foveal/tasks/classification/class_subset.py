@@ -6,18 +6,18 @@ from pathlib import Path
 from foveal.data.names import normal_name
 from foveal.errors import InputError, listing
 from foveal.files import read_text
-from foveal.inference.load import LoadedModel
 
 
-def choose_columns(subset: str, opened: LoadedModel, found: tuple[str, ...]) -> dict[str, int]:
-    """The logit to keep for each class name. `found` are the data's classes."""
-    own = opened.classes_for(found) if subset == "data" else opened.classes
+def choose_columns(
+    subset: str, own: tuple[str, ...], are_named: bool, found: tuple[str, ...]
+) -> dict[str, int]:
+    """The logit to keep for each class name. `own` are the model's classes, `found` the data's."""
     column = {name: index for index, name in enumerate(own)}
     if subset == "data":
         return {name: column[name] for name in found if name in column}
     path = Path(subset).expanduser()
     lines = _lines(path)
-    if _are_rows(lines) and not (opened.knows_classes and set(lines) <= set(own)):
+    if _are_rows(lines) and not (are_named and set(lines) <= set(own)):
         rows = read_rows(path, len(found))
         if max(rows) >= len(own):
             raise InputError(f"{path} names row {max(rows)}, but the head has {len(own)} rows.")

@@ -10,10 +10,6 @@ from torch.nn import functional
 from foveal.config.labels import DistillConfig
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, class_weights: Tensor | None) -> Tensor:
-    return functional.cross_entropy(logits, targets, class_weights)
-
-
 def binary_cross_entropy(logits: Tensor, targets: Tensor, class_weights: Tensor | None) -> Tensor:
     """The weights multiply each class's positive term."""
     return functional.binary_cross_entropy_with_logits(logits, targets, pos_weight=class_weights)

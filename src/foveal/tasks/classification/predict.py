@@ -1,55 +1,172 @@
-"""Runs a classifier."""
+"""Loads a classifier, scores it and labels images."""
 
-from collections.abc import Iterator
+import json
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from foveal.data.loading.image_dataset import ImageDataset
-from foveal.data.samples import Samples
-from foveal.data.splits import like_model, match_classes
+from foveal.config.options import ModelOptions
+from foveal.data.config import Preprocessing
+from foveal.data.reader import Reader
+from foveal.data.samples import LabelledSamples
+from foveal.errors import InputError
+from foveal.heads import main_output
 from foveal.inference.inputs import PredictInputs
-from foveal.inference.predictor import Evaluation, Prediction, Predictor
+from foveal.inference.pooled import PooledPredictor
+from foveal.inference.predictor import Evaluation, ExportSpec, LoadedModel, Prediction
+from foveal.inference.writers import is_json_lines, write_records
+from foveal.models.create import load_into
+from foveal.models.ref import ModelRef, count_outputs, is_autoencoder, use_channels_last
+from foveal.models.weights import stored_class_count
+from foveal.reporting.class_scores import accuracy_interval
+from foveal.reporting.text import tenths
 from foveal.tasks.classification.class_subset import choose_columns
+from foveal.tasks.classification.data import match_classes
 from foveal.tasks.classification.report import class_scores
 from foveal.tasks.classification.task import Classifier, MultiLabelTask
 
+log = logging.getLogger(__name__)
 
-class ClassificationPredictor(Predictor):
-    def score(self, samples: Samples, subset: str | None) -> Evaluation:
-        columns = None
-        if subset is None:
-            classes = self.opened.classes_for(samples.classes)
+
+@dataclass(frozen=True)
+class LoadedClassifier(LoadedModel):
+    knows_classes: bool = True
+    """False for a bare weights file, whose classes are only numbered."""
+    titles: dict[str, str] = field(default_factory=dict)
+    """Plain names for classes that are codes, as ImageNet's are."""
+
+    @property
+    def is_multi_label(self) -> bool:
+        return bool(self.task_args.get("multi_label"))
+
+    def title(self, label: int) -> str:
+        return self.titles.get(self.classes[label], self.classes[label])
+
+    def classes_for(self, found: tuple[str, ...]) -> tuple[str, ...]:
+        """The names to match the data's classes against."""
+        if self.knows_classes or set(found) <= set(self.classes) or len(found) != len(self.classes):
+            return self.classes
+        log.warning("The weights name no classes, so the data's are taken in alphabetical order.")
+        return found
+
+
+class ClassificationPredictor(PooledPredictor[LabelledSamples]):
+    model: LoadedClassifier
+
+    @classmethod
+    def load(
+        cls,
+        ref: ModelRef,
+        args: dict[str, Any],
+        preprocessing: Preprocessing,
+        options: ModelOptions,
+    ) -> LoadedClassifier:
+        architecture = ref.architecture
+        if is_autoencoder(architecture.name):
+            args = {name: value for name, value in args.items() if not name.startswith("decoder")}
+        if ref.card is not None:
+            return LoadedClassifier(**vars(super().load(ref, args, preprocessing, options)))
+        if ref.file is None:
+            module = architecture.build(args, pretrained=True)
+        elif count := stored_class_count(architecture.build(args), ref.tensors):
+            module = architecture.build(args | {"num_classes": count})
+            load_into(module, architecture.name, ref.tensors, ref.weights, head="required")
         else:
-            chosen = choose_columns(subset, self.opened, samples.classes)
-            classes = tuple(chosen)
-            columns = torch.tensor([*chosen.values()], device=self._group.device)
-        matched = match_classes(like_model(samples, self.opened.is_multi_label), classes)
-        task = (MultiLabelTask if matched.is_multi_label else Classifier)(self._normalize, columns)
-        source = ImageDataset(matched.images, matched.labels, self.opened.preprocessing)
-        metrics, _, rows, _ = self._evaluate(task, source)
+            raise InputError(f"{ref.weights} has no classifier for '{architecture.name}'.")
+        if ref.suits_channels_last:
+            use_channels_last(module)
+        count = count_outputs(module, architecture.name, preprocessing.image_size)
+        model = LoadedClassifier(module, preprocessing, ref.suits_channels_last)
+        if len(titles := architecture.pretrained_classes()) == count:
+            return replace(model, classes=tuple(titles), titles=titles)
+        if ref.file is None:
+            raise InputError(
+                f"The pretrained '{architecture.name}' has no known classes. Train it on some first."
+            )
+        return replace(model, classes=tuple(map(str, range(count))), knows_classes=False)
+
+    def adapt(self, reader: Reader[LabelledSamples]) -> Reader[LabelledSamples]:
+        is_unset = reader.config.multi_label is None
+        return (
+            reader.with_fields(multi_label=True)
+            if self.model.is_multi_label and is_unset
+            else reader
+        )
+
+    def evaluate(self, samples: LabelledSamples, classes: str | None = None) -> Evaluation:
+        """With `classes`, only some of the model's classes compete."""
+        names, columns = None, None
+        if classes is not None:
+            model = self.model
+            own = model.classes_for(samples.classes) if classes == "data" else model.classes
+            chosen = choose_columns(classes, own, model.knows_classes, samples.classes)
+            names, columns = (
+                tuple(chosen),
+                torch.tensor([*chosen.values()], device=self.dist.device),
+            )
+        names = self.model.classes_for(samples.classes) if names is None else names
+        matched = match_classes(samples, names, self.model.is_multi_label)
+        task = (MultiLabelTask if matched.is_multi_label else Classifier)(self.normalize, columns)
+        scores = self.run_evaluation(task, self.dataset(matched.images, matched.labels))
+        metrics, per_class = scores.metrics, class_scores(matched, scores.rows)
         metrics["skipped"] += len(samples) - len(matched)
-        return Evaluation(metrics, class_scores(matched, rows))
 
-    def predictions(self, queries: PredictInputs) -> Iterator[Prediction]:
-        task = Classifier(self._normalize)
+        details: dict[str, Any] = {"per_class": [each._asdict() for each in per_class]}
+        header = ["class", "images", "precision", "recall", "AP"]
+        table = [header, *([name, str(n), *map(tenths, rest)] for name, n, *rest in per_class)]
+        if matched.is_multi_label:
+            return Evaluation(metrics, details, table)
+        low, high = details["top1_interval"] = accuracy_interval(metrics)
+        note = f"top1 is between {low:.1f} and {high:.1f}, with 95% confidence"
+        return Evaluation(metrics, details, [row[:-1] for row in table], [note])
 
-        def chances(logits: Tensor) -> Tensor:
-            return logits.sigmoid() if self.opened.is_multi_label else logits.softmax(1)
-
-        for index, row, error in self._each(
-            self._plain(queries), lambda b: chances(task.logits(self.opened.module, b["image"]))
-        ):
-            path = queries.images.name(index)
-            if error is not None or np.isnan(row).any():
-                yield Prediction(path, error=error or "the model gives NaN")
+    def predict(self, inputs: PredictInputs) -> Iterator[Prediction]:
+        title, is_multi_label = self.model.title, self.model.is_multi_label
+        for index, row, error in self.outputs(inputs.images):
+            path, logits = inputs.images.name(index), torch.from_numpy(row)
+            if error is not None:
+                yield Prediction(path, error=error)
                 continue
-            order = np.argsort(-row, kind="stable")
-            top = tuple((self.opened.title(n), float(row[n])) for n in order[: queries.top_k])
+            probs = (logits.sigmoid() if is_multi_label else logits.softmax(0)).numpy()
+            order = np.argsort(-probs, kind="stable")
+            top = tuple((title(n), float(probs[n])) for n in order[: inputs.top_k])
             label, confidence = top[0]
-            if self.opened.is_multi_label:
-                # The answer is as sure as its least sure yes or no.
-                label = ";".join(self.opened.title(n) for n in order[row[order] > 0.5])
-                confidence = float(np.maximum(row, 1 - row).min())
+            if is_multi_label:
+                # The answer is as confident as its least confident yes or no.
+                label = ";".join(title(n) for n in order[probs[order] > 0.5])
+                confidence = float(np.maximum(probs, 1 - probs).min())
             yield Prediction(path, label, confidence, top=top)
+
+    def write(
+        self, predictions: Iterable[Prediction], inputs: PredictInputs, out: Path | None
+    ) -> Path | None:
+        # With several labels to an image, "label" is not the likeliest one, so that is listed too.
+        first = 1 if self.model.is_multi_label else 2
+        ranks = range(first, min(inputs.top_k, len(self.model.classes)) + 1)
+
+        def top_k(each: Prediction) -> dict[str, Any]:
+            if inputs.top_k == 1:
+                return {}
+            if is_json_lines(out):
+                return {"top": [{"label": label, "confidence": p} for label, p in each.top]}
+            pairs = {rank: each.top[rank - 1] if each.top else (None, None) for rank in ranks}
+            return {
+                f"{name}_{rank}": value
+                for rank, pair in pairs.items()
+                for name, value in zip(("label", "confidence"), pair, strict=True)
+            }
+
+        records = (self.record(each) | top_k(each) for each in predictions)
+        return write_records(records, out, self.number_format)
+
+    def export_spec(self) -> ExportSpec:
+        metadata = {
+            "classes": json.dumps([*map(self.model.title, range(len(self.model.classes)))]),
+            "activation": "sigmoid" if self.model.is_multi_label else "softmax",
+        }
+        return ExportSpec(lambda module, images: main_output(module(images)), ("logits",), metadata)

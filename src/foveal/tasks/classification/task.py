@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from foveal.heads import main_output
 from foveal.protocols import Task
 
 
@@ -24,7 +25,7 @@ class Classifier(Task):
         self.columns = columns
 
     def logits(self, model: nn.Module, images: Tensor) -> Tensor:
-        logits: Tensor = model(self.normalize(images)).float()
+        logits: Tensor = main_output(model(self.normalize(images))).float()
         return logits if self.columns is None else logits.index_select(1, self.columns)
 
     def loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Mapping[str, Tensor]:

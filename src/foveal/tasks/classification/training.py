@@ -10,11 +10,12 @@ from foveal.data.config import EraseFill
 from foveal.data.transforms.erasing import erase
 from foveal.data.transforms.mixing import mix
 from foveal.data.transforms.normalize import Normalizer
-from foveal.errors import InputError
+from foveal.heads import main_output
 from foveal.settings import resolved
 from foveal.tasks.classification import losses
 from foveal.tasks.classification.task import Classifier, MultiLabelTask
 from foveal.tasks.classification.teacher import Teacher
+from foveal.user_loss import UserLoss, refuse_extra_outputs
 
 
 class ClassifierTraining(Classifier):
@@ -26,6 +27,7 @@ class ClassifierTraining(Classifier):
         class_weights: Tensor | None = None,
         teacher: Teacher | None = None,
         erase_fill: EraseFill = "noise",
+        user_loss: UserLoss | None = None,
     ) -> None:
         super().__init__(normalize)
         self.config = config
@@ -33,6 +35,7 @@ class ClassifierTraining(Classifier):
         self.class_weights = class_weights
         self.teacher = teacher
         self.erase_fill = erase_fill
+        self.user_loss = user_loss
         self._mixes = config.mix.is_on
 
     def start_step(self, step: int, steps: int) -> None:
@@ -42,14 +45,23 @@ class ClassifierTraining(Classifier):
         images, targets = self.prepare(batch)
         copies = 2 if self.config.cosub else 1
         outputs = model(torch.cat([images] * copies) if self.config.cosub else images)
-        logits, taught = self._logits(outputs)
-        from_labels = self._label_loss(logits.float(), targets.repeat(copies, 1))
+        logits = taught = main_output(outputs)
+        # A model with a distillation head gives that head's logits second.
+        is_pair = isinstance(outputs, tuple) and len(outputs) == 2
+        if self.teacher and is_pair and getattr(outputs[1], "shape", None) == logits.shape:
+            taught = outputs[1]
+        elif self.user_loss is None:
+            refuse_extra_outputs(outputs)
+        if self.user_loss is None:
+            parts = {"loss": self._label_loss(logits.float(), targets.repeat(copies, 1))}
+        else:
+            parts = self.user_loss(outputs, targets)
         if self.teacher is None:
-            return {"loss": from_labels}
+            return parts
         answers = self.teacher(images).repeat(copies, 1)
         from_teacher = losses.distillation(taught.float(), answers, self.config.distill)
-        loss = from_labels.lerp(from_teacher, self.config.distill.alpha)
-        return {"loss": loss, "from_labels": from_labels, "from_teacher": from_teacher}
+        loss = parts["loss"].float().lerp(from_teacher, self.config.distill.alpha)
+        return parts | {"loss": loss, "from_labels": parts["loss"], "from_teacher": from_teacher}
 
     def prepare(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The images as the model sees them, and their targets."""
@@ -65,26 +77,12 @@ class ClassifierTraining(Classifier):
             images, targets = mix(images, targets, self.config.mix)
         return images, (targets > 0).float() if self.config.loss == "bce" else targets
 
-    def _logits(self, outputs: object) -> tuple[Tensor, Tensor]:
-        """The logits for the labels and for the teacher, which a distillation head gives second."""
-        match outputs:
-            case Tensor():
-                return outputs, outputs
-            case (Tensor() as own, Tensor() as taught) if (
-                self.teacher is not None and taught.shape == own.shape
-            ):
-                return own, taught
-        raise InputError(
-            f"In training the model returns a {type(outputs).__name__}, of which only the logits "
-            "would be used. Return those alone, or add your own loss with foveal.Trainer."
-        )
-
     def _label_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         if self.config.cosub:
             return losses.cosub(logits, targets, self.class_weights)
         if self.config.loss == "bce":
             return losses.binary_cross_entropy(logits, targets, self.class_weights)
-        return losses.cross_entropy(logits, targets, self.class_weights)
+        return nn.functional.cross_entropy(logits, targets, self.class_weights)
 
 
 class MultiLabelTraining(ClassifierTraining, MultiLabelTask):

@@ -10,7 +10,8 @@ from foveal.data.transforms.normalize import Normalizer
 from foveal.errors import InputError
 from foveal.protocols import Task
 from foveal.rng import derive_each, uniforms
-from foveal.tasks.mae.config import MaeConfig
+from foveal.tasks.mae import MaeConfig
+from foveal.user_loss import UserLoss
 
 _GREY, _WHITE = 127, 255
 _LEAST_SIDE = 192
@@ -19,7 +20,13 @@ _LEAST_SIDE = 192
 class MaskedModelling(Task):
     """A batch's "label" is each image's index, which fixes its mask outside training."""
 
-    def __init__(self, normalize: Normalizer, config: MaeConfig, patch_count: int) -> None:
+    def __init__(
+        self,
+        normalize: Normalizer,
+        config: MaeConfig,
+        patch_count: int,
+        user_loss: UserLoss | None = None,
+    ) -> None:
         if not 0 < int(patch_count * (1 - config.mask_ratio)) < patch_count:
             raise InputError(
                 f"With {patch_count} patches, a mask_ratio of {config.mask_ratio} leaves none to "
@@ -28,9 +35,14 @@ class MaskedModelling(Task):
         self.normalize = normalize
         self.config = config
         self.patch_count = patch_count
+        self.user_loss = user_loss
 
-    def loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
-        prediction, target, _ = model(self.normalize(batch["image"]), self.config.mask_ratio)
+    def loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor | dict[str, Tensor]:
+        prediction, target, _ = output = model(
+            self.normalize(batch["image"]), self.config.mask_ratio
+        )
+        if self.user_loss is not None:
+            return self.user_loss(output, self._to_predict(target))
         return self.errors(prediction, target).mean()
 
     def score(self, model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -39,9 +51,7 @@ class MaskedModelling(Task):
 
     def errors(self, prediction: Tensor, target: Tensor) -> Tensor:
         """Each image's mean squared error."""
-        if self.config.normalize_targets:
-            mean, spread = _statistics(target)
-            target = (target - mean) / spread
+        target = self._to_predict(target)
         return functional.mse_loss(prediction.float(), target, reduction="none").mean((1, 2))
 
     def draw(self, model: nn.Module, batch: Mapping[str, Tensor]) -> Tensor:
@@ -59,8 +69,8 @@ class MaskedModelling(Task):
         rows = torch.arange(len(tiles), device=tiles.device)[:, None]
         if self.config.normalize_targets:
             patches = ((tiles - self.normalize.mean) / self.normalize.std).flatten(2)
-            mean, spread = _guessed_statistics(patches, hidden, side)
-            prediction = prediction * spread + mean
+            mean, std = _guessed_statistics(patches, hidden, side)
+            prediction = prediction * std + mean
         pixels = (
             prediction.float().unflatten(2, tiles.shape[2:]) * self.normalize.std
             + self.normalize.mean
@@ -75,6 +85,12 @@ class MaskedModelling(Task):
             image = image.repeat_interleave(zoom, 1).repeat_interleave(zoom, 2)
             panels.append(functional.pad(image, (0, 0, 2, 2), value=_WHITE))
         return torch.cat(panels, 2)
+
+    def _to_predict(self, patches: Tensor) -> Tensor:
+        if not self.config.normalize_targets:
+            return patches
+        mean, std = _statistics(patches)
+        return (patches - mean) / std
 
     def _with_fixed_masks(
         self, model: nn.Module, batch: Mapping[str, Tensor]

@@ -10,7 +10,7 @@ from PIL import Image
 
 from foveal.data.images.decode import upright
 from foveal.data.images.masks import Bitmap, Mask
-from foveal.data.samples import Samples
+from foveal.data.samples import LabelledSamples
 from foveal.data.stores.base import Images, Indices
 from foveal.errors import InputError
 
@@ -25,14 +25,14 @@ class Referent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ReferringSamples(Samples):
+class ReferringSamples(LabelledSamples):
     """One sample for each object, with its category as its label."""
 
     objects: tuple[Referent, ...]
 
     @classmethod
     def of(cls, images: Images, objects: Sequence[Referent]) -> Self:
-        named = Samples.named(images, [each.category for each in objects])
+        named = LabelledSamples.named(images, [each.category for each in objects])
         return cls(images, named.labels, named.classes, tuple(objects))
 
     @property
@@ -48,12 +48,18 @@ class ReferringSamples(Samples):
     def open(self, index: int) -> tuple[Image.Image, Bitmap]:
         image, mask = self.images.open(index), self.objects[index].mask.open()
         if mask.shape == image.size != image.size[::-1]:
-            # Drawn on the pixels as stored, before the camera's note turned them.
+            # The mask matches the image before EXIF rotation, so rotate it too.
             mask = np.asarray(upright(Image.fromarray(mask), image))
         if mask.shape != image.size[::-1]:
             reason = size_mismatch(self.images.name(index), image.size, mask.shape[::-1])
             raise InputError(f"{self.objects[index].mask}: {reason}.")
         return image, mask
+
+    def inspect(self, index: int) -> Image.Image:
+        return self.open(index)[0]
+
+    def label_of(self, index: int) -> None:
+        """Objects share their images."""
 
     def fingerprint(self) -> dict[str, Any]:
         whole = super().fingerprint()

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from foveal.data.transforms.normalize import Normalizer
 from foveal.protocols import Task
+from foveal.user_loss import UserLoss
 
 PRECISIONS = (50, 60, 70, 80, 90)
 _GROUP_WEIGHTS = (0.001, 0.01, 0.1)
@@ -20,25 +21,23 @@ class Referring(Task):
     maximize = True
     unsummed = ("miou",)
 
-    def __init__(self, normalize: Normalizer) -> None:
+    def __init__(self, normalize: Normalizer, user_loss: UserLoss | None = None) -> None:
         self.normalize = normalize
+        self.user_loss = user_loss
 
     def segment(self, model: nn.Module, batch: Mapping[str, Any]) -> tuple[Tensor, list[Tensor]]:
-        logits, groups = model(
-            self.normalize(batch["image"]), batch["token_ids"], batch["attention_mask"]
-        )
-        return logits, groups
+        images = self.normalize(batch["image"])
+        return model(images, batch["token_ids"], batch["attention_mask"])  # type: ignore[no-any-return]
 
     def loss(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         """The IoU here is a cheap one, at the model's size and at CGFormer's lower threshold."""
-        logits, groups = self.segment(model, batch)
+        logits, groups = output = self.segment(model, batch)
         found, truth = logits.detach().sigmoid() >= _TRAINING_THRESHOLD, batch["mask"]
         iou = (found & truth).sum((1, 2)) / ((found | truth).sum((1, 2)) + 1e-6)
-        return {
-            "loss": mask_losses(logits, groups, truth).mean(),
-            "iou": 100 * iou.mean(),
-            "prec@50": 100 * (iou > 0.5).float().mean(),
-        }
+        metrics = {"iou": 100 * iou.mean(), "prec@50": 100 * (iou > 0.5).float().mean()}
+        if self.user_loss is not None:
+            return self.user_loss(output, truth) | metrics
+        return {"loss": mask_losses(logits, groups, truth).mean(), **metrics}
 
     def score(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         logits, groups = self.segment(model, batch)
@@ -69,8 +68,8 @@ class Referring(Task):
 
 def mask_at(logits: Tensor, size: Sequence[int]) -> Tensor:
     """One image's mask at (height, width). As in the paper, the probability is resized."""
-    chances = logits.sigmoid()[None, None]
-    return functional.interpolate(chances, size, mode="bicubic", align_corners=True)[0, 0] > 0.5
+    probs = logits.sigmoid()[None, None]
+    return functional.interpolate(probs, size, mode="bicubic", align_corners=True)[0, 0] > 0.5
 
 
 def mask_losses(logits: Tensor, groups: Sequence[Tensor], masks: Tensor) -> Tensor:
@@ -85,5 +84,5 @@ def mask_losses(logits: Tensor, groups: Sequence[Tensor], masks: Tensor) -> Tens
 
 
 def _dice(logits: Tensor, target: Tensor) -> Tensor:
-    chances = logits.sigmoid()
-    return 1 - (2 * (chances * target).sum((1, 2)) + 1) / ((chances + target).sum((1, 2)) + 1)
+    probs = logits.sigmoid()
+    return 1 - (2 * (probs * target).sum((1, 2)) + 1) / ((probs + target).sum((1, 2)) + 1)

@@ -1,0 +1,162 @@
+"""The part of a task that recognises its data and reads it. Imports no torch."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+from foveal.data.config import DataConfig
+from foveal.data.problems import Problems
+from foveal.data.samples import Samples
+from foveal.errors import InputError, suggestion
+from foveal.registry import builtin_specs, import_named
+from foveal.spec import TaskSpec
+
+S = TypeVar("S", bound=Samples)
+
+
+class Match(IntEnum):
+    """How well data fits a task. The best match decides, and a tie is refused."""
+
+    NO = 0
+    ON_REQUEST = 1
+    """The task would work, and is offered in a hint."""
+    DEFAULT = 2
+    LIKELY = 3
+    CERTAIN = 4
+
+
+class Evidence(NamedTuple):
+    match: Match = Match.NO
+    reason: str = ""
+    """A clause for the plan, such as "the data holds masks"."""
+
+
+class Found(NamedTuple, Generic[S]):
+    layout: str
+    splits: dict[str, S]
+    """Data with no split of its own is all "train"."""
+    problems: Problems
+
+
+class Reader(ABC, Generic[S]):
+    """Only `read` is required. `options` is an instance of the spec's `data_config`."""
+
+    def __init__(self, spec: TaskSpec, fields: Mapping[str, Any]) -> None:
+        """Takes the fields that concern reading from among a recipe's, by their dotted names."""
+        self.spec, self._fields = spec, fields
+        self.config = DataConfig.parse(
+            {n: fields[n] for n in DataConfig.model_fields if n in fields}
+        )
+        self.options: Any = spec.data_config and spec.data_config.parse(
+            {
+                n: fields[k]
+                for n in spec.data_config.model_fields
+                if (k := f"{spec.name}.{n}") in fields
+            }
+        )
+
+    @abstractmethod
+    def read(self, path: Path, problems: Problems) -> tuple[str, Mapping[str, S]]:
+        """Return the layout's name and the splits, and note bad rows and files in `problems`."""
+
+    def detect(self, path: Path) -> Evidence:
+        """Say, from a quick look, whether the data is for this task."""
+        return Evidence()
+
+    def prepare(self, layout: str, splits: Mapping[str, Any]) -> Mapping[str, S]:
+        """Apply the options to the splits, which may also be those of a built-in data set."""
+        return splits
+
+    def require_trainable(self, data: str, train: S) -> None:
+        """Refuse training data from which nothing could be learnt."""
+
+    def check(self, usable: Mapping[str, S], problems: Problems) -> None:
+        """Note further problems of the readable samples, for `foveal check`."""
+
+    def val_share(self, train: S) -> float:
+        """The fraction to hold out where the data has no validation split."""
+        return 0.2 if len(train) < 10_000 else 0.1
+
+    def like(self, train: S) -> Self:
+        """A reader for validation data that lies apart from this training data."""
+        return self
+
+    def align(self, val: S, train: S) -> S:
+        """Give the validation samples the classes or the columns of the training samples."""
+        return val
+
+    def with_fields(self, **fields: Any) -> Self:
+        return type(self)(self.spec, {**self._fields, **fields})
+
+    def find(self, data: str, describe: Callable[[Problems], str] = Problems.in_full) -> Found[S]:
+        """Read the data and collect its problems. `describe` words them if nothing is usable."""
+        problems = Problems()
+        try:
+            if data in self.spec.datasets:
+                layout, splits = "built in", import_named(self.spec.datasets[data])()
+            else:
+                layout, splits = self.read(existing_path(data), problems)
+        except MemoryError as error:
+            raise InputError(
+                f"Out of memory while reading {data}. Use a machine with more, or save the images "
+                "as files in class folders, which are read one at a time."
+            ) from error
+        splits = self.prepare(layout, splits)
+        if self.config.columns and "table" not in layout:
+            raise InputError(f"columns has no effect on {data}, which is {layout}.")
+        if not any(splits.values()):
+            raise InputError(f"{data} holds no usable sample.\n{describe(problems)}".strip())
+        # An empty split stays, or another would be scored in its place.
+        return Found(layout, dict(splits), problems)
+
+    def splits(self, data: str) -> dict[str, S]:
+        """Read the data, and print its problems in brief."""
+        found = self.find(data, Problems.in_brief)
+        found.problems.announce()
+        return found.splits
+
+
+def open_reader(spec: TaskSpec, fields: Mapping[str, Any]) -> Reader[Any]:
+    return import_named(spec.reader)(spec, fields)  # type: ignore[no-any-return]
+
+
+def builtin_owner(data: str) -> TaskSpec | None:
+    """The first task that has a built-in data set of this name."""
+    return next((spec for spec in builtin_specs().values() if data in spec.datasets), None)
+
+
+def existing_path(data: str) -> Path:
+    if owner := builtin_owner(data):
+        raise InputError(f"{data} is for {owner.title}: --task {owner.name}")
+    path = Path(data).expanduser()
+    try:
+        exists = path.exists()
+    except OSError as error:
+        raise InputError(f"The data '{data}' cannot be read: {error.strerror}.") from error
+    if not exists:
+        builtin = [name for spec in builtin_specs().values() for name in spec.datasets]
+        hint = suggestion(str(path), [*builtin, *map(str, path.parent.glob("*"))])
+        raise InputError(
+            f"The data '{data}' does not exist. Give --data a folder with one subfolder of "
+            f"images per class, or a table.{hint}"
+        )
+    return path
+
+
+def absolute_name(data: str) -> str:
+    """A name for the data that holds from any working directory, for a run to store."""
+    if data.startswith("builtin:"):
+        return data
+    path = os.path.realpath(Path(data).expanduser())
+    try:
+        path.encode()
+    except UnicodeEncodeError as error:
+        shown = os.fsencode(path).decode(errors="backslashreplace")
+        raise InputError(
+            f"The path {shown} is not valid UTF-8, so a run's recipe.toml cannot store it. "
+            "Rename it, or move the data."
+        ) from error
+    return path

@@ -1,0 +1,60 @@
+"""Loads and runs models that give one vector for each image, such as logits or numbers."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foveal.config.options import ModelOptions
+from foveal.data.config import Preprocessing
+from foveal.data.reader import S
+from foveal.data.stores.base import Images
+from foveal.errors import InputError
+from foveal.heads import main_output
+from foveal.inference.predictor import ExportSpec, LoadedModel, Predictor
+from foveal.models.create import load_into
+from foveal.models.probe import Probe
+from foveal.models.ref import ModelRef, count_outputs, use_channels_last
+
+
+class PooledPredictor(Predictor[S]):
+    """Opens what a `PooledBuilder` has trained. A subclass gives `evaluate` and `predict`."""
+
+    @classmethod
+    def load(
+        cls,
+        ref: ModelRef,
+        args: dict[str, Any],
+        preprocessing: Preprocessing,
+        options: ModelOptions,
+    ) -> LoadedModel:
+        config, name, size = ref.card, ref.architecture.name, preprocessing.image_size
+        if config is None:
+            raise InputError(f"{ref.weights} does not name its outputs. Give its model folder.")
+        count = len(config.classes)
+        module = ref.architecture.build(args | {"num_classes": count * (config.probe == "none")})
+        if config.probe != "none":
+            module = Probe(module, config.probe, size, count)
+        load_into(module, name, ref.tensors, ref.weights, head="required")
+        if ref.suits_channels_last:
+            use_channels_last(module)
+        count_outputs(module, name, size)
+        return LoadedModel(
+            module, preprocessing, ref.suits_channels_last, config.classes, config.task_args
+        )
+
+    def export_spec(self) -> ExportSpec:
+        metadata = {"outputs": json.dumps(self.model.classes)}
+        return ExportSpec(
+            lambda module, images: main_output(module(images)), ("outputs",), metadata
+        )
+
+    def outputs(self, images: Images) -> Iterator[tuple[int, NDArray[np.float32], str | None]]:
+        """Yield each image's index, the model's outputs, and the reason if they are of no use."""
+        module = self.model.module
+        for index, row, error in self.run_batches(
+            images, lambda batch: main_output(module(self.normalize(batch["image"]))).float()
+        ):
+            yield index, row, error or (None if np.isfinite(row).all() else "the model gives NaN")

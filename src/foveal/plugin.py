@@ -1,0 +1,53 @@
+"""What a task of your own is made from. Provisional: it may change between releases."""
+
+from foveal.data.loading.dataset import BatchDataset
+from foveal.data.loading.image_dataset import ImageDataset
+from foveal.data.problems import Problems
+from foveal.data.reader import Evidence, Match, Reader
+from foveal.data.samples import Samples
+from foveal.data.stores.files import ImageFiles
+from foveal.data.tables.entries import find_tables, read_entries
+from foveal.data.tables.read import Columns
+from foveal.data.transforms.normalize import Normalizer
+from foveal.inference.inputs import PredictInputs
+from foveal.inference.pooled import PooledPredictor
+from foveal.inference.predictor import Evaluation, ExportSpec, LoadedModel, Prediction, Predictor
+from foveal.reporting.pictures import as_data_uri
+from foveal.reporting.report_data import Figure, Gallery, ReportData
+from foveal.settings import Settings
+from foveal.spec import Metric, TaskSpec
+from foveal.training.auto import TaskDefaults
+from foveal.training.builder import Builder
+from foveal.training.pooled import PooledBuilder
+
+__all__ = [
+    "BatchDataset",
+    "Builder",
+    "Columns",
+    "Evaluation",
+    "Evidence",
+    "ExportSpec",
+    "Figure",
+    "Gallery",
+    "ImageDataset",
+    "ImageFiles",
+    "LoadedModel",
+    "Match",
+    "Metric",
+    "Normalizer",
+    "PooledBuilder",
+    "PooledPredictor",
+    "PredictInputs",
+    "Prediction",
+    "Predictor",
+    "Problems",
+    "Reader",
+    "ReportData",
+    "Samples",
+    "Settings",
+    "TaskDefaults",
+    "TaskSpec",
+    "as_data_uri",
+    "find_tables",
+    "read_entries",
+]

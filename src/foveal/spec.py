@@ -1,0 +1,54 @@
+"""What a task declares about itself. Imports neither torch nor NumPy, so `--help` stays quick."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from foveal.settings import Settings
+
+
+class Metric(NamedTuple):
+    key: str
+    """Its name in `Task.summarize`, such as "top1"."""
+    title: str = ""
+    """The title of its chart in the report, if it should have one."""
+    sentence: str = ""
+    """The result in words, with {value} and {count}. The first one heads the report."""
+    maximize: bool = True
+    is_percent: bool = True
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    """A task's parts. Each class may be named as "module:Class", to be imported on first use."""
+
+    name: str
+    """The value of `--task`, of "task" in config.json, and the name of its recipe section."""
+    title: str
+    """Its name in messages."""
+    reader: str | type
+    builder: str | type
+    predictor: str | type
+    metrics: tuple[Metric, ...] = ()
+    """The first one that a run has should be the one that its `Task.monitor` names."""
+    config: type[Settings] | None = None
+    """Its section of the recipe: [name] in TOML, and --name.field on the command line."""
+    data_config: type[Settings] | None = None
+    """The fields of that section that `check` and `eval` take too: `config`, or its base class."""
+    uses: frozenset[str] = frozenset()
+    """The optional shared fields that it honours. The others are refused."""
+    losses: tuple[str, ...] = ()
+    """The values of `--loss` that it takes, besides a function of the user's."""
+    is_square: bool = False
+    """Whether it refuses an --image-size of HxW."""
+    validate: Callable[[Any], None] | None = None
+    """Raises ValueError for a recipe that cannot work."""
+    datasets: Mapping[str, str] = field(default_factory=dict)
+    """Built-in data sets, and the function that returns each one's splits. The first is the default."""
+    models: tuple[str, ...] = ()
+    """Patterns of the architectures that only this task can train."""
+    presets: Path | None = None
+    """A folder of recipes."""
+    model_format: int = 2
+    """The format of its model folders. The first release takes any of format 1 for its own."""

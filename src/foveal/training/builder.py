@@ -1,0 +1,238 @@
+"""The part of a task that assembles a run, and the order in which it is asked for the pieces."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any, Generic, TypeAlias
+
+import numpy as np
+from torch import Tensor, nn
+
+from foveal.config.fields import Fields, fill, prefer
+from foveal.config.recipe import Recipe
+from foveal.data.config import Preprocessing
+from foveal.data.images.cache import ImageCache
+from foveal.data.loading.dataset import BatchDataset, Request
+from foveal.data.loading.image_dataset import ImageDataset
+from foveal.data.loading.loader import to_device
+from foveal.data.loading.sampler import StepSampler
+from foveal.data.reader import S
+from foveal.data.run_data import RunData, sample_images
+from foveal.data.stores.base import EncodedImages
+from foveal.distributed import DistContext
+from foveal.engine.checkpoints import list_checkpoints
+from foveal.engine.evaluation import Evaluator
+from foveal.engine.loop import TrainJob
+from foveal.errors import InputError
+from foveal.model_folder import WEIGHTS, find_model_folder
+from foveal.models.config import ModelConfig
+from foveal.models.ref import ModelRef
+from foveal.models.weight_files import WeightFile
+from foveal.protocols import Task
+from foveal.registry import import_named, spec_of_model
+from foveal.reporting.report_data import ReportData
+from foveal.reporting.terminal import describe_model
+from foveal.rng import derive, seed_generators
+from foveal.settings import resolved
+from foveal.spec import TaskSpec
+from foveal.training.auto import TaskDefaults, choose_run, schedule_of
+from foveal.training.run import RunContext, TrainSetup
+from foveal.user_loss import UserLoss
+
+Rows: TypeAlias = Mapping[str, Tensor]
+"""The task's unsummed validation rows, and under "index" the sample that each belongs to."""
+
+_SHOWN = 12
+
+
+class Builder(ABC, Generic[S]):
+    """One is made for each run. `build_run` calls its public methods in the order below."""
+
+    ref: ModelRef
+    is_trained = False
+    """Whether the whole model starts trained, so that it is evaluated at step 0."""
+
+    def __init__(
+        self, spec: TaskSpec, train: S, val: S, run: RunContext[Recipe], dist: DistContext
+    ) -> None:
+        self.spec, self.train, self.val, self.run, self.dist = spec, train, val, run, dist
+        self.recipe = run.settings
+        self.model_files: dict[str, str] = {}
+        """The text of further files for the model folder, by name."""
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Inputs besides the data that must not change while the run lasts."""
+        return {}
+
+    @abstractmethod
+    def choose(self) -> None:
+        """Call `find_model`, and fill the unset fields for the model and the images."""
+
+    @abstractmethod
+    def model_config(self) -> ModelConfig:
+        """What config.json will say: all that the task's predictor needs."""
+
+    @abstractmethod
+    def model(self, config: ModelConfig) -> nn.Module:
+        """Build the model with its starting weights. The generators have just been seeded."""
+
+    def sources(self) -> list[str | None]:
+        """The places on the hub that the model came from, whose commits are recorded."""
+        return [self.ref.source]
+
+    def datasets(self) -> tuple[BatchDataset, BatchDataset]:
+        return self.image_datasets(self.train.targets, self.val.targets)
+
+    @abstractmethod
+    def defaults(self, model: nn.Module, train: BatchDataset) -> TaskDefaults:
+        """The batch size, length and learning rate to use where the user set none."""
+
+    @abstractmethod
+    def task(self, model: nn.Module) -> Task:
+        """The loss and the metrics. By now every field of the recipe is set."""
+
+    def finish(self, job: TrainJob) -> TrainJob:
+        return job
+
+    def describe(self, job: TrainJob) -> dict[str, str]:
+        """Lines of the plan, by topic."""
+        return {"data": f"{len(self.train)} train, {len(self.val)} val"}
+
+    def report(self, job: TrainJob, model: nn.Module, rows: Rows) -> ReportData:
+        """What the report shows of a new best model, besides its metrics."""
+        return ReportData()
+
+    def fill(self, fields: Fields) -> None:
+        """Give these values to the fields that are None."""
+        self.recipe = fill(self.recipe, fields)
+
+    def prefer(self, fields: Fields) -> None:
+        """Give these values to the fields that neither the user nor the stored run has set."""
+        self.recipe = prefer(self.recipe, self.run.given, fields)
+
+    def find_model(self, default: str | None = None) -> None:
+        # A checkpoint holds all weights, so those that the run began from need not still exist.
+        weights = "none" if self.run.has_checkpoint else self.recipe.weights
+        self.ref = ModelRef.of(self.recipe.model, weights, default, self.recipe.dry_run)
+        owner = spec_of_model(name := self.ref.architecture.name)
+        if owner not in (None, self.spec):
+            raise InputError(f"'{name}' is a model for {resolved(owner).title}. Change --task.")
+
+    def config_with(self, model_args: dict[str, Any], **more: Any) -> ModelConfig:
+        name, preprocessing = self.ref.architecture.name, self.preprocessing
+        fields = {"task": self.spec.name, "architecture": name, "model_args": model_args}
+        return ModelConfig.parse(fields | {"classes": (), "preprocessing": preprocessing} | more)
+
+    def image_datasets(self, train: Any, val: Any) -> tuple[ImageDataset, ImageDataset]:
+        """The two splits with these targets: an array, or a function of an index and a `View`."""
+        recipe, preprocessing = self.recipe, self.preprocessing
+        cache = ImageCache(resolved(recipe.data), recipe.cache) if recipe.cache else None
+        if cache and not isinstance(self.train.images, EncodedImages):
+            raise InputError("cache has no effect, because this data needs no decoding.")
+        datasets = (
+            ImageDataset(self.train.images, train, preprocessing, recipe.augment, cache),
+            ImageDataset(self.val.images, val, preprocessing, cache=cache),
+        )
+        if not recipe.dry_run:
+            # Each machine may have a disk of its own, and no rank may write before it is ready.
+            if cache and self.dist.rank % self.dist.local_size == 0:
+                cache.make_room()
+            self.dist.gather(None)
+            for dataset in datasets:
+                dataset.keep_in_memory()
+        return datasets
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.recipe.part(Preprocessing)
+
+    @property
+    def options(self) -> Any:
+        """The task's section of the recipe."""
+        return getattr(self.recipe, self.spec.name)
+
+    @cached_property
+    def earlier(self) -> WeightFile | None:
+        """The model that the run began from, or its own once it has one: that needs no hub."""
+        out = self.run.out
+        for folder in (
+            out / "best",
+            out / "last",
+            *list_checkpoints(out),
+        ) * self.run.has_checkpoint:
+            with suppress(InputError):  # Any other will do as well as a damaged one.
+                if find_model_folder(folder) == folder:
+                    return WeightFile(folder / WEIGHTS, ModelConfig.read(folder))
+        return self.ref.file
+
+    @cached_property
+    def user_loss(self) -> UserLoss | None:
+        return UserLoss(self.recipe.loss) if ":" in self.recipe.loss else None
+
+    def first_batch(self, job: TrainJob) -> Any:
+        """The run's first few training samples, on the CPU, for the report."""
+        requests = job.stream.requests(range(1), _SHOWN, range(1), _SHOWN)
+        return job.source.load(next(requests)).batch
+
+    def val_sample(self, job: TrainJob, index: int) -> Any:
+        """A batch of one validation sample, on the model's device."""
+        request = Request(np.array([index]), np.zeros(1, np.uint64))
+        return to_device(resolved(job.evaluator).source.load(request).batch, self.dist.device)
+
+
+def build_run(
+    spec: TaskSpec,
+    read: Callable[[str, str | None], RunData[Any]],
+    dist: DistContext,
+    run: RunContext[Recipe],
+) -> TrainSetup:
+    """Assemble a run of any task."""
+    recipe = fill(run.settings, {"data": default_data(spec, run.settings.data)})
+    found = read(resolved(recipe.data), recipe.val_data)
+    run.check_data(found.fingerprint)
+    recipe = fill(recipe, {"val_share": found.choose_val_share(recipe.val_share)})
+    train, val = found.split(recipe.val_share)
+    val = found.reader.align(val, train)
+    sample_images(val.images)
+
+    builder: Builder[Any] = import_named(spec.builder)(
+        spec, train, val, run._replace(settings=recipe), dist
+    )
+    run.check_data(fingerprint := found.fingerprint | builder.fingerprint())
+    builder.choose()
+    config = builder.model_config()
+    seed_generators(derive(recipe.seed, "weights"))
+    model = builder.model(config)
+    config = config.with_origin(
+        model, builder.earlier.card if builder.earlier else None, builder.sources()
+    )
+    train_set, val_set = builder.datasets()
+    defaults = builder.defaults(model, train_set)
+    recipe = builder.recipe = choose_run(builder.recipe, defaults, dist, run.processes)
+
+    task = builder.task(model)
+    eval_batch = import_named(spec.predictor).batch_size(config.preprocessing, dist.device)
+    eval_workers = 0 if getattr(val_set, "fits_in_memory", False) else resolved(recipe.workers)
+    is_format_1 = spec.model_format == 1 and isinstance(recipe.image_size, int)
+    plain_job = TrainJob(
+        model,
+        task,
+        train_set,
+        StepSampler(len(train_set), recipe.seed, recipe.augment.repeats),
+        Evaluator(task, val_set, eval_batch, eval_workers),
+        schedule_of(recipe, len(train_set)),
+        config.to_config() | ({} if is_format_1 else {"format": 2}),
+        builder.model_files,
+        score_start=builder.is_trained,
+    )
+    job = builder.finish(plain_job)
+    plan = {"data": "", "model": describe_model(config.architecture, model)} | builder.describe(job)
+    plan["data"] += " held out from it" * (found.val is None)
+    return TrainSetup(recipe, job, fingerprint, plan, spec, partial(builder.report, plain_job))
+
+
+def default_data(spec: TaskSpec, data: str | None) -> str:
+    if data is None and not spec.datasets:
+        raise InputError(f"There is no built-in data for {spec.title}. Give --data.")
+    return data or next(iter(spec.datasets))

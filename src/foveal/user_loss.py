@@ -1,0 +1,41 @@
+"""The function that `--loss package.module:function` names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from foveal.errors import InputError
+from foveal.registry import import_named
+
+
+class UserLoss:
+    """Calls it with the model's whole output and the targets, and checks what it returns."""
+
+    def __init__(self, name: str) -> None:
+        self._name, function = name, import_named(name, "loss")
+        self._function = function() if isinstance(function, type) else function  # As nn.L1Loss.
+        if not callable(self._function):
+            raise InputError(f"The loss '{name}' is not a function.")
+
+    def __call__(self, output: Any, target: Any) -> dict[str, Tensor]:
+        result = self._function(output, target)
+        parts = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        if "loss" not in parts or not all(
+            isinstance(p, Tensor) and not p.ndim for p in parts.values()
+        ):
+            raise InputError(
+                f"The loss '{self._name}' must return the batch's mean loss as a scalar tensor, or "
+                'a dictionary with that under "loss" and other scalars to log.'
+            )
+        return parts
+
+
+def refuse_extra_outputs(output: Any) -> Tensor:
+    """The model's output, if the built-in loss would drop nothing of it."""
+    if not isinstance(output, Tensor):
+        raise InputError(
+            f"In training the model returns a {type(output).__name__}, of which only the logits "
+            "would be used. Return those alone, or use the rest with --loss package.module:function."
+        )
+    return output
