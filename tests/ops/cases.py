@@ -114,7 +114,7 @@ def random_dcn(chance, largest=8):
     no_centre = kernel == (3, 3) and chance.random() < 0.5
     window = Window(*kernel, *stride, *padding, *dilation, groups, no_centre)
     batch, size = chance.randint(1, 2), pair(*range(2, largest))
-    channels, points = groups * chance.choice([3, 16]), groups * window.point_count
+    channels, points = groups * chance.choice([3, 16]), groups * window.point_count()
     out = (batch, *window.output_size(*size))
     options = [kernel, stride, padding, dilation, groups, chance.choice([0.5, 1.0, 2.0]), no_centre]
     inputs = [

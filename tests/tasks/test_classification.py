@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+import timm
 import torch
+from packaging.version import Version
 from scipy import special, stats
 from timm.data import Mixup
 from torch import nn
@@ -16,6 +18,9 @@ from foveal.tasks.classification.training import ClassifierTraining
 
 RNG = np.random.default_rng(0)
 FIRST, SECOND, TEACHER = RNG.normal(0, 2, (3, 6, 4))
+with_exact_boxes = pytest.mark.skipif(
+    Version(timm.__version__) < Version("1.0.30"), reason="timm's CutMix cut odd boxes short"
+)
 LABELS = np.array([0, 1, 2, 3, 1, 1])
 ONE_HOT = np.eye(4)[LABELS]
 WEIGHTS = np.array([1.0, 0.5, 3.0, 0.0])
@@ -113,6 +118,7 @@ def test_the_teacher_gets_its_own_preprocessing_and_answers_in_the_students_orde
 
 
 @pytest.mark.parametrize("seed", range(8))
+@with_exact_boxes
 def test_a_batch_mixes_exactly_as_in_timm(seed):
     images, labels = torch.randn(6, 3, 10, 14), torch.tensor(LABELS)
     np.random.seed(seed)
@@ -125,6 +131,7 @@ def test_a_batch_mixes_exactly_as_in_timm(seed):
 
 @pytest.mark.parametrize(("mode", "timms"), [("pair", "pair"), ("element", "elem")])
 @pytest.mark.parametrize("sides", [None, (0.25, 0.75)])
+@with_exact_boxes
 def test_draws_for_pairs_and_elements_are_distributed_as_timms(mode, timms, sides):
     np.random.seed(0)
     labels = torch.arange(1200) // 600

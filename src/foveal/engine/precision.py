@@ -1,5 +1,6 @@
 """Mixed precision: autocast, and the loss scale that fp16 needs."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -24,7 +25,8 @@ def without_tf32() -> Iterator[None]:
     cudnn: Any = torch.backends.cudnn
     before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
     # The compiler reads this older flag, and raises if it disagrees with the two above.
-    cudnn.allow_tf32 = False
+    with warnings.catch_warnings(action="ignore"):  # torch 2.9.0 calls it deprecated, once.
+        cudnn.allow_tf32 = False
     try:
         yield
     finally:

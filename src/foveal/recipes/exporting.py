@@ -34,19 +34,20 @@ _SENTENCES = ("the man in red", "a small dog on the left of the table", "cup")
 class _Deployed(nn.Module):
     """Takes RGB from 0 to 1, with channels first."""
 
-    mean: Tensor
-    std: Tensor
+    # Not "mean", which torch 2.9 also takes as the name of an operator's result.
+    pixel_mean: Tensor
+    pixel_std: Tensor
 
     def __init__(self, opened: Opened) -> None:
         super().__init__()
         self.model, self.task = opened.module, opened.task
-        self.register_buffer("mean", torch.tensor(opened.preprocessing.mean)[:, None, None])
-        self.register_buffer("std", torch.tensor(opened.preprocessing.std)[:, None, None])
+        self.register_buffer("pixel_mean", torch.tensor(opened.preprocessing.mean)[:, None, None])
+        self.register_buffer("pixel_std", torch.tensor(opened.preprocessing.std)[:, None, None])
 
     def forward(
         self, image: Tensor, token_ids: Tensor | None = None, attention_mask: Tensor | None = None
     ) -> Any:
-        image = (image - self.mean) / self.std
+        image = (image - self.pixel_mean) / self.pixel_std
         if self.task == "referring":
             return self.model(image, token_ids, attention_mask).logits
         return embed(self.model, image) if self.task == "mae" else self.model(image)

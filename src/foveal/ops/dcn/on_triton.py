@@ -60,7 +60,7 @@ def constants(window: Window, group_channels: int) -> dict[str, Any]:
 
 
 def _describe(value: Tensor, mask: Tensor, window: Window) -> tuple[Any, Any, dict[str, Any]]:
-    items, group_channels = mask.numel() // window.point_count, value.shape[3] // window.groups
+    items, group_channels = mask.numel() // window.point_count(), value.shape[3] // window.groups
     sizes = (items, *value.shape[1:3], *mask.shape[1:3], group_channels)
     return (triton.cdiv(items, ITEMS),), sizes, constants(window, group_channels)
 

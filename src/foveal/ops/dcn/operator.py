@@ -67,7 +67,8 @@ def dcnv3(
 
 
 def _pair(name: str, value: Any, least: int) -> tuple[int, int]:
-    pair = tuple(value) if isinstance(value, tuple | list) else (value, value)
+    # torch 2.9's compiler cannot trace a union of types.
+    pair = tuple(value) if isinstance(value, (tuple, list)) else (value, value)
     if len(pair) != 2 or not all(isinstance(part, int) and part >= least for part in pair):
         raise InputError(f"{_NAME}: {name} must be one or two integers of {least} or more.")
     return pair
@@ -86,7 +87,7 @@ def _check(input: Tensor, offset: Tensor, mask: Tensor, window: Window) -> None:
     if min(rows, columns, height, width) < 1:
         raise InputError(f"{_NAME}: a map of {height} x {width} is too small for the kernel.")
     for name, tensor, numbers in (("offset", offset, 2), ("mask", mask, 1)):
-        values = window.groups * window.point_count * numbers
+        values = window.groups * window.point_count() * numbers
         backends.check_shape(
             _NAME, name, tensor, batch=batch, rows=rows, columns=columns, values=values
         )

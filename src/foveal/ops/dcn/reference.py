@@ -12,7 +12,7 @@ def deform(inputs: list[Tensor], window: Window, scale: float) -> Tensor:
     value, offset, mask = inputs
     given, working, device = value.dtype, working_dtype(value), value.device
     (_, height, width, channels), (rows, columns) = value.shape, mask.shape[1:3]
-    groups, points = window.groups, window.point_count
+    groups, points = window.groups, window.point_count()
     # Everything becomes (batch, group, row, column, point).
     mask = mask.to(working).unflatten(3, (groups, points)).permute(0, 3, 1, 2, 4)
     offset = offset.to(working).unflatten(3, (groups, points, 2)).permute(0, 3, 1, 2, 4, 5)

@@ -17,7 +17,6 @@ class Window(NamedTuple):
     groups: int
     remove_center: int
 
-    @property
     def point_count(self) -> int:
         return self.height * self.width - self.remove_center
 
