@@ -19,7 +19,7 @@ from foveal.data.stores.arrays import ImageArray
 from foveal.data.transforms.color import build_distortions, three_augment
 from foveal.data.transforms.erasing import draw_erasures, erase
 from foveal.data.transforms.fast_ops import FILTERS, OPERATIONS
-from foveal.data.transforms.geometry import simple_crop
+from foveal.data.transforms.paired import draw_view
 from foveal.rng import derive_each, seed_generators
 
 PIXELS = np.random.default_rng(0).integers(256, size=(24, 24, 3), dtype=np.uint8)
@@ -73,7 +73,9 @@ def test_the_simple_crop_gives_the_crops_that_torchvision_can():
     torch.manual_seed(0)
     theirs = {crop(image).tobytes() for _ in range(1500)}
     photo = open_lazily(ImageArray.of("", np.asarray(image)[None]), 0)
-    assert {simple_crop(photo, 6, "bicubic", key).tobytes() for key in range(1500)} == theirs
+    rule, augment = Preprocessing(image_size=6), AugmentConfig(crop="simple")
+    views = {draw_view(photo.size, rule, augment, key) for key in range(1500)}
+    assert {view.image(photo).tobytes() for view in views} == theirs
 
 
 @pytest.mark.parametrize("count", [1, 3])

@@ -12,8 +12,9 @@ from foveal.data.layouts import read_splits
 from foveal.data.loading.dataset import Request
 from foveal.data.loading.image_dataset import ImageDataset
 from foveal.data.stores.arrays import ImageArray
-from foveal.data.transforms.geometry import evaluation_view, resized_crop_box
+from foveal.data.transforms.geometry import resized_crop_box
 from foveal.data.transforms.normalize import Normalizer
+from foveal.data.transforms.paired import draw_view
 from foveal.rng import derive_each
 from tests.support import write_class_folders
 
@@ -33,7 +34,7 @@ def test_evaluation_sees_what_timm_would_show(shape, fit, ratio, interpolation):
         image_size=32, crop_ratio=ratio, fit=fit, interpolation=interpolation
     )
     photo = open_lazily(ImageArray.of("", np.asarray(image)[None]), 0)
-    view = torch.tensor(evaluation_view(photo, preprocessing))
+    view = torch.tensor(draw_view(photo.size, preprocessing).image(photo))
     theirs = create_transform(32, crop_pct=ratio, crop_mode=fit, interpolation=interpolation)(image)
     torch.testing.assert_close(Normalizer(preprocessing, False)(view[None])[0], theirs)
 

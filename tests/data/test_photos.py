@@ -22,15 +22,23 @@ from foveal.data.loading.dataset import Request
 from foveal.data.loading.image_dataset import ImageDataset
 from foveal.data.stores.arrays import ImageArray
 from foveal.data.stores.files import ImageFiles
-from foveal.data.transforms.geometry import (
-    evaluation_view,
-    mirror,
-    resized_crop,
-    resized_crop_box,
-    simple_crop,
-)
+from foveal.data.transforms.geometry import crop_and_resize, mirror, resized_crop_box
+from foveal.data.transforms.paired import draw_view
 from foveal.rng import derive_each, uniforms
 from tests.support import TINY, StopAt, assert_same_run, write_class_folders
+
+
+def evaluation_view(image, preprocessing):
+    return draw_view(image.size, preprocessing).image(image)
+
+
+def simple_crop(image, size, interpolation, key):
+    preprocessing = Preprocessing(image_size=size, interpolation=interpolation)
+    return draw_view(image.size, preprocessing, AugmentConfig(crop="simple"), key).image(image)
+
+
+def resized_crop(image, box, size, interpolation):
+    return crop_and_resize(image, box, (size, size), interpolation)
 
 
 @cache
@@ -211,7 +219,7 @@ def _data(_roomy_disk):
 def test_the_cache_changes_no_pixel_spares_the_decoder_and_notices_a_changed_file(monkeypatch):
     opened, open_original = [], photo_cache.open_lazily
     monkeypatch.setattr(
-        photo_cache, "open_photo", lambda *a: opened.append(a[1]) or open_original(*a)
+        photo_cache, "open_lazily", lambda *a: opened.append(a[1]) or open_original(*a)
     )
     np.testing.assert_array_equal(batch(1), batch())
     opened.clear()

@@ -61,7 +61,7 @@ def test_the_resizing_rule_gives_the_pixels_that_the_model_saw(ratio):
     from foveal.data.config import Preprocessing
     from foveal.data.images.lazy import open_lazily
     from foveal.data.stores.arrays import ImageArray
-    from foveal.data.transforms.geometry import evaluation_view
+    from foveal.data.transforms.paired import draw_view
 
     own, rng = Preprocessing(image_size=32, crop_ratio=ratio), np.random.default_rng(0)
     formulas = (
@@ -73,7 +73,9 @@ def test_the_resizing_rule_gives_the_pixels_that_the_model_saw(ratio):
         height, width = (side * length // min(shape) for length in shape)
         left, top = round((width - size) / 2), round((height - size) / 2)
         resized = Image.fromarray(pixels).resize((width, height), Image.BICUBIC)
-        seen = evaluation_view(open_lazily(ImageArray.of("", pixels[None]), 0), own)
+        seen = draw_view(pixels.shape[1::-1], own).image(
+            open_lazily(ImageArray.of("", pixels[None]), 0)
+        )
         np.testing.assert_array_equal(resized.crop((left, top, left + size, top + size)), seen)
 
 

@@ -18,7 +18,7 @@ from foveal.settings import PositiveShare, Settings, Share
 TaskName = Literal["classification", "mae", "referring"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 CropRatio = Annotated[float, Field(ge=0.25, le=1.5)]
-Fit = Literal["center", "squash"]
+Fit = Literal["center", "squash", "pad"]
 EraseFill = Literal["noise", "colour", "mean"]
 Means = tuple[float, float, float]
 Stds = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
@@ -94,7 +94,7 @@ class AugmentConfig(Settings):
     """The filter of a resized or simple crop, if not that of evaluation."""
 
     scales: tuple[PositiveInt, ...] = ()
-    """Image sizes to train at; each step draws one."""
+    """Image sizes to train at, as the shorter side; each step draws one."""
 
     flip: Share | None = None
     """The chance of a horizontal flip."""
@@ -121,8 +121,14 @@ class AugmentConfig(Settings):
     def crops_at_random(self) -> bool:
         return self.crop in ("resized", "simple")
 
-    def size_at(self, step_key: int, image_size: int) -> int:
-        return self.scales[step_key % len(self.scales)] if self.scales else image_size
+    def size_at(self, step_key: int, image_size: ImageSize) -> ImageSize:
+        """Returns a step's image size: one of `scales` as the shorter side, at the same aspect."""
+        if not self.scales:
+            return image_size
+        scale = self.scales[step_key % len(self.scales)]
+        height, width = as_shape(image_size)
+        longer = round(scale * max(height, width) / min(height, width))
+        return scale if longer == scale else (scale, longer) if height < width else (longer, scale)
 
     @model_validator(mode="after")
     def _check_crop(self) -> Self:

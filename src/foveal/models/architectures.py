@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from torch import nn
 
-from foveal.data.config import Preprocessing
+from foveal.data.config import ImageSize, Preprocessing
 from foveal.errors import InputError, first_line, suggestion
 from foveal.models import hub_backbone
 from foveal.models.config import ModelConfig
@@ -56,7 +56,7 @@ class Architecture(ABC):
         """What its published weights expect."""
         return None
 
-    def size_options(self, image_size: int) -> dict[str, Any]:
+    def size_options(self, image_size: ImageSize) -> dict[str, Any]:
         """The arguments that build it for this size, if it is tied to one."""
         return {}
 
@@ -82,7 +82,7 @@ class _Factory(Architecture):
         self._factory = factory
         self._takes = inspect.signature(factory).parameters
 
-    def size_options(self, image_size: int) -> dict[str, Any]:
+    def size_options(self, image_size: ImageSize) -> dict[str, Any]:
         return {"img_size": image_size} if "img_size" in self._takes else {}
 
     def _build(self, options: dict[str, Any], pretrained: bool) -> nn.Module:
@@ -160,7 +160,7 @@ class _Timm(Architecture):
             }
         )
 
-    def size_options(self, image_size: int) -> dict[str, Any]:
+    def size_options(self, image_size: ImageSize) -> dict[str, Any]:
         tied = self._published is not None and self._published.fixed_input_size
         return {"img_size": image_size} if tied else {}
 
@@ -180,9 +180,9 @@ class _Timm(Architecture):
             "label_names": card.classes,
             "pretrained_cfg": {
                 **layout,
-                "input_size": (3, own.image_size, own.image_size),
+                "input_size": (3, *own.shape),
                 "crop_pct": own.crop_ratio,
-                "crop_mode": own.fit,
+                "crop_mode": "border" if own.fit == "pad" else own.fit,
                 **own.model_dump(include={"interpolation", "mean", "std"}),
             },
         }

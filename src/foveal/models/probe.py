@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
+from foveal.data.config import ImageSize, as_shape
 from foveal.errors import InputError
 from foveal.models.layers import AttentionHead
 
@@ -21,13 +22,15 @@ class Probe(nn.Module):
     The backbone is a model built with no classes.
     """
 
-    def __init__(self, backbone: Any, kind: ProbeKind, image_size: int, num_classes: int) -> None:
+    def __init__(
+        self, backbone: Any, kind: ProbeKind, image_size: ImageSize, num_classes: int
+    ) -> None:
         super().__init__()
         if kind == "attentive" and not hasattr(backbone, "forward_intermediates"):
             raise InputError("An attentive probe needs a model with timm's forward_intermediates.")
         self.kind = kind
         self.backbone = backbone.eval().requires_grad_(False)
-        example = self.features(torch.zeros(1, 3, image_size, image_size))
+        example = self.features(torch.zeros(1, 3, *as_shape(image_size)))
         self.feature_shape, width = example.shape[1:], example.shape[-1]
         self.head: nn.Module = (
             AttentionHead(width, math.gcd(width, max(1, width // 64)), num_classes)

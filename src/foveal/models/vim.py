@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from foveal.data.config import ImageSize, as_shape
 from foveal.models.layers import DropPath, chosen_indices, linear_head, resize_grid, rising_rates
 from foveal.ops import selective_scan
 
@@ -95,7 +96,7 @@ class Block(nn.Module):
 
 
 class VisionMamba(nn.Module):
-    """Takes images of any size; the position table is resized to suit.
+    """Takes images of any size; the position table is square, and is resized to suit.
 
     Args:
         class_token: Its place in the sequence. "random" draws one for each batch in training,
@@ -105,7 +106,7 @@ class VisionMamba(nn.Module):
 
     def __init__(
         self,
-        img_size: int = 224,
+        img_size: ImageSize = 224,
         patch_size: int = 16,
         stride: int = 16,
         in_chans: int = 3,
@@ -124,11 +125,11 @@ class VisionMamba(nn.Module):
         super().__init__()
         if class_token not in ("first", "middle", "random"):
             raise ValueError("class_token must be first, middle or random")
-        if not 0 < stride <= patch_size <= img_size:
+        if not 0 < stride <= patch_size <= min(as_shape(img_size)):
             raise ValueError("it needs stride <= patch_size <= img_size, or pixels would go unseen")
         self.num_classes, self.num_features = num_classes, embed_dim
         self.class_token, self.random_token_order = class_token, random_token_order
-        self.side = (img_size - patch_size) // stride + 1
+        self.side = (max(as_shape(img_size)) - patch_size) // stride + 1
         self.feature_info = [
             {"module": f"layers.{index}", "num_chs": embed_dim, "reduction": stride}
             for index in range(depth)

@@ -44,7 +44,7 @@ def load_weights(
         if key.endswith("num_batches_tracked"):
             stored.setdefault(key, tensor)
         elif key.endswith("pos_embed") and key in stored and stored[key].shape != tensor.shape:
-            stored[key] = _resized_table(stored[key], tensor, origin)
+            stored[key] = _resized_table(stored[key], tensor, model, origin)
 
     missing = [key for key in wanted if key not in stored]
     misshapen = [
@@ -108,15 +108,15 @@ def in_own_layout(model: nn.Module, stored: dict[str, Tensor]) -> dict[str, Tens
     return getattr(model, "adapt_weights", dict)(with_own_names(model, stripped))
 
 
-def _resized_table(table: Tensor, wanted: Tensor, origin: str) -> Tensor:
-    """The table for another grid of patches; unchanged if it is not such a table."""
+def _resized_table(table: Tensor, wanted: Tensor, model: nn.Module, origin: str) -> Tensor:
+    """Resizes a square position table to the model's grid. Returns any other tensor unchanged."""
     if table.ndim != 3 or wanted.ndim != 3 or table.shape[2] != wanted.shape[2]:
         return table
-    old, new = math.isqrt(table.shape[1]), math.isqrt(wanted.shape[1])
+    old, side = math.isqrt(table.shape[1]), math.isqrt(wanted.shape[1])
+    rows, columns = getattr(getattr(model, "patch_embed", None), "grid_size", None) or (side, side)
     tokens = table.shape[1] - old**2
-    if tokens != wanted.shape[1] - new**2:
+    if tokens != wanted.shape[1] - rows * columns:
         return table
-    log.info(f"The position table of {origin} is resized from {old} to {new} patches a side.")
-    return torch.cat(
-        [table[:, :tokens], resize_grid(table[:, tokens:], (new, new), antialias=True)], 1
-    )
+    log.info(f"The position table of {origin} is resized from {old}x{old} to {rows}x{columns}.")
+    patches = resize_grid(table[:, tokens:], (rows, columns), antialias=True)
+    return torch.cat([table[:, :tokens], patches], 1)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sized
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -56,24 +56,42 @@ def in_order(count: int, batch_size: int) -> Iterator[Request]:
         yield Request(indices, indices.astype(np.uint64))
 
 
-def stand_ins(index: int, key: int, count: int) -> Iterator[int]:
-    """A sample, and then every sample in an order that its key decides."""
-    yield index
-    yield from ((key + attempt) % count for attempt in range(1, count + 1))
-
-
 def first_readable(
-    source: BatchDataset, read: Callable[[int], T], index: int, key: int, unreadable: dict[int, str]
+    dataset: BatchDataset,
+    read: Callable[[int], T],
+    index: int,
+    key: int,
+    unreadable: dict[int, str],
 ) -> tuple[int, T]:
-    """What `read` gives for the sample, or else for a stand-in. A failure goes in `unreadable`."""
-    for candidate in stand_ins(index, key, len(source)):
+    """Reads the sample, or else a stand-in that its key picks. A failure goes in `unreadable`."""
+    count = len(dataset)
+    for candidate in chain([index], ((key + attempt) % count for attempt in range(1, count + 1))):
         try:
             return candidate, read(candidate)
         except UnreadableImage as error:
             if candidate == index:
-                is_own = str(error.args[0]) == source.name(index)
+                is_own = str(error.args[0]) == dataset.name(index)
                 unreadable[index] = error.reason if is_own else str(error)
-    raise InputError(f"No image can be read. {source.name(index)}: {unreadable[index]}.")
+    raise InputError(f"No image can be read. {dataset.name(index)}: {unreadable[index]}.")
+
+
+def replace_unreadable(
+    dataset: BatchDataset, request: Request, known: dict[int, str], is_training: bool
+) -> tuple[NDArray[np.int64], dict[int, str]]:
+    """For a dataset that was read ahead: the indices to use, and the request's `known` failures.
+
+    Training gets the stand-ins that `first_readable` picks. Evaluation keeps its indices.
+    """
+
+    def require(index: int) -> None:
+        if index in known:
+            raise UnreadableImage(dataset.name(index), known[index])
+
+    unreadable = {i: known[i] for i in request.indices.tolist() if i in known} if known else {}
+    if not (unreadable and is_training):
+        return request.indices, unreadable
+    pairs = zip(request.indices.tolist(), request.keys.tolist(), strict=True)
+    return np.array([first_readable(dataset, require, *pair, {})[0] for pair in pairs]), unreadable
 
 
 class UserDataset(BatchDataset):

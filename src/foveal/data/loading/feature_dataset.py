@@ -9,8 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from foveal.data.images.decode import UnreadableImage
-from foveal.data.loading.dataset import BatchDataset, Loaded, Request, first_readable, in_order
+from foveal.data.loading.dataset import BatchDataset, Loaded, Request, in_order, replace_unreadable
 from foveal.data.loading.image_dataset import ImageDataset
 from foveal.data.loading.loader import load_batches
 
@@ -46,17 +45,10 @@ class FeatureDataset(BatchDataset):
         return self._images.name(index)
 
     def load(self, request: Request) -> Loaded:
-        features, used = self._features, request.indices.tolist()
-        unreadable = {index: self._unreadable[index] for index in used if index in self._unreadable}
-        if unreadable and self._is_training:
-            pairs = zip(used, request.keys.tolist(), strict=True)
-            used = [first_readable(self, self._require, *pair, unreadable)[0] for pair in pairs]
+        features = self._features  # Also finds the unreadable images.
+        used, unreadable = replace_unreadable(self, request, self._unreadable, self._is_training)
         labels = torch.from_numpy(self._images.labels[used])
         return Loaded({"image": features[used], "label": labels}, unreadable)
-
-    def _require(self, index: int) -> None:
-        if index in self._unreadable:
-            raise UnreadableImage(self.name(index), self._unreadable[index])
 
     @cached_property
     def _features(self) -> Tensor:

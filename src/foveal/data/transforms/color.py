@@ -56,7 +56,7 @@ def _timm_policy(augment: AugmentConfig, preprocessing: Preprocessing) -> Transf
 
     name = augment.interpolation or preprocessing.interpolation  # Transforms have no Lanczos.
     hints = {
-        "translate_const": int(0.45 * preprocessing.image_size),
+        "translate_const": int(0.45 * min(preprocessing.shape)),
         "img_mean": tuple(min(255, round(255 * mean)) for mean in preprocessing.mean),
         "interpolation": resampling("bicubic" if name == "lanczos" else name),
     }

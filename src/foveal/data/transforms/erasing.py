@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from foveal.data.config import EraseFill
+from foveal.data.config import EraseFill, ImageSize, as_shape
 from foveal.rng import Keys, uniforms
 
 _AREAS = (0.02, 1 / 3)
@@ -15,14 +15,15 @@ _NARROWEST = 0.3
 _ATTEMPTS = 10
 
 
-def draw_erasures(keys: Keys, size: int, chance: float, count: int) -> NDArray[np.int64]:
+def draw_erasures(keys: Keys, size: ImageSize, chance: float, count: int) -> NDArray[np.int64]:
     """`count` boxes (top, left, bottom, right) for each image; empty ones if it is spared."""
+    shape = as_shape(size)
     draws = uniforms(keys, "erase boxes", 4 * count * _ATTEMPTS).reshape(-1, count, _ATTEMPTS, 4)
-    area = size**2 * (_AREAS[0] + (_AREAS[1] - _AREAS[0]) * draws[..., 0]) / count
+    area = math.prod(shape) * (_AREAS[0] + (_AREAS[1] - _AREAS[0]) * draws[..., 0]) / count
     aspect = np.exp(math.log(_NARROWEST) * (1 - 2 * draws[..., 1]))
     sides = np.sqrt(np.stack([area * aspect, area / aspect], -1)).round()
-    corners = np.floor(draws[..., 2:] * (size - sides + 1))
-    fits = (sides < size).all(-1) & (uniforms(keys, "erase", 1)[:, :, None] < chance)
+    corners = np.floor(draws[..., 2:] * (shape - sides + 1))
+    fits = (sides < shape).all(-1) & (uniforms(keys, "erase", 1)[:, :, None] < chance)
     boxes = np.concatenate([corners, corners + sides], -1) * fits[..., None]
     first_fit = fits.argmax(-1)[:, :, None, None]
     return np.take_along_axis(boxes, first_fit, 2)[:, :, 0].astype(np.int64)

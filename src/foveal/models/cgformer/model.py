@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn import functional
 
+from foveal.data.config import ImageSize, as_shape
 from foveal.models.cgformer.convnet import LanguageAwareConvNet
 from foveal.models.cgformer.decoder import GroupingDecoder
 from foveal.models.cgformer.fusion import Words
@@ -44,7 +45,7 @@ class CGFormer(nn.Module):
 
     def __init__(
         self,
-        img_size: int = 480,
+        img_size: ImageSize = 480,
         backbone: str = "swin",
         text_encoder: str | Mapping[str, Any] = BERT,
         token_dim: int = 512,
@@ -71,8 +72,9 @@ class CGFormer(nn.Module):
         sizes = zip(self.backbone.widths, fusion_heads, strict=True)
         if any(width % heads for width, heads in sizes):
             raise ValueError(f"fusion_heads must divide the stages' widths, {self.backbone.widths}")
+        side = max(as_shape(img_size))
         self.decoder = GroupingDecoder(
-            self.backbone.widths, token_dim, text_width, img_size, num_tokens, fast_decoder
+            self.backbone.widths, token_dim, text_width, side, num_tokens, fast_decoder
         )
 
     def forward(self, images: Tensor, token_ids: Tensor, attention_mask: Tensor) -> Segmentation:

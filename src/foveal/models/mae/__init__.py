@@ -4,10 +4,11 @@ from typing import Any
 
 from torch import nn
 
+from foveal.data.config import ImageSize
 from foveal.models.mae.autoencoder import MaskedAutoencoder
 from foveal.models.mae.classifier import MaeClassifier
 
 
-def build(img_size: int = 224, decoder: bool = False, **options: Any) -> nn.Module:
+def build(img_size: ImageSize = 224, decoder: bool = False, **options: Any) -> nn.Module:
     """The encoder under a classifier, or with `decoder` the model that pre-trains it."""
     return (MaskedAutoencoder if decoder else MaeClassifier)(img_size=img_size, **options)

@@ -61,6 +61,8 @@ class MaskedAutoencoder(nn.Module):
         if decoder_depth < 1:
             raise ValueError("decoder_depth must be at least 1")
         self.mae_encoder = Encoder(**encoder)
+        if len(set(self.mae_encoder.grid)) > 1:
+            raise InputError("A masked autoencoder needs a square --image-size, such as 224.")
         self.mae_encoder.pos_embed.requires_grad_(False)
         self.mae_decoder = Decoder(self.mae_encoder, decoder_dim, decoder_depth, decoder_heads)
 

@@ -51,7 +51,7 @@ class MaeClassifier(nn.Module):
     def forward_intermediates(self, images: Tensor, *_: Any, **__: Any) -> list[Tensor]:
         """The one map there is: the patches after the last block."""
         patches = self.encoder(images)[:, self.encoder.class_tokens :]
-        return [patches.mT.unflatten(2, (self.encoder.side, self.encoder.side))]
+        return [patches.mT.unflatten(2, self.encoder.grid)]
 
     def get_classifier(self) -> nn.Module:
         return self.classifier.linear if self.classifier else nn.Identity()

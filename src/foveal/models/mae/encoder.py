@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from foveal.models.layers import DropPath, Mlp, rising_rates
+from foveal.data.config import ImageSize, as_shape
+from foveal.models.layers import DropPath, Mlp, resize_grid, rising_rates
 
 
 class Attention(nn.Module):
@@ -62,7 +63,7 @@ class Encoder(nn.Module):
 
     def __init__(
         self,
-        img_size: int = 224,
+        img_size: ImageSize = 224,
         patch_size: int = 16,
         embed_dim: int = 768,
         depth: int = 12,
@@ -75,10 +76,12 @@ class Encoder(nn.Module):
         super().__init__()
         if form not in ("facebook", "yjh0410"):
             raise ValueError("form must be facebook or yjh0410")
-        if img_size % patch_size:
+        rows, columns = self.shape = as_shape(img_size)
+        if rows % patch_size or columns % patch_size:
             raise ValueError(f"patches of {patch_size} pixels must tile the image")
         self.is_facebook = form == "facebook"
-        self.patch_size, self.side = patch_size, img_size // patch_size
+        self.patch_size, self.grid = patch_size, (rows // patch_size, columns // patch_size)
+        self.side = max(self.grid)  # The position table is square, so that it loads at any size.
         self.width, self.heads = embed_dim, num_heads
         self.eps = norm_eps or (1e-6 if self.is_facebook else 1e-5)
         self.drop_rate = (0.0 if self.is_facebook else 0.1) if drop_rate is None else drop_rate
@@ -100,9 +103,11 @@ class Encoder(nn.Module):
 
     def forward(self, images: Tensor, visible: Tensor | None = None) -> Tensor:
         """The class token if there is one, then the `visible` patches in that order, or all."""
-        if images.shape[2:] != (self.side * self.patch_size,) * 2:
-            raise ValueError(f"it was built for {self.side * self.patch_size} pixels")
+        if images.shape[2:] != tuple(self.shape):
+            raise ValueError(f"it was built for {self.shape[0]}x{self.shape[1]} pixels")
         patches, places = patchify(images, self.patch_size), self.pos_embed[:, self.class_tokens :]
+        if self.grid != (self.side, self.side):
+            places = resize_grid(places, self.grid)
         if visible is not None:
             patches, places = pick(patches, visible), places[0, visible]
         # The convolution as a matrix, so that hidden patches cost nothing.
