@@ -50,6 +50,8 @@ class HubClassifier(nn.Module):
         self._depth = 1 + max((int(m[1]) for m in map(_LAYER.search, names) if m), default=0)
         width = getattr(own, "hidden_size", None) or own.hidden_sizes[-1]
         self.head = linear_head(width * (1 + has_class_token), num_classes)
+        if hasattr(own, "patch_size") and not hasattr(own, "depths"):
+            self.feature_info = [{"reduction": own.patch_size}] * self._depth
 
     def forward(self, images: Tensor) -> Tensor:
         tokens = self._tokens(images)
@@ -61,6 +63,20 @@ class HubClassifier(nn.Module):
 
     def forward_intermediates(self, images: Tensor, *_: object, **__: object) -> list[Tensor]:
         return [self._tokens(images).mT]
+
+    def feature_maps(self, images: Tensor) -> list[Tensor]:
+        """Returns each stage's or layer's output as NCHW, without class and register tokens."""
+        config, options = self.backbone.config, self._options | {"output_hidden_states": True}
+        if config.model_type == "swin":
+            options["output_hidden_states_before_downsampling"] = True
+        with deterministic_resizing():
+            output = self.backbone(images, **options)
+        _embeddings, *states = output.get("reshaped_hidden_states") or output.hidden_states
+        if states[-1].ndim == 4:
+            return states
+        states[-1] = output.last_hidden_state  # The same, after the final norm.
+        rows, columns = (side // config.patch_size for side in images.shape[2:])
+        return [state[:, -rows * columns :].mT.unflatten(2, (rows, columns)) for state in states]
 
     def get_classifier(self) -> nn.Module:
         return self.head

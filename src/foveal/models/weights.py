@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from foveal.errors import InputError, listing
-from foveal.heads import head_keys
+from foveal.heads import head_keys, head_layers
 from foveal.models.layers import resize_grid
 from foveal.models.stored_names import with_own_names
 
@@ -56,12 +56,17 @@ def load_weights(
     parts = {key.partition(".")[0] for key in wanted.keys() - own_head}
     known = wanted.keys() | dict(model.named_buffers()).keys()
     extra = [key for key in stored if key not in known]
-    deeper = [key for key in extra if key.partition(".")[0] in parts and not key.endswith(_DERIVED)]
+    # A model with no classes has an Identity where the stored head belongs.
+    layers = head_layers(model)
+    heads = tuple(f"{name}." for name, module in model.named_modules() if module in layers)
+    deeper = [
+        key
+        for key in extra
+        if key.partition(".")[0] in parts and not (key.endswith(_DERIVED) or key.startswith(heads))
+    ]
     if missing or misshapen or deeper:
-        findings = {"Missing": missing, "Of another shape": misshapen, "Left over": deeper}
-        details = " ".join(
-            f"{kind}: {listing(keys, 3)}." for kind, keys in findings.items() if keys
-        )
+        faults = {"Missing": missing, "Of another shape": misshapen, "Left over": deeper}
+        details = " ".join(f"{kind}: {listing(keys, 3)}." for kind, keys in faults.items() if keys)
         raise StateDictMismatch(f"{origin} does not fit this model. {details}")
     if extra:
         log.info(f"The model has no use for these tensors of {origin}: {listing(extra, 3)}.")
