@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from foveal.errors import InputError, listing
-from foveal.heads import head_keys
+from foveal.heads import head_keys, head_layers
 from foveal.models.layers import resize_grid
 from foveal.models.stored_names import with_own_names
 
@@ -44,7 +44,7 @@ def load_weights(
         if key.endswith("num_batches_tracked"):
             stored.setdefault(key, tensor)
         elif key.endswith("pos_embed") and key in stored and stored[key].shape != tensor.shape:
-            stored[key] = _resized_table(stored[key], tensor, origin)
+            stored[key] = _resized_table(stored[key], tensor, model, origin)
 
     missing = [key for key in wanted if key not in stored]
     misshapen = [
@@ -56,12 +56,17 @@ def load_weights(
     parts = {key.partition(".")[0] for key in wanted.keys() - own_head}
     known = wanted.keys() | dict(model.named_buffers()).keys()
     extra = [key for key in stored if key not in known]
-    deeper = [key for key in extra if key.partition(".")[0] in parts and not key.endswith(_DERIVED)]
+    # A model with no classes has an Identity where the stored head belongs.
+    layers = head_layers(model)
+    heads = tuple(f"{name}." for name, module in model.named_modules() if module in layers)
+    deeper = [
+        key
+        for key in extra
+        if key.partition(".")[0] in parts and not (key.endswith(_DERIVED) or key.startswith(heads))
+    ]
     if missing or misshapen or deeper:
-        findings = {"Missing": missing, "Of another shape": misshapen, "Left over": deeper}
-        details = " ".join(
-            f"{kind}: {listing(keys, 3)}." for kind, keys in findings.items() if keys
-        )
+        faults = {"Missing": missing, "Of another shape": misshapen, "Left over": deeper}
+        details = " ".join(f"{kind}: {listing(keys, 3)}." for kind, keys in faults.items() if keys)
         raise StateDictMismatch(f"{origin} does not fit this model. {details}")
     if extra:
         log.info(f"The model has no use for these tensors of {origin}: {listing(extra, 3)}.")
@@ -108,15 +113,15 @@ def in_own_layout(model: nn.Module, stored: dict[str, Tensor]) -> dict[str, Tens
     return getattr(model, "adapt_weights", dict)(with_own_names(model, stripped))
 
 
-def _resized_table(table: Tensor, wanted: Tensor, origin: str) -> Tensor:
-    """The table for another grid of patches; unchanged if it is not such a table."""
+def _resized_table(table: Tensor, wanted: Tensor, model: nn.Module, origin: str) -> Tensor:
+    """Resizes a square position table to the model's grid. Returns any other tensor unchanged."""
     if table.ndim != 3 or wanted.ndim != 3 or table.shape[2] != wanted.shape[2]:
         return table
-    old, new = math.isqrt(table.shape[1]), math.isqrt(wanted.shape[1])
+    old, side = math.isqrt(table.shape[1]), math.isqrt(wanted.shape[1])
+    rows, columns = getattr(getattr(model, "patch_embed", None), "grid_size", None) or (side, side)
     tokens = table.shape[1] - old**2
-    if tokens != wanted.shape[1] - new**2:
+    if tokens != wanted.shape[1] - rows * columns:
         return table
-    log.info(f"The position table of {origin} is resized from {old} to {new} patches a side.")
-    return torch.cat(
-        [table[:, :tokens], resize_grid(table[:, tokens:], (new, new), antialias=True)], 1
-    )
+    log.info(f"The position table of {origin} is resized from {old}x{old} to {rows}x{columns}.")
+    patches = resize_grid(table[:, tokens:], (rows, columns), antialias=True)
+    return torch.cat([table[:, :tokens], patches], 1)
