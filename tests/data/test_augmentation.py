@@ -72,10 +72,10 @@ def test_the_simple_crop_gives_the_crops_that_torchvision_can():
     crop = transforms.Compose([resize, transforms.RandomCrop(6, 4, padding_mode="reflect")])
     torch.manual_seed(0)
     theirs = {crop(image).tobytes() for _ in range(1500)}
-    photo = open_lazily(ImageArray.of("", np.asarray(image)[None]), 0)
+    lazy = open_lazily(ImageArray.of("", np.asarray(image)[None]), 0)
     rule, augment = Preprocessing(image_size=6), AugmentConfig(crop="simple")
-    views = {draw_view(photo.size, rule, augment, key) for key in range(1500)}
-    assert {view.image(photo).tobytes() for view in views} == theirs
+    views = {draw_view(lazy.size, rule, augment, key) for key in range(1500)}
+    assert {view.image(lazy).tobytes() for view in views} == theirs
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -97,20 +97,20 @@ def test_erasing_fills_its_box_alone(fill, values):
 
 def test_a_steps_micro_batches_share_one_of_the_scales():
     augment = AugmentConfig(crop="resized", min_area=0.5, scales=(8, 12, 16))
-    source = ImageDataset(
+    dataset = ImageDataset(
         ImageArray.of("", PIXELS[None]), np.zeros(1, np.int64), Preprocessing(), augment
     )
     requests = StepSampler(1, 0).requests(range(30), 2, range(2), 1)
-    sizes = [source.load(request).batch["image"].shape[1] for request in requests]
+    sizes = [dataset.load(request).batch["image"].shape[1] for request in requests]
     assert sizes[::2] == sizes[1::2]
     assert set(sizes) == {8, 12, 16}
 
 
 @pytest.mark.parametrize("policy", ["rand-m9-mstd0.5-inc1", "rand-t3a", "v0", "three"])
-def test_a_source_can_be_sent_to_a_spawned_worker(policy):
+def test_a_dataset_can_be_sent_to_a_spawned_worker(policy):
     augment = AugmentConfig(crop="resized", min_area=0.5, policy=policy, color_jitter=0.2)
     images = ImageArray.of("", PIXELS[None])
-    source = ImageDataset(images, np.zeros(1, np.int64), Preprocessing(image_size=16), augment)
+    dataset = ImageDataset(images, np.zeros(1, np.int64), Preprocessing(image_size=16), augment)
     request = next(StepSampler(1, 0).requests(range(1), 8, range(1), 8))
-    found = pickle.loads(pickle.dumps(source)).load(request)
-    torch.testing.assert_close(found.batch, source.load(request).batch)
+    found = pickle.loads(pickle.dumps(dataset)).load(request)
+    torch.testing.assert_close(found.batch, dataset.load(request).batch)

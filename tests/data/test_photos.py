@@ -15,7 +15,7 @@ from timm.data import create_transform
 import foveal
 from foveal.data import disk_cache
 from foveal.data.config import AugmentConfig, Preprocessing
-from foveal.data.images import cache as photo_cache
+from foveal.data.images import cache as image_cache
 from foveal.data.images.cache import ImageCache
 from foveal.data.images.lazy import open_lazily
 from foveal.data.loading.dataset import Request
@@ -64,11 +64,11 @@ def saved(image=None, orientation=1, **options):
     ids=str,
 )
 def test_a_jpeg_decodes_upright_as_in_pillow_at_every_reduction(options):
-    photo = saved(temple().crop((0, 0, 560, 416)), **options)
+    image = saved(temple().crop((0, 0, 560, 416)), **options)
     whole = foveal.read_image("a.jpg")
-    np.testing.assert_array_equal(photo.pixels(1), whole)
+    np.testing.assert_array_equal(image.pixels(1), whole)
     for step in (2, 4, 8):
-        assert np.abs(photo.pixels(step) - np.int32(Image.fromarray(whole).reduce(step))).mean() < 3
+        assert np.abs(image.pixels(step) - np.int32(Image.fromarray(whole).reduce(step))).mean() < 3
 
 
 @pytest.mark.parametrize("progressive", [False, True])
@@ -100,25 +100,25 @@ def test_other_kinds_of_jpeg_read_as_ever_and_a_cut_one_is_refused(mode):
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos"])
 def test_a_resized_crop_is_pillows(interpolation):
-    photo = saved()
+    image = saved()
     for key in range(10):
-        box = resized_crop_box(*photo.size, 0.08, key)
+        box = resized_crop_box(*image.size, 0.08, key)
         expected = (
             Image.open("a.jpg")
             .crop(box)
             .resize((224, 224), Image.Resampling[interpolation.upper()])
         )
-        assert np.abs(resized_crop(photo, box, 224, interpolation) - np.int32(expected)).max() <= 2
+        assert np.abs(resized_crop(image, box, 224, interpolation) - np.int32(expected)).max() <= 2
 
 
 def test_a_coarser_decoding_is_antialiased_and_never_coarser_than_the_crop_needs(monkeypatch):
-    photo, steps = saved(quality=95), []
-    pixels = photo.pixels
-    monkeypatch.setattr(photo, "pixels", lambda step: steps.append(step) or pixels(step))
+    image, steps = saved(quality=95), []
+    pixels = image.pixels
+    monkeypatch.setattr(image, "pixels", lambda step: steps.append(step) or pixels(step))
     for side in (63, 64, 127, 128, 255, 256, 400):
         box = (16, 8, 16 + 400, 8 + side)
         expected = Image.open("a.jpg").crop(box).resize((32, 32), Image.BICUBIC)
-        assert np.abs(resized_crop(photo, box, 32, "bicubic") - np.int32(expected)).mean() < 2.5
+        assert np.abs(resized_crop(image, box, 32, "bicubic") - np.int32(expected)).mean() < 2.5
     assert steps == [1, 2, 2, 4, 4, 8, 8]
     stripes = saved(Image.fromarray(np.tile(np.uint8([0, 255]), (512, 256))), quality=100)
     assert np.abs(resized_crop(stripes, (0, 0, 512, 512), 37, "bicubic") - 127.5).max() < 3
@@ -138,9 +138,9 @@ def noise(width, height):
     return open_lazily(ImageArray.of("noise", pixels[None]), 0)
 
 
-def enlarged(photo, side, interpolation):
-    size = tuple(int(side * length / min(photo.size)) for length in photo.size)
-    return Image.fromarray(photo.pixels(1)).resize(size, Image.Resampling[interpolation.upper()])
+def enlarged(image, side, interpolation):
+    size = tuple(int(side * length / min(image.size)) for length in image.size)
+    return Image.fromarray(image.pixels(1)).resize(size, Image.Resampling[interpolation.upper()])
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos"])
@@ -151,19 +151,19 @@ def enlarged(photo, side, interpolation):
 )
 @pytest.mark.parametrize("size", [3, 16])
 def test_a_view_is_a_crop_of_the_whole_resized_image(size, shape, bound, interpolation):
-    photo = noise(*shape)
+    image = noise(*shape)
     for ratio in (0.875, 1.3):
-        whole = enlarged(photo, int(size / ratio), interpolation)
+        whole = enlarged(image, int(size / ratio), interpolation)
         left, top = (round((length - size) / 2) for length in whole.size)
         expected = np.int32(whole.crop((left, top, left + size, top + size)))
         rule = Preprocessing(image_size=size, crop_ratio=ratio, interpolation=interpolation)
-        assert np.abs(evaluation_view(photo, rule) - expected).max() <= bound
-    padded = np.pad(enlarged(photo, size, interpolation), ((4, 4), (4, 4), (0, 0)), "reflect")
+        assert np.abs(evaluation_view(image, rule) - expected).max() <= bound
+    padded = np.pad(enlarged(image, size, interpolation), ((4, 4), (4, 4), (0, 0)), "reflect")
     for key in range(40):
         draws = uniforms(np.array([key], np.uint64), "crop", 2)[0]
         top, left = (draws * (np.array(padded.shape[:2]) - size + 1)).astype(int)
         expected = np.int32(padded[top : top + size, left : left + size])
-        assert np.abs(simple_crop(photo, size, interpolation, key) - expected).max() <= bound
+        assert np.abs(simple_crop(image, size, interpolation, key) - expected).max() <= bound
 
 
 @pytest.mark.parametrize("shape", [(20_000, 3), (3, 20_000)], ids=str)
@@ -191,10 +191,10 @@ def batch(gigabytes=None, data="data"):
     if kept:
         kept.make_room()
     augment = AugmentConfig(crop="resized", min_area=0.08)
-    source = ImageDataset(images, np.arange(6), Preprocessing(image_size=70), augment, kept)
+    dataset = ImageDataset(images, np.arange(6), Preprocessing(image_size=70), augment, kept)
     positions = np.arange(24)
     return (
-        source.load(Request(positions % 6, derive_each(0, "a", positions))).batch["image"].numpy()
+        dataset.load(Request(positions % 6, derive_each(0, "a", positions))).batch["image"].numpy()
     )
 
 
@@ -217,9 +217,9 @@ def _data(_roomy_disk):
 
 @pytest.mark.usefixtures("_data")
 def test_the_cache_changes_no_pixel_spares_the_decoder_and_notices_a_changed_file(monkeypatch):
-    opened, open_original = [], photo_cache.open_lazily
+    opened, open_original = [], image_cache.open_lazily
     monkeypatch.setattr(
-        photo_cache, "open_lazily", lambda *a: opened.append(a[1]) or open_original(*a)
+        image_cache, "open_lazily", lambda *a: opened.append(a[1]) or open_original(*a)
     )
     np.testing.assert_array_equal(batch(1), batch())
     opened.clear()

@@ -1,4 +1,4 @@
-"""How images are fitted to a model, and how they are varied in training."""
+"""Settings for reading data, preprocessing and augmentation."""
 
 import re
 from typing import Annotated, Literal, Self
@@ -46,13 +46,13 @@ class DataConfig(Settings):
     columns: dict[str, str] = {}  # noqa: RUF012
     """A table's own names for image, label, split, text, mask or category, as in label=species."""
     multi_label: bool | None = None
-    """Whether an image can have several labels; if open, whether a cell lists several."""
+    """Whether an image can have several labels; if unset, whether a cell lists several."""
     label_separator: str | None = Field(default=None, min_length=1)
-    """What stands between the labels in a table's cell, if it is not ; or |."""
+    """The separator of labels in a table's cell, if it is not ; or |."""
     categories: tuple[str, ...] = ()
-    """In referring segmentation, keep only the objects of these categories."""
+    """Keep only the annotated objects of these categories."""
     exclude_categories: tuple[str, ...] = ()
-    """In referring segmentation, leave out the objects of these categories."""
+    """Leave out the annotated objects of these categories."""
 
     @model_validator(mode="after")
     def _check_labels(self) -> Self:
@@ -85,10 +85,10 @@ class AugmentConfig(Settings):
     the evaluation view moved by a few pixels; or that view as it is."""
 
     min_area: PositiveShare | None = None
-    """The least share of the image that a resized crop covers."""
+    """The smallest fraction of the image that a resized crop covers."""
 
     shift: NonNegativeInt | None = None
-    """The most pixels by which a shift moves the image."""
+    """The largest shift, in pixels."""
 
     interpolation: Interpolation | None = None
     """The filter of a resized or simple crop, if not that of evaluation."""
@@ -97,7 +97,7 @@ class AugmentConfig(Settings):
     """Image sizes to train at, as the shorter side; each step draws one."""
 
     flip: Share | None = None
-    """The chance of a horizontal flip."""
+    """The probability of a horizontal flip."""
 
     policy: str = "none"
     """three for ThreeAugment, or one of timm's strings, such as rand-m9-mstd0.5-inc1."""
@@ -106,10 +106,10 @@ class AugmentConfig(Settings):
     """The strength of random brightness, contrast and saturation."""
 
     erase: Share = 0.0
-    """The chance of erasing part of an image."""
+    """The probability of erasing part of an image."""
 
     erase_count: PositiveInt = 1
-    """The boxes that share the erased area."""
+    """The number of boxes that the erased area is split into."""
 
     erase_fill: EraseFill = "noise"
     """Noise in each pixel, one random colour, or the mean colour."""
@@ -145,7 +145,7 @@ class AugmentConfig(Settings):
 
 
 class MixConfig(Settings):
-    """Mixup and CutMix. Each image's partner is its mirror in the micro-batch's order."""
+    """Mixup and CutMix. Each micro-batch is mixed with itself in reverse order."""
 
     mixup: NonNegativeFloat = 0.0
     """Mixup's alpha; 0 for none."""
@@ -154,19 +154,19 @@ class MixConfig(Settings):
     """CutMix's alpha; 0 for none."""
 
     cutmix_sides: tuple[Share, PositiveShare] | None = None
-    """CutMix with each side of the box drawn between these shares, in place of an alpha."""
+    """CutMix with each side of the box drawn between these fractions, in place of an alpha."""
 
     chance: PositiveShare = 1.0
-    """The chance of mixing at all."""
+    """The probability of mixing at all."""
 
     cutmix_chance: float = Field(default=0.5, gt=0, lt=1)
-    """With both kinds on, the chance that it is CutMix."""
+    """With both kinds on, the probability that it is CutMix."""
 
     mode: Literal["batch", "pair", "element"] = "batch"
     """One draw for the micro-batch, for each pair of partners, or for each image."""
 
     until: PositiveShare = 1.0
-    """The share of the run after which mixing is switched off."""
+    """The fraction of the run after which mixing is switched off."""
 
     @property
     def cuts(self) -> bool:

@@ -1,4 +1,4 @@
-"""What a model's name stands for: one of foveal's, timm's, Transformers', or the user's own."""
+"""Resolves a model's name to an architecture: foveal's, timm's, Transformers' or the user's."""
 
 import importlib
 import inspect
@@ -16,10 +16,9 @@ from foveal.data.config import ImageSize, Preprocessing
 from foveal.errors import InputError, first_line, suggestion
 from foveal.models import hub_backbone
 from foveal.models.config import ModelConfig
-from foveal.models.hub import fetch, reaching_hub
 from foveal.models.transformers_parts import fetch_config
 from foveal.models.variants import VARIANTS
-from foveal.models.weight_files import read_tensors
+from foveal.models.weights import create_pretrained_timm, no_pretrained_weights
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +26,7 @@ log = logging.getLogger(__name__)
 _ARGS_NOT_IN_WEIGHTS = ("class_token", "offset_scale", "post_norm")
 # Arguments of timm.create_model that would have a stored config read other files.
 _LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "cache_dir")
-_TIMM_LAYOUT = ("classifier", "first_conv", "fixed_input_size")
+_TIMM_ENTRIES = ("classifier", "first_conv", "fixed_input_size")
 
 
 class Architecture(ABC):
@@ -40,9 +39,7 @@ class Architecture(ABC):
 
     def build(self, options: Mapping[str, Any], pretrained: bool = False) -> nn.Module:
         if pretrained and not self.has_pretrained:
-            raise InputError(
-                f"'{self.name}' has no pretrained weights. Give --weights a file, a run, or none."
-            )
+            raise no_pretrained_weights(self.name)
         try:
             return self._build(dict(options), pretrained)
         except InputError:
@@ -53,23 +50,23 @@ class Architecture(ABC):
             ) from error
 
     def preprocessing(self) -> Preprocessing | None:
-        """What its published weights expect."""
+        """Returns the preprocessing that its published weights expect."""
         return None
 
     def size_options(self, image_size: ImageSize) -> dict[str, Any]:
-        """The arguments that build it for this size, if it is tied to one."""
+        """Returns the arguments that build it for this size; none if it takes any size."""
         return {}
 
     def pretrained_classes(self) -> dict[str, str]:
-        """The classes of its published weights: each one's folder name, and its plain name."""
+        """Maps the folder name of each class of its published weights to a readable name."""
         return {}
 
     def self_contained(self, args: dict[str, Any]) -> dict[str, Any]:
-        """With whatever else a model folder must hold to be built with no network."""
+        """Adds the arguments that a model folder must store to be rebuilt offline."""
         return args
 
-    def config_for_peers(self, card: ModelConfig) -> dict[str, Any]:
-        """More entries for config.json, with which another library can open the folder."""
+    def config_for_peers(self, config: ModelConfig) -> dict[str, Any]:
+        """Returns extra entries for config.json, with which timm can open the folder."""
         return {}
 
     @abstractmethod
@@ -94,18 +91,18 @@ class _Factory(Architecture):
         return model
 
 
-class _Ours(_Factory):
+class _Builtin(_Factory):
     def __init__(self, name: str) -> None:
         self._variant = VARIANTS[name]
         super().__init__(name, partial(self._variant.factory(), **self._variant.options))
         self.weights_location = self._variant.weights
-        self.has_pretrained = self.weights_location is not None or self._variant.segments
+        self.has_pretrained = self.weights_location is not None or self._variant.takes_text
 
     def preprocessing(self) -> Preprocessing | None:
         size, ratio = self._variant.image_size, self._variant.crop_ratio
         if size is None:
             return None
-        whole = {"fit": "squash", "interpolation": "bilinear"} if self._variant.segments else {}
+        whole = {"fit": "squash", "interpolation": "bilinear"} if self._variant.takes_text else {}
         return Preprocessing.parse({"image_size": size, "crop_ratio": ratio, **whole})
 
     def pretrained_classes(self) -> dict[str, str]:
@@ -118,7 +115,7 @@ class _Ours(_Factory):
                 if options.get(name, published) != published:
                     log.warning(f"The weights are for {name} = {published}, and fit this badly.")
         model = super()._build(options, pretrained)
-        if pretrained and self._variant.segments:
+        if pretrained and self._variant.takes_text:
             from foveal.models.cgformer.parts import load_pretrained_parts
 
             load_pretrained_parts(cast(Any, model), self.name, options)
@@ -170,14 +167,14 @@ class _Timm(Architecture):
         subset = self._published and infer_imagenet_subset(self._published.to_dict())
         return _imagenet_classes(subset) if subset else {}
 
-    def config_for_peers(self, card: ModelConfig) -> dict[str, Any]:
-        if card.probe != "none":
+    def config_for_peers(self, config: ModelConfig) -> dict[str, Any]:
+        if config.probe != "none":
             return {}
-        own, published = card.preprocessing, self._published and self._published.to_dict()
-        layout = {k: v for k, v in (published or {}).items() if k in _TIMM_LAYOUT}
+        own, published = config.preprocessing, self._published and self._published.to_dict()
+        layout = {k: v for k, v in (published or {}).items() if k in _TIMM_ENTRIES}
         return {
-            "num_classes": len(card.classes),
-            "label_names": card.classes,
+            "num_classes": len(config.classes),
+            "label_names": config.classes,
             "pretrained_cfg": {
                 **layout,
                 "input_size": (3, *own.shape),
@@ -194,24 +191,7 @@ class _Timm(Architecture):
             raise InputError(f"'{loading[0]}' is no argument of a model. Use weights instead.")
         if not pretrained:
             return timm.create_model(self.name, **options)
-        with reaching_hub(f"the pretrained weights of '{self.name}'"):
-            source = self._fetch_weights()
-            model = timm.create_model(self.name, True, pretrained_cfg_overlay=source, **options)
-        for key in source:  # They are for loading only, and tensors would stay in memory.
-            cast(Any, model).pretrained_cfg.pop(key, None)
-        return model
-
-    def _fetch_weights(self) -> dict[str, Any]:
-        """Entries that point timm at a local file. Left to itself, it asks the hub every time."""
-        published = self._published
-        if published is None or not published.hf_hub_id:
-            return {}
-        name = published.hf_hub_filename or "pytorch_model.bin"
-        safe = name.replace("pytorch_model", "model").replace(".bin", ".safetensors")
-        path = fetch(published.hf_hub_id, [safe, name])
-        if path.suffix in (".safetensors", ".npz"):
-            return {"file": str(path), "custom_load": path.suffix == ".npz"}
-        return {"state_dict": read_tensors(path)}  # Older timm would unpickle it without limits.
+        return create_pretrained_timm(self.name, options)
 
 
 class _Transformers(Architecture):
@@ -240,9 +220,9 @@ def is_users_own(name: str) -> bool:
 
 
 def find_architecture(name: str) -> Architecture:
-    """This imports the code that a user's own name points to, so never pass it a stored one."""
+    """Resolves a name. package.module:factory is imported, so never pass a stored one."""
     if name in VARIANTS:
-        return _Ours(name)
+        return _Builtin(name)
     if name.startswith("hf:"):
         return _Transformers(name)
     if is_users_own(name):

@@ -1,4 +1,4 @@
-"""One way to get any model."""
+"""Builds any model by name, and loads weights into it."""
 
 import os
 from typing import Any
@@ -17,7 +17,7 @@ def create_model(
     num_classes: int | None = None,
     **overrides: Any,
 ) -> nn.Module:
-    """Build a plain module.
+    """Builds a model as a plain nn.Module.
 
     Args:
         name: One of foveal's models, any timm name, or "package.module:factory".
@@ -33,11 +33,11 @@ def create_model(
         return architecture.build(options, pretrained=True)
     location = architecture.weights_location if weights == "pretrained" else weights
     file = find_weights(str(location))
-    if (card := file.card) is not None and card.architecture == name:
-        if card.classes or num_classes is not None:
-            options = {**card.backbone_args, "num_classes": len(card.classes), **options}
+    if (config := file.card) is not None and config.architecture == name:
+        if config.classes or num_classes is not None:
+            options = {**config.backbone_args, "num_classes": len(config.classes), **options}
         else:
-            options = card.model_args | options
+            options = config.model_args | options
     model = architecture.build(options, pretrained=weights == "pretrained")
     load_into(model, name, read_backbone(file), str(location))
     return model
@@ -46,12 +46,12 @@ def create_model(
 def load_into(
     model: nn.Module, name: str, stored: dict[str, Tensor], origin: str, head: Head = "if it fits"
 ) -> bool:
-    """`load_weights`, with a refusal that names the variant that the weights look like."""
+    """Calls `load_weights`. On a mismatch, the error names the variant that would fit."""
     try:
         return load_weights(model, stored, origin, head)
     except StateDictMismatch as error:
         variant = recognise(stored, name)
         if variant is None:
             raise StateDictMismatch(f"{error} Name the model that it was trained as.") from None
-        cure = "without other arguments" if variant == name else f"not '{name}'"
-        raise StateDictMismatch(f"{error} It looks like '{variant}', {cure}.") from None
+        hint = "without other arguments" if variant == name else f"not '{name}'"
+        raise StateDictMismatch(f"{error} It looks like '{variant}', {hint}.") from None

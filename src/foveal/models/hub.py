@@ -30,15 +30,15 @@ def reaching_hub(wanted: str) -> Iterator[None]:
         if not isinstance(error, OSError) and not library.startswith(("http", "huggingface")):
             raise
         if isinstance(error, GatedRepoError):
-            cure = "It is gated: ask for access on its page of the hub, then run `hf auth login`."
+            advice = "It is gated: ask for access on its page of the hub, then run `hf auth login`."
         elif isinstance(error, RepositoryNotFoundError):
-            cure = "Check the name. For a private repository, run `hf auth login`."
+            advice = "Check the name. For a private repository, run `hf auth login`."
         else:
-            cure = (
+            advice = (
                 "Check the name and the connection, give --weights a local file, or train from "
                 "scratch with --weights none."
             )
-        raise InputError(f"Could not download {wanted}: {first_line(error)}\n{cure}") from error
+        raise InputError(f"Could not download {wanted}: {first_line(error)}\n{advice}") from error
 
 
 def fetch(repository: str, choices: Sequence[str], beside: Sequence[str] = ()) -> Path:
@@ -60,7 +60,7 @@ def fetch(repository: str, choices: Sequence[str], beside: Sequence[str] = ()) -
 
 
 def download(location: str) -> Path:
-    """ORG/NAME/FILE as a local file, or ORG/NAME as a folder with its weights and config.json."""
+    """Downloads ORG/NAME/FILE to a file, or ORG/NAME to a folder with weights and config.json."""
     repository, file = _parse(location)
     if file:
         return fetch(repository, [file])
@@ -68,7 +68,7 @@ def download(location: str) -> Path:
 
 
 def download_config(location: str) -> Path | None:
-    """The folder that `download` would give, with no weights yet. None if there is no config."""
+    """Like `download`, without the weights. Returns None if there is no config.json."""
     repository, file = _parse(location)
     try:
         return None if file else fetch(repository, [_CONFIG], ["tokenizer.json"]).parent
@@ -84,7 +84,7 @@ def is_cached(location: str) -> bool:
 
 
 def revisions(locations: Iterable[str]) -> dict[str, str]:
-    """The commit that each repository was fetched from. A local folder has none."""
+    """Returns the commit that each repository was fetched from. A local folder has none."""
     found = {}
     for repository, file in (_parse(x) for x in locations if not Path(x).expanduser().exists()):
         with suppress(ValueError):  # It is no repository's name.

@@ -27,7 +27,7 @@ _STAGE_ENTRIES = ("stage_names", "out_features", "out_indices")
 
 
 class HubClassifier(nn.Module):
-    """The head sees the mean of the last features, and beside it the class token if there is one.
+    """A linear head on the mean of the last features, concatenated with the class token if any.
 
     Args:
         origin: The repository or folder to take weights from; None for fresh ones.
@@ -71,7 +71,8 @@ class HubClassifier(nn.Module):
             options["output_hidden_states_before_downsampling"] = True
         with deterministic_resizing():
             output = self.backbone(images, **options)
-        _embeddings, *states = output.get("reshaped_hidden_states") or output.hidden_states
+        hidden = output.get("reshaped_hidden_states") or output.hidden_states
+        states: list[Tensor] = list(hidden[1:])  # The first is the embedding.
         if states[-1].ndim == 4:
             return states
         states[-1] = output.last_hidden_state  # The same, after the final norm.

@@ -70,7 +70,7 @@ class Stage(nn.Module):
             self.downsample = nn.Sequential(OrderedDict(conv=conv, norm=norm(2 * channels, 1)))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The stage's output, and the next stage's input."""
+        """Returns the stage's output, and the next stage's input."""
         for index, block in enumerate(self.blocks):
             x = block(x)
             if index in self.normed_blocks:
@@ -185,14 +185,14 @@ class InternImage(nn.Module):
         return logits
 
     def forward_features(self, images: Tensor) -> Tensor:
-        """The head's input, (batch, features)."""
+        """Returns the head's input, (batch, features)."""
         return self._pool(self._stages(images))
 
     def forward_intermediates(
         self, images: Tensor, indices: int | Sequence[int] | None = None, norm: bool = True,
         output_fmt: str = "NCHW", intermediates_only: bool = False,
     ) -> Any:  # fmt: skip
-        """The chosen stages' maps, after the features unless only they are wanted.
+        """Returns (features, the chosen stages' maps) or only the maps, as timm does.
 
         `norm` is for timm's sake: a stage's own norm, if it has one, is always applied.
         """
@@ -209,7 +209,7 @@ class InternImage(nn.Module):
         self.head = linear_head(self.num_features, num_classes).to(self.patch_embed.conv1.weight)
 
     def layer_number(self, name: str) -> int:
-        """A block's number. The stem and the links between stages go with the block after them."""
+        """Numbers blocks for layer decay. The stem and downsampling count as the next block."""
         firsts = [0, *accumulate(self.depths)]
         if match := re.match(r"levels\.(\d+)\.blocks\.(\d+)", name):
             return firsts[int(match[1])] + int(match[2])

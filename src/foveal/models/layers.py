@@ -1,4 +1,4 @@
-"""Pieces that several architectures use."""
+"""Layers that several architectures use."""
 
 import math
 from collections.abc import Sequence
@@ -64,7 +64,7 @@ def rising_rates(last: float, count: int) -> list[float]:
 
 
 def linear_head(width: int, num_classes: int) -> nn.Module:
-    """With no classes, as in timm, the model returns its features."""
+    """Builds a classifier; for 0 classes an Identity, as in timm."""
     if num_classes == 0:
         return nn.Identity()
     head = nn.Linear(width, num_classes)
@@ -74,7 +74,7 @@ def linear_head(width: int, num_classes: int) -> nn.Module:
 
 
 def resize_grid(table: Tensor, size: tuple[int, int], antialias: bool = False) -> Tensor:
-    """A square grid of positions, (1, rows * columns, width), at another size."""
+    """Resizes a square position table of shape (1, rows * columns, width)."""
     side = math.isqrt(table.shape[1])
     grid = table.float().unflatten(1, (side, side)).permute(0, 3, 1, 2)
     with deterministic_resizing():
@@ -83,7 +83,7 @@ def resize_grid(table: Tensor, size: tuple[int, int], antialias: bool = False) -
 
 
 def chosen_indices(indices: int | Sequence[int] | None, count: int) -> list[int]:
-    """timm's convention: all, the last so many, or these."""
+    """Resolves indices as timm does: None for all, n for the last n, or a list."""
     if indices is None or isinstance(indices, int):
         return list(range(count))[-(indices or count) :]
     return [range(count)[index] for index in indices]

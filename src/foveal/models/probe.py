@@ -1,4 +1,4 @@
-"""A small head on a frozen backbone, to measure what its features hold."""
+"""Linear and attentive probes: a small head trained on a frozen backbone."""
 
 import math
 from collections.abc import Sequence
@@ -62,7 +62,7 @@ def backbone_tensors(stored: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def as_plain_head(stored: dict[str, Tensor], keys: Sequence[str]) -> dict[str, Tensor]:
-    """A linear probe's head with its BatchNorm folded in, under a plain head's two keys."""
+    """Folds a linear probe's BatchNorm into its weight and bias, returned under `keys`."""
     if len(keys) != 2:
         return {}
     weight = stored["head.1.weight"] / (stored["head.0.running_var"] + _EPSILON).sqrt()

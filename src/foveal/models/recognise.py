@@ -1,4 +1,4 @@
-"""Names the variant that weights belong to, for when they don't fit the model at hand."""
+"""Guesses which architecture a state dict is for, to improve the error on a mismatch."""
 
 import re
 import sys
@@ -17,7 +17,7 @@ _TIMM_NAMES_TRIED = 12
 
 
 def recognise(stored: dict[str, Tensor], asked_for: str) -> str | None:
-    """Tries foveal's variants, and timm's plainest names in the family of the one asked for."""
+    """Tries foveal's variants, and timm's shortest names in the family of the one asked for."""
     vectors = [(key, len(tensor)) for key, tensor in stored.items() if tensor.ndim == 1]
     names = [
         name

@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 
 def deterministic_resizing() -> AbstractContextManager[object]:
-    """Under deterministic algorithms, turns each bicubic resize that trains into two products."""
+    """Under deterministic algorithms, turns each bicubic resize that trains into two matmuls."""
     is_needed = torch.are_deterministic_algorithms_enabled() and torch.is_grad_enabled()
-    return _ByProducts() if is_needed else nullcontext()
+    return _ResizeByMatmul() if is_needed else nullcontext()
 
 
 def resize_deterministically(model: nn.Module) -> None:
@@ -27,7 +27,7 @@ def _call(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return forward(*args, **kwargs)
 
 
-class _ByProducts(TorchFunctionMode):
+class _ResizeByMatmul(TorchFunctionMode):
     def __torch_function__(
         self,
         func: Callable[..., Any],

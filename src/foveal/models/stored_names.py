@@ -90,7 +90,7 @@ def add_stored_names(model: Any, build: Callable[[], nn.Module]) -> None:
 
 
 def with_own_names(model: nn.Module, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Stored weights, under the names that the model's parts have in memory."""
+    """Renames stored keys to those that the model's Transformers parts have in memory."""
     for name, module in model.named_modules():
         if hasattr(module, "stored_names"):
             stored = module.stored_names.from_stored(stored, name and f"{name}.")
@@ -104,21 +104,21 @@ def _translate(model: Any, weights: dict[str, Tensor], prefix: str, *_: object) 
 
 
 def _find_matches(model: Any) -> list[_Match]:
-    """Has Transformers convert stand-ins whose rows are numbered, and sees where each row goes."""
+    """Matches names by passing dummy tensors with numbered rows through Transformers' converter."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    stand_ins: dict[str, Tensor] = {}
+    dummies: dict[str, Tensor] = {}
     owners: list[str] = []
     for name, tensor in model.state_dict().items():
         if not name.endswith(_COMPUTED):
             rows = len(tensor) if tensor.ndim else 1
             numbers = torch.arange(len(owners), len(owners) + rows, device="cpu")
-            stand_ins[name] = numbers.view(rows, *[1] * (tensor.ndim - 1))
+            dummies[name] = numbers.view(rows, *[1] * (tensor.ndim - 1))
             owners += [name] * rows
     try:
-        converted: dict[str, Tensor] = revert_weight_conversion(model, dict(stand_ins))
+        converted: dict[str, Tensor] = revert_weight_conversion(model, dict(dummies))
     except (RuntimeError, ValueError, IndexError):  # It does more than move rows.
-        converted = stand_ins
+        converted = dummies
     sources: dict[Names, list[str]] = {}
     for name, numbers in sorted(converted.items(), key=lambda item: item[1].flatten()[:1].tolist()):
         own = tuple(dict.fromkeys(owners[number] for number in numbers.flatten().tolist()))
@@ -126,7 +126,7 @@ def _find_matches(model: Any) -> list[_Match]:
     return [
         _Match(tuple(map(_without_half, hub)), own)
         for own, hub in sources.items()
-        if own and _are_equal([converted[n] for n in hub], [stand_ins[n] for n in own])
+        if own and _are_equal([converted[n] for n in hub], [dummies[n] for n in own])
     ]
 
 
@@ -155,7 +155,7 @@ def _moved(values: dict[str, Any], old: Names, new: Names) -> dict[str, Any]:
 
 
 def _recut(parts: list[Any], count: int) -> list[Any]:
-    """The same rows in `count` parts. What has no rows, such as a step count, goes to each."""
+    """Splits the same rows into `count` parts. A scalar, such as a step count, is repeated."""
     first = parts[0]
     if len(parts) == count:
         return parts

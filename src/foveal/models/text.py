@@ -28,7 +28,7 @@ _TOKENIZER_FILES = (
 
 
 def text_config(name: str) -> dict[str, Any]:
-    """The library's defaults are this BERT's, so the published model builds with no network."""
+    """Fetches a text encoder's config. BERT's is Transformers' default, so needs no network."""
     if name in (BERT, BERT.partition("/")[2]):
         return {"model_type": "bert"}
     config = fetch_config(name)
@@ -47,7 +47,7 @@ def pretrained_text_tensors(name: str, encoder: Any) -> dict[str, Tensor]:
 
 
 def fetch_tokenizer(name: str, length: int) -> Tokenizer:
-    """It pads to `length`, and cuts a longer sentence before its end token."""
+    """Fetches a tokenizer that pads or truncates to `length`, keeping the end token."""
     with fetching(name) as library:
         folder = locate(name, _VOCABULARIES, _TOKENIZER_FILES)
         wrapper = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -13,7 +13,7 @@ default_cfgs: dict[str, Any] = {}
 
 
 def register_with_timm() -> None:
-    """Now, or when timm is imported: importing it here would cost every command seconds."""
+    """Registers now, or once timm is imported: importing it here would cost seconds."""
     if "timm" in sys.modules:
         _register()
     else:
@@ -45,7 +45,7 @@ def _register() -> None:
     from timm.models import PretrainedCfg, is_model, register_model
 
     for name, variant in VARIANTS.items():
-        if variant.image_size is not None and not variant.segments and not is_model(name):
+        if variant.image_size is not None and not variant.takes_text and not is_model(name):
             size = (3, variant.image_size, variant.image_size)
             config = PretrainedCfg(
                 architecture=name, input_size=size, crop_pct=variant.crop_ratio, classifier="head"

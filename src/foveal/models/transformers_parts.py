@@ -1,4 +1,4 @@
-"""Transformers' models as parts of ours. Neither a repository nor a stored config runs code."""
+"""Builds Transformers models without running code from a repository or a stored config."""
 
 import inspect
 import pickle
@@ -28,7 +28,7 @@ _FETCHES_KERNELS = re.compile(r"\b(?:get_kernel|lazy_load_kernel)\(")
 
 @contextmanager
 def fetching(name: str) -> Iterator[Any]:
-    """Yields the library, without its progress bars and its reports on unused heads."""
+    """Yields `transformers` with its logs and bars off, and turns its errors into InputError."""
     import transformers
 
     logs = transformers.logging
@@ -69,7 +69,7 @@ def is_architecture(key: str) -> bool:
 
 
 def instantiate(kind: Any, config: Any, origin: str | None = None) -> Any:
-    """The model without its pooler, with all its weights from `origin` or with fresh ones."""
+    """Builds the model without its pooler, with weights from `origin` or random ones."""
     _refuse_foreign_code(config.to_dict())
     has_pooler = "add_pooling_layer" in inspect.signature(kind.__init__).parameters
     options = {"add_pooling_layer": False} if has_pooler else {}
@@ -80,7 +80,7 @@ def instantiate(kind: Any, config: Any, origin: str | None = None) -> Any:
 
 
 def locate(name: str, choices: Sequence[str], beside: Sequence[str] = ()) -> str:
-    """The folder that `name` is, or the hub's cache of it with these files, as `fetch` takes them.
+    """Returns `name` if it is a folder, or else its cache folder after `fetch` of these files.
 
     Transformers is only ever handed folders: given a name, it asks the hub about every file.
     """

@@ -17,13 +17,13 @@ class Variant(NamedTuple):
     weights: str | None = None
     """The authors' weights, from ImageNet-1k."""
     signature_key: tuple[str, int] | None = None
-    """How a tensor's name ends, and its length: a quick test before building the model."""
-
+    """A tensor's name suffix and length, to recognise its weights without building the model."""
     backbone_weights: str | None = None
     """For a model that is put together from pretrained parts: where its Swin's weights are."""
 
     @property
-    def segments(self) -> bool:
+    def takes_text(self) -> bool:
+        """Whether its inputs are an image and a sentence."""
         return self.family == _CGFORMER
 
     def factory(self) -> Any:

@@ -74,11 +74,11 @@ class Mixer(nn.Module):
 
 
 def _causal_convolution(signal: Tensor, conv: nn.Conv1d, reverse: bool) -> Tensor:
-    """On (batch, length, channels). Mirroring the kernel saves reversing the sequence twice."""
+    """Convolves (batch, length, channels). Flipping the kernel saves two sequence reversals."""
     taps = conv.kernel_size[0]
     padded = functional.pad(signal, (0, 0, 0, taps - 1) if reverse else (0, 0, taps - 1, 0))
     weight = conv.weight.flip(2) if reverse else conv.weight
-    # As a channels-last image one pixel high, which is convolved where it lies.
+    # As a channels-last image one pixel high, which needs no copy.
     image = padded[:, None].permute(0, 3, 1, 2)
     return functional.conv2d(image, weight[:, :, None], conv.bias, groups=conv.groups)[:, :, 0].mT
 
@@ -158,7 +158,7 @@ class VisionMamba(nn.Module):
         return logits
 
     def forward_features(self, images: Tensor) -> Tensor:
-        """The class token's features, (batch, width)."""
+        """Returns the class token's features, (batch, width)."""
         x, slots, _ = self._embed(images)
         for layer in self.layers:
             x = layer(x)
@@ -169,7 +169,7 @@ class VisionMamba(nn.Module):
         self, images: Tensor, indices: int | Sequence[int] | None = None, norm: bool = False,
         output_fmt: str = "NCHW", intermediates_only: bool = False,
     ) -> Any:  # fmt: skip
-        """The chosen layers' patches, after the features unless only they are wanted."""
+        """Returns (features, the chosen layers' maps) or only the maps, as timm does."""
         wanted, maps = chosen_indices(indices, len(self.layers)), {}
         x, slots, grid = self._embed(images)
         for index, layer in enumerate(self.layers):
@@ -205,7 +205,7 @@ class VisionMamba(nn.Module):
         return stored | {"pos_embed": self._resized(table, (self.side, self.side))}
 
     def _embed(self, images: Tensor) -> tuple[Tensor, Tensor, tuple[int, int]]:
-        """The sequence; the slots of the class token and of each patch; the grid's size."""
+        """Returns the tokens, the positions of the class token and patches, and the grid size."""
         patches = self.patch_embed(images)
         grid = (patches.shape[2], patches.shape[3])
         count = grid[0] * grid[1]
@@ -227,7 +227,7 @@ class VisionMamba(nn.Module):
         return patches // 2 if self.class_token == "middle" else 0
 
     def _resized(self, table: Tensor, grid: tuple[int, int]) -> Tensor:
-        """The class token's row is lifted out first. The original resizes it with the patches."""
+        """Resizes all but the class token's row, which the original resizes with the patches."""
         slot = self._class_slot(table.shape[1] - 1)
         patches = resize_grid(torch.cat([table[:, :slot], table[:, slot + 1 :]], 1), grid)
         return _insert(patches, table[:, slot : slot + 1], self._class_slot(patches.shape[1]))

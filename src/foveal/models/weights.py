@@ -1,16 +1,18 @@
-"""Fits stored tensors to a model: all of them, or a refusal that says why not."""
+"""Loads a state dict into a model strictly, with errors that say what does not match."""
 
 import logging
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from foveal.errors import InputError, listing
 from foveal.heads import head_keys, head_layers
+from foveal.models.hub import fetch, reaching_hub
 from foveal.models.layers import resize_grid
 from foveal.models.stored_names import with_own_names
+from foveal.models.weight_files import read_tensors
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +54,7 @@ def load_weights(
         for key, tensor in wanted.items()
         if key in stored and stored[key].shape != tensor.shape
     ]
-    # Extra blocks mean a deeper variant, whose first layers would otherwise load without a word.
+    # Extra blocks mean a deeper variant, whose first layers would otherwise load silently.
     parts = {key.partition(".")[0] for key in wanted.keys() - own_head}
     known = wanted.keys() | dict(model.named_buffers()).keys()
     extra = [key for key in stored if key not in known]
@@ -74,10 +76,37 @@ def load_weights(
     return not is_fresh
 
 
+def no_pretrained_weights(name: str) -> InputError:
+    return InputError(f"'{name}' has no pretrained weights. Give --weights a file, a run, or none.")
+
+
+def create_pretrained_timm(name: str, options: dict[str, Any]) -> nn.Module:
+    """Points timm at a cached file. Left to itself, it asks the hub every time."""
+    import timm
+
+    published = timm.get_pretrained_cfg(name)
+    if published is None or not published.has_weights:
+        raise no_pretrained_weights(name)
+    overlay: dict[str, Any] = {}
+    with reaching_hub(f"the pretrained weights of '{name}'"):
+        if published.hf_hub_id:
+            file = published.hf_hub_filename or "pytorch_model.bin"
+            safe = file.replace("pytorch_model", "model").replace(".bin", ".safetensors")
+            path = fetch(published.hf_hub_id, [safe, file])
+            if path.suffix in (".safetensors", ".npz"):
+                overlay = {"file": str(path), "custom_load": path.suffix == ".npz"}
+            else:  # Older timm would unpickle it without limits.
+                overlay = {"state_dict": read_tensors(path)}
+        model: Any = timm.create_model(name, True, pretrained_cfg_overlay=overlay, **options)
+    for key in overlay:  # They are for loading only, and tensors would stay in memory.
+        model.pretrained_cfg.pop(key, None)
+    return model  # type: ignore[no-any-return]
+
+
 def with_head_rows(
     model: nn.Module, stored: dict[str, Tensor], rows: list[int]
 ) -> dict[str, Tensor]:
-    """With the head cut down to these rows. A row of -1 keeps the model's fresh one."""
+    """Cuts the stored head down to these rows. A row of -1 keeps the model's initial values."""
     wanted = model.state_dict()
     stored = in_own_layout(model, stored)
     for key in head_keys(model):
@@ -96,12 +125,13 @@ def with_head_rows(
 
 
 def stored_class_count(model: nn.Module, stored: dict[str, Tensor]) -> int | None:
-    """How many classes the stored head has, if `model` is of the same architecture."""
+    """Counts the stored head's classes, if `model` is of the same architecture."""
     stored = in_own_layout(model, stored)
     return next((len(stored[key]) for key in reversed(head_keys(model)) if key in stored), None)
 
 
 def in_own_layout(model: nn.Module, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Renames stored keys to the model's, and applies its `adapt_weights` if it has one."""
     wanted = model.state_dict()
 
     def strip(key: str) -> str:

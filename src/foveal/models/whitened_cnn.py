@@ -43,7 +43,7 @@ class WhitenedCNN(nn.Module):
 
     @torch.no_grad()
     def fit_whitening(self, images: Tensor) -> None:
-        """Takes some normalised training images."""
+        """Sets the whitening filters from a batch of normalised training images."""
         patches = functional.unfold(images, 3, padding=1).mT.flatten(0, 1).double()
         variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
         strongest = (directions / (variances + _EPSILON).sqrt()).T[-len(self.whitening) :]

@@ -21,7 +21,7 @@ _HEADER = struct.Struct("<16s5qQ")
 
 class _Header(NamedTuple):
     stamp: bytes
-    """Of the file that the image came from."""
+    """A digest of the source file's size and times, and of the decoders' versions."""
     width: int
     height: int
     most_reduction: int
@@ -70,8 +70,8 @@ class _CachedImage(LazyImage):
         if entry := self._entries.get(reduction) or self._read(reduction):
             return entry[1]
         pixels = np.ascontiguousarray(self._original.pixels(reduction))
-        facts = (*self.size, self.most_reduction, pixels.shape[0], pixels.shape[1])
-        header = _Header(self._stamp, *facts, _checksum(facts, pixels))
+        sizes = (*self.size, self.most_reduction, pixels.shape[0], pixels.shape[1])
+        header = _Header(self._stamp, *sizes, _checksum(sizes, pixels))
         self._cache.store(self._cache.path(self._key, reduction), header, pixels)
         return pixels
 
@@ -90,8 +90,8 @@ class _CachedImage(LazyImage):
         return (header, pixels) if is_sound else None
 
 
-def _checksum(facts: tuple[int, ...], pixels: Pixels) -> int:
+def _checksum(sizes: tuple[int, ...], pixels: Pixels) -> int:
     """A plain sum: enough for what a power cut leaves, and ten times as fast as a CRC."""
     flat = pixels.reshape(-1)
     whole = len(flat) // 8 * 8
-    return (sum(facts) + int(flat[:whole].view(np.uint64).sum()) + int(flat[whole:].sum())) % 2**64
+    return (sum(sizes) + int(flat[:whole].view(np.uint64).sum()) + int(flat[whole:].sum())) % 2**64

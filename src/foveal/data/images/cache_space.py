@@ -67,7 +67,7 @@ class CacheSpace:
             return ledger.tell() <= self._limit  # Another process may have claimed it first.
 
     def _room(self, used: int) -> float:
-        """The blocks that the cache may fill, counting those that it has."""
+        """Returns how many blocks the cache may fill, including those that it uses."""
         on_disk = max(0, used + self._spare_blocks())
         if on_disk < self._limit:
             log.warning(
@@ -90,7 +90,7 @@ def digest(text: str) -> bytes:
 
 
 def _entries(folder: Path) -> dict[str, int]:
-    """The blocks of each file that the cache wrote in a folder, by name."""
+    """Maps the name of each cache file in a folder to its size in blocks."""
     entries = {}
     with suppress(OSError), os.scandir(folder) as found:
         for file in found:

@@ -52,16 +52,16 @@ class UnreadableImage(InputError):
 
 
 def read_image(path: PathLike) -> Pixels:
-    """The image as training sees it: upright uint8 RGB of shape (height, width, 3)."""
+    """Reads an image as training does: EXIF-rotated uint8 RGB of shape (height, width, 3)."""
     return np.array(decode_image(read_file(path), path))
 
 
 def read_file(path: PathLike) -> bytes:
     try:
-        facts = os.stat(path)  # noqa: PTH116
-        if facts.st_size > IMAGE_BYTES:
-            raise UnreadableImage(path, too_large(facts.st_size, IMAGE_BYTES))
-        if not stat.S_ISREG(facts.st_mode):
+        status = os.stat(path)  # noqa: PTH116
+        if status.st_size > IMAGE_BYTES:
+            raise UnreadableImage(path, too_large(status.st_size, IMAGE_BYTES))
+        if not stat.S_ISREG(status.st_mode):
             raise UnreadableImage(path, "it is not a file")
         return Path(path).read_bytes()
     except OSError as error:
@@ -77,16 +77,16 @@ def decode_image(content: bytes, name: PathLike) -> Image.Image:
         return upright(rgb, rgb)
 
 
-def upright(stored: Image.Image, photo: Image.Image) -> Image.Image:
-    """Turn a picture as `decode_image` turned this photo."""
-    turn = _TURNS.get(photo.info.get("orientation", 1))
+def upright(stored: Image.Image, decoded: Image.Image) -> Image.Image:
+    """Applies to `stored` the EXIF rotation that `decode_image` applied to `decoded`."""
+    turn = _TURNS.get(decoded.info.get("orientation", 1))
     return stored if turn is None else stored.transpose(turn)
 
 
 class Header(NamedTuple):
     size: tuple[int, int]
     stored_size: tuple[int, int]
-    """Before it is turned upright."""
+    """Before EXIF rotation."""
 
 
 def read_header(path: PathLike) -> Header:
@@ -97,7 +97,7 @@ def read_header(path: PathLike) -> Header:
 
 @contextmanager
 def opening(path: PathLike, content: bytes | None = None) -> Iterator[Image.Image]:
-    """Whatever goes wrong with the file, then or within, is raised as UnreadableImage."""
+    """Opens an image with Pillow. Any error, also in the `with` block, becomes UnreadableImage."""
     file = path if content is None else io.BytesIO(content)
     try:
         with warnings.catch_warnings():
@@ -134,12 +134,12 @@ def _why_unknown(name: str, content: bytes) -> str:
 
 
 def orientation_of(image: Image.Image) -> int:
-    """Pillow turns a TIFF by itself."""
+    """Returns the EXIF orientation still to apply. Pillow rotates a TIFF by itself."""
     return 1 if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
 def as_image(pixels: Pixels) -> Image.Image:
-    """In RGB, from an array with one channel or three."""
+    """Converts an array with one channel or three to an RGB image."""
     if pixels.shape[-1] == 1:
         return Image.fromarray(pixels[..., 0]).convert("RGB")
     return Image.fromarray(pixels)
@@ -158,7 +158,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def _rescaled(values: NDArray[Any], whites: tuple[int, ...]) -> Image.Image:
-    """By the first usual range that holds the values, or nearly does; else by their own."""
+    """Scales to uint8 from the first range 0..white that nearly holds the values, else min..max."""
     low, high = float(values.min()), float(values.max())
     usual = ((0.0, float(white)) for white in whites if low > -0.1 and high <= 1.1 * white)
     low, high = next(usual, (low, high))

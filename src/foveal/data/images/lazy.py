@@ -15,15 +15,15 @@ _STEPS = {2: (1, -1), 3: (-1, -1), 4: (-1, 1), 6: (-1, 1), 7: (-1, -1), 8: (1, -
 
 class LazyImage(ABC):
     size: tuple[int, int]
-    """Its width and height when upright."""
+    """Width and height after EXIF rotation."""
     most_reduction = 1
 
     @abstractmethod
     def pixels(self, reduction: int) -> Pixels:
-        """Upright RGB, with each side divided by one of REDUCTIONS and rounded up."""
+        """Decodes to upright RGB, with each side divided by one of REDUCTIONS and rounded up."""
 
     def reduction_for(self, spare: float) -> int:
-        """The coarsest decoding of an image that is `spare` times as fine as needed."""
+        """Returns the largest reduction for an image that is `spare` times as large as needed."""
         return max(r for r in REDUCTIONS if r <= max(1, min(spare, self.most_reduction)))
 
 
@@ -46,7 +46,7 @@ class _Decoded(LazyImage):
 
 
 class _Jpeg(LazyImage):
-    """A JPEG holds each block's coarse form apart from its detail, which can be left undecoded."""
+    """Uses libjpeg's DCT scaling, which decodes at 1/2, 1/4 or 1/8 of the size in less time."""
 
     def __init__(self, content: bytes, name: str, size: tuple[int, int], orientation: int) -> None:
         self._content, self._name, self._stored_size = content, name, size
@@ -58,10 +58,10 @@ class _Jpeg(LazyImage):
         width, height = (-(-side // reduction) for side in self._stored_size)
         least = {"min_width": width, "min_height": height} if reduction > 1 else {}
         try:
-            # Unless strict, it passes over fatal errors too, and returns unwritten memory.
+            # Unless strict, it ignores fatal errors too, and returns unwritten memory.
             pixels: Pixels = simplejpeg.decode_jpeg(self._content, strict=True, **least)
         except (ValueError, KeyError):
-            # What can be read in spite of a flaw is for Pillow to say, as everywhere else.
+            # Pillow decides whether a damaged file is readable, as it does for other formats.
             return np.asarray(decode_image(self._content, self._name).reduce(reduction))
         down, across = _STEPS.get(self._orientation, (1, 1))
         pixels = pixels[::down, ::across]

@@ -1,4 +1,4 @@
-"""An object's mask, from a picture or from COCO's polygons and run lengths."""
+"""An object's mask, from an image file or from COCO's polygons and RLE."""
 
 import hashlib
 import json
@@ -23,7 +23,7 @@ _MOST_LABELS = 3
 class Mask(ABC):
     @abstractmethod
     def open(self) -> Bitmap:
-        """(height, width); raises UnreadableImage."""
+        """Returns (height, width) booleans, or raises UnreadableImage."""
 
     @abstractmethod
     def digest(self) -> bytes:
@@ -82,7 +82,7 @@ class CocoMask(Mask):
 
 
 def coco_fault(part: Any, height: int, width: int) -> str | None:
-    """Why a part cannot be drawn. pycocotools checks none of this, and can crash on it."""
+    """Returns what is wrong with a polygon or RLE, if anything. pycocotools could crash on it."""
     if isinstance(part, dict):
         counts = part.get("counts")
         if part.get("size") != [height, width]:

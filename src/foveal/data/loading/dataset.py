@@ -1,4 +1,4 @@
-"""How the engine asks for samples, whatever they are and wherever they lie."""
+"""The interface through which the engine loads batches, and its adapter for a torch Dataset."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -32,7 +32,7 @@ class Request(NamedTuple):
 class Loaded(NamedTuple):
     batch: Any
     unreadable: dict[int, str]
-    """Why each of these samples could not be read. Another stands in its place in the batch."""
+    """The error for each unreadable sample's index. The batch holds a stand-in in its place."""
 
 
 class BatchDataset(ABC):
@@ -44,7 +44,7 @@ class BatchDataset(ABC):
 
     @abstractmethod
     def load(self, request: Request) -> Loaded:
-        """A batch that depends on the request alone."""
+        """Loads a batch, which must depend on nothing but the request."""
 
     def name(self, index: int) -> str:
         return f"sample {index}"
@@ -130,7 +130,7 @@ def _select(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 
 
 def _tensors_in(value: object, levels: int = _LEVELS_SEARCHED) -> Iterator[torch.Tensor]:
-    """The tensors that a Dataset holds, also inside a Subset and the like; of a list, a few.
+    """Yields the tensors that a Dataset holds, also in a Subset. Long lists are only sampled.
 
     Loading an item would be surer, but would open files that a Dataset opens once per worker.
     """

@@ -19,7 +19,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class FeatureDataset(BatchDataset):
-    """Computed on first use, when a resumed run has its weights back."""
+    """Computes all features on first use, which is after a resumed run has loaded its weights."""
 
     suits_workers = False
 
@@ -52,7 +52,7 @@ class FeatureDataset(BatchDataset):
 
     @cached_property
     def _features(self) -> Tensor:
-        parts, told_at = [], time.monotonic()
+        parts, logged_at = [], time.monotonic()
         requests = in_order(len(self), self._chunk)
         with closing(
             load_batches(self._images, requests, self._workers, torch.device("cpu"))
@@ -60,7 +60,7 @@ class FeatureDataset(BatchDataset):
             for batch, unreadable in batches:
                 self._unreadable |= unreadable
                 parts.append(self._extract(batch["image"]).cpu())
-                if time.monotonic() - told_at > _SECONDS_BETWEEN_LINES:
+                if time.monotonic() - logged_at > _SECONDS_BETWEEN_LINES:
                     log.info(f"features of {sum(map(len, parts))}/{len(self)} images")
-                    told_at = time.monotonic()
+                    logged_at = time.monotonic()
         return torch.cat(parts)

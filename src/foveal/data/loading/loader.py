@@ -1,30 +1,33 @@
 """Turns requests into batches on the device, in order, with or without worker processes."""
 
 import multiprocessing
+import pickle
+import threading
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from foveal.data.loading.dataset import BatchDataset, Loaded, Request
-from foveal.data.loading.fetcher import Fetcher
 from foveal.data.loading.spawning import can_reach_workers, starting_workers
 from foveal.data.loading.workers import holding_signals, leave_signals_to_parent, supervise
 from foveal.data.shared_memory import using_shared_memory
-from foveal.errors import FovealError
+from foveal.errors import FovealError, RunError, first_line
 
 
 def load_batches(
-    source: BatchDataset, requests: Iterable[Request], workers: int, device: torch.device
+    dataset: BatchDataset, requests: Iterable[Request], workers: int, device: torch.device
 ) -> Generator[Loaded]:
-    if not (workers and source.suits_workers and can_reach_workers(source)):
-        for loaded in map(source.load, requests):
+    if not (workers and dataset.suits_workers and can_reach_workers(dataset)):
+        for loaded in map(dataset.load, requests):
             yield loaded if device.type == "cpu" else _pin_and_move(loaded, device)
         return
-    with _start_workers(source, requests, workers, pin_memory=device.type == "cuda") as batches:
+    with _start_workers(dataset, requests, workers, pin_memory=device.type == "cuda") as batches:
         for loaded in batches:
             if isinstance(loaded, FovealError):
                 raise loaded
@@ -37,19 +40,19 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def _start_workers(
-    source: BatchDataset, requests: Iterable[Request], workers: int, pin_memory: bool
+    dataset: BatchDataset, requests: Iterable[Request], workers: int, pin_memory: bool
 ) -> AbstractContextManager[Iterator[Any]]:
     with (
         warnings.catch_warnings(),
         holding_signals(),
-        starting_workers(source),
+        starting_workers(dataset),
         using_shared_memory(),
     ):
         # Fails first if shared memory is full: a half-built loader prints a traceback as it goes.
         multiprocessing.Lock()
         warnings.filterwarnings("ignore", "This DataLoader will create")
         loader = DataLoader(
-            Fetcher(source),
+            _Fetcher(dataset),
             batch_size=None,
             sampler=requests,
             collate_fn=_unchanged,
@@ -83,3 +86,53 @@ def _pin_and_move(loaded: Loaded, device: torch.device) -> Loaded:
 
 def _unchanged(value: Any) -> Any:
     return value
+
+
+class _Fetcher(Dataset[Any]):
+    """Runs in a worker. Returns a `Loaded`, or a `FovealError` for the main process to raise."""
+
+    def __init__(self, dataset: BatchDataset) -> None:
+        self._dataset = dataset
+        self._inboxes: list[Connection] = []
+
+    def __getitem__(self, request: Request) -> Any:
+        try:
+            loaded = self._dataset.load(request)
+            return loaded if get_worker_info() is None else _Packed(loaded)
+        except FovealError as error:
+            # Raised in a worker, it would come back with a traceback in its message.
+            return error
+
+    def __reduce__(self) -> tuple[Callable[[Connection], "_Fetcher"], tuple[Connection]]:
+        """Sends the dataset from a thread: `spawn` hangs on over 64 kB if the worker dies."""
+        inbox, outbox = multiprocessing.Pipe(duplex=False)
+        self._inboxes.append(inbox)  # It must still be open when the worker is started.
+        pickled = ForkingPickler.dumps(self._dataset)
+        threading.Thread(target=_send, args=(outbox, pickled), daemon=True).start()
+        return _receive, (inbox,)
+
+
+class _Packed:
+    """Pickles a batch at once, because the worker's queue silently drops what fails to pickle."""
+
+    def __init__(self, value: Any) -> None:
+        try:
+            self._pickled = bytes(ForkingPickler.dumps(value))
+        except (RuntimeError, OSError) as error:
+            raise RunError(
+                f"A loader worker could not hand over a batch: {first_line(error)}. If shared "
+                "memory is full, enlarge it (Docker's --shm-size) or use fewer --workers."
+            ) from error
+
+    def __reduce__(self) -> tuple[Callable[[bytes], Any], tuple[bytes]]:
+        return pickle.loads, (self._pickled,)
+
+
+def _send(outbox: Connection, pickled: memoryview) -> None:
+    with outbox, suppress(BrokenPipeError):
+        outbox.send_bytes(pickled)
+
+
+def _receive(inbox: Connection) -> _Fetcher:
+    with inbox:
+        return _Fetcher(inbox.recv())

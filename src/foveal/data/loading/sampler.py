@@ -1,4 +1,4 @@
-"""The training data as one endless stream of sample indices."""
+"""Chooses the samples of each training step, from the seed and the step alone."""
 
 from collections.abc import Iterator
 
@@ -12,10 +12,10 @@ _POSITIONS_AT_ONCE = 4096
 
 
 class StepSampler:
-    """Epoch e is a permutation keyed by (seed, e), and the epochs lie end to end.
+    """Epoch e is a permutation keyed by (seed, e), and the epochs are concatenated.
 
     A step takes the next `batch_size` positions, across an epoch's end if need be, so every
-    step is full and the step alone says where the run stands.
+    step is full and resuming needs no state but the step.
     """
 
     def __init__(
@@ -29,7 +29,7 @@ class StepSampler:
         self._latest_epoch = (-1, np.empty(0, dtype=np.int64))
 
     def indices(self, start: int, stop: int) -> NDArray[np.int64]:
-        """The samples at these positions of the stream."""
+        """Returns the samples at these positions, counted across epochs."""
         parts = []
         while start < stop:
             epoch, offset = divmod(start, self.count)
@@ -40,7 +40,7 @@ class StepSampler:
     def requests(
         self, steps: range, batch_size: int, offsets: range, micro_batch: int
     ) -> Iterator[Request]:
-        """For each step, the micro-batches that begin at `offsets` within its global batch."""
+        """Yields each step's micro-batches, which begin at `offsets` in its global batch."""
         # NumPy's cost is in the calls, so many steps are prepared at once.
         stride = max(1, _POSITIONS_AT_ONCE // batch_size)
         for first in steps[::stride]:
@@ -69,7 +69,7 @@ class StepSampler:
     def _balanced(
         self, order: NDArray[np.int64], labels: NDArray[np.int64], epoch: int
     ) -> NDArray[np.int64]:
-        """The classes take turns, and repeat a sample only once they have shown all of theirs."""
+        """Draws classes equally often. A sample repeats only once its class is used up."""
         by_class = order[np.argsort(labels[order], kind="stable")]
         _, starts, sizes = np.unique(labels[by_class], return_index=True, return_counts=True)
         rounds, turns = np.divmod(self._permutation(f"turns {epoch}", self.count), len(sizes))

@@ -32,41 +32,41 @@ log = logging.getLogger(__name__)
 _GUARD = re.compile(r"__name__ == '__main__'|'__main__' == __name__")
 
 
-def can_reach_workers(source: BatchDataset) -> bool:
-    """Returns whether workers could rebuild the source. If not, says why and what to change."""
-    if get_start_method() == "fork" or not isinstance(source, UserDataset):
+def can_reach_workers(dataset: BatchDataset) -> bool:
+    """Returns whether workers could rebuild the dataset. If not, says why and what to change."""
+    if get_start_method() == "fork" or not isinstance(dataset, UserDataset):
         return True
-    if obstacle := _obstacle(source.dataset):
-        name = type(source.dataset).__name__
+    if obstacle := _obstacle(dataset.dataset):
+        name = type(dataset.dataset).__name__
         log.warning(f"{name} is loaded without workers, which may be slower, because {obstacle}.")
-        source.suits_workers = False  # So that it is said once.
-    return source.suits_workers
+        dataset.suits_workers = False  # Warn only once.
+    return dataset.suits_workers
 
 
-def starting_workers(source: BatchDataset) -> AbstractContextManager[None]:
+def starting_workers(dataset: BatchDataset) -> AbstractContextManager[None]:
     """Wraps the start of workers, so that they run the main script only where that is safe."""
-    if get_start_method() == "fork" or (isinstance(source, UserDataset) and _active_guard()):
+    if get_start_method() == "fork" or (isinstance(dataset, UserDataset) and _active_guard()):
         return nullcontext()
     return _hiding_main()
 
 
 def starting_ranks(work: object) -> AbstractContextManager[None]:
-    """The same for the processes of `devices`, which are spawned on every system."""
+    """Like `starting_workers`, for the ranks of `devices`, which are spawned on every system."""
     if _active_guard():
         return nullcontext()
     if needed := _names_from_main(work):
-        cure = (
+        fix = (
             'add the line `if __name__ == "__main__":` and indent the code that trains under it'
             if _has_script()
             else "move that to a .py file and import it"
         )
-        raise InputError(f"Each device's process must import {listing(needed)}. For that, {cure}.")
+        raise InputError(f"Each device's process must import {listing(needed)}. For that, {fix}.")
     return _hiding_main()
 
 
 @contextmanager
 def _hiding_main() -> Iterator[None]:
-    """multiprocessing has no option for this: it runs whatever file `__main__` came from."""
+    """Replaces `__main__` with an empty module, so that `spawn` does not run the script again."""
     main = sys.modules["__main__"]
     sys.modules["__main__"] = ModuleType("__main__")
     try:
@@ -105,7 +105,7 @@ def _obstacle(dataset: object) -> str | None:
 
 
 def _names_from_main(value: object) -> list[str]:
-    """The classes and functions of `__main__` that unpickling the value would import."""
+    """Finds the classes and functions of `__main__` that unpickling the value would import."""
     names = set()
 
     class Recorder(Pickler):

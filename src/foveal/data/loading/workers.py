@@ -1,4 +1,4 @@
-"""Sees a DataLoader's worker processes through from their start to their end.
+"""Supervises a DataLoader's workers: shields them from signals, detects deaths, and ends them.
 
 torch has no public way to do this, so all use of its iterator's private parts is here. If a
 release of torch changes them, the loader runs as torch made it.
@@ -46,7 +46,7 @@ def leave_signals_to_parent(_worker: int) -> None:
 
 @contextmanager
 def holding_signals() -> Iterator[None]:
-    """Workers started in here inherit the mask, which shields them while they import."""
+    """Blocks stop signals. Workers started meanwhile inherit the mask, and so survive start-up."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
@@ -61,7 +61,7 @@ def holding_signals() -> Iterator[None]:
 
 
 def supervise(batches: Iterator[Any]) -> AbstractContextManager[Iterator[Any]]:
-    """Takes charge of a DataLoader's iterator. Its workers end when the context is left."""
+    """Wraps a DataLoader's iterator in a context manager that ends its workers on exit."""
     try:
         return _Supervisor(batches)
     except (ImportError, AttributeError, TypeError, ValueError) as error:
@@ -86,7 +86,7 @@ class _StockLoader(AbstractContextManager[Iterator[Any]]):
 
 
 class _Supervisor(AbstractContextManager[Iterator[Any]]):
-    """Ends the workers on leaving. If one has died, that is the error, whatever it caused."""
+    """Ends the workers on exit. A worker's death is raised in place of any error it caused."""
 
     def __init__(self, batches: Any) -> None:
         from torch.utils.data._utils.signal_handling import _remove_worker_pids
@@ -122,13 +122,13 @@ class _Supervisor(AbstractContextManager[Iterator[Any]]):
             ) from error
 
     def _watch(self) -> None:
-        """Frees a loader that waits for the rest of a dead worker's message."""
+        """Unblocks a loader that hangs on a dead worker's half-written message."""
         wait([worker.sentinel for worker in self._workers])
         while not self._left.wait(_SECONDS_UNTIL_BLOCKED):
             self._look_for_death()
             if self._exit_code is not None:
                 self._kill()
-                self._batches._worker_result_queue._writer.close()  # The last, so reading ends.
+                self._batches._worker_result_queue._writer.close()  # The reader now gets EOF.
                 return
 
     def _look_for_death(self) -> None:

@@ -1,4 +1,4 @@
-"""Images inside zip and tar files. Nothing is ever unpacked, so no member can land anywhere."""
+"""Images inside zip and tar files. Nothing is extracted, so path traversal is impossible."""
 
 import os
 import stat
@@ -150,7 +150,7 @@ def _tar_members(archive: Path, problems: Problems) -> Iterable[tuple[str, Place
 
 
 def _bytes_unread(tar: IO[bytes], end: int) -> int:
-    """The bytes after the last member, or 0 if they are only the usual padding.
+    """Counts the bytes after the last member, or 0 if they are only the usual padding.
 
     tarfile takes a cut between two members, a damaged header or a zeroed one for the end.
     """

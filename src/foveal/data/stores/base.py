@@ -1,4 +1,4 @@
-"""A numbered collection of images, wherever they lie."""
+"""The interface to an indexed collection of images: files, archives, Parquet or arrays."""
 
 import hashlib
 import os
@@ -25,33 +25,33 @@ class Images(ABC):
 
     @abstractmethod
     def open(self, index: int) -> Image.Image:
-        """The image, upright and in RGB; raises UnreadableImage."""
+        """Decodes the image to upright RGB, or raises UnreadableImage."""
 
     @abstractmethod
     def name(self, index: int) -> str:
-        """How to tell a person which image this is."""
+        """Returns the image's name, for messages and predictions."""
 
     @abstractmethod
     def take(self, indices: Indices) -> Self: ...
 
     @abstractmethod
     def identities(self) -> Identities:
-        """A number per image that identical ones share, wherever and however they are listed."""
+        """Returns a 64-bit hash for each image, equal for identical images wherever they are."""
 
     @abstractmethod
     def digest(self) -> bytes:
-        """Changes with the images and their order, but not with their location."""
+        """Returns a hash that changes with the images and their order, but not their location."""
 
 
 class EncodedImages(Images):
-    """Each is the bytes of an image file."""
+    """Images stored as encoded bytes, such as JPEG or PNG."""
 
     knows_sizes = True
     """Whether `sizes` can be had without reading the images."""
 
     @abstractmethod
     def content(self, index: int) -> bytes:
-        """Raises UnreadableImage."""
+        """Returns the encoded bytes, or raises UnreadableImage."""
 
     @property
     @abstractmethod
@@ -76,7 +76,7 @@ class EncodedImages(Images):
         try:
             return hashlib.sha256(self.content(index)).digest()
         except UnreadableImage:
-            return b""  # It is named when its turn comes.
+            return b""  # It is reported when it is loaded.
 
     def identities(self) -> Identities:
         # Only files of equal size can be identical, so the others need not be read.
@@ -90,7 +90,7 @@ class EncodedImages(Images):
         return identities_of(marks, len(self))
 
     def digest(self) -> bytes:
-        """Every name and size, and the bytes of enough files to stay quick on ImageNet."""
+        """Hashes every name and size, but the bytes of only a sample, to stay quick."""
         digest = hashlib.sha256()
         stride = -(-len(self) // _FILES_HASHED)
         for index, size in enumerate(with_progress(self.sizes, "fingerprinting", len(self))):
@@ -106,9 +106,9 @@ def identities_of(marks: Iterable[bytes], count: int) -> Identities:
 
 
 def stamp_of(path: str) -> tuple[int, int, int]:
-    """The size and two times: tools that copy files put back the first, but cannot the second."""
+    """Returns size, mtime and ctime. Tools that copy files can restore mtime, but not ctime."""
     try:
-        facts = os.stat(path)  # noqa: PTH116
+        status = os.stat(path)  # noqa: PTH116
     except (OSError, ValueError):
         return 0, 0, 0
-    return facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns

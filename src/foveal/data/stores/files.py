@@ -51,7 +51,7 @@ class ImageFiles(EncodedImages):
         return self._stamps[:, 0]
 
     def identities(self) -> Identities:
-        """Among many files most share their size with another, so the answer is remembered."""
+        """Caches the hashes on disk for large data sets, where most files must be read."""
         if len(self) < _MANY:
             return super().identities()
         subject = f"identities {self.root.resolve()} {len(self)}"

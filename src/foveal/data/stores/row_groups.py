@@ -43,7 +43,7 @@ def require_column_size(path: Path, metadata: Any, group: int, column: str, limi
     for chunk in _chunks(metadata, group, column):
         require_size(path, limit, chunk.total_uncompressed_size)
         could_exceed = chunk.num_values * chunk.total_uncompressed_size > limit
-        # To measure ordinary photos would be to read the whole data set at every start.
+        # To measure ordinary images would be to read the whole data set at every start.
         is_cheap = chunk.total_compressed_size < chunk.num_values * _CHEAP_BYTES_PER_ROW
         if could_exceed and is_cheap:
             size = 0
@@ -54,10 +54,10 @@ def require_column_size(path: Path, metadata: Any, group: int, column: str, limi
 
 def _chunks(metadata: Any, group: int, column: str) -> list[Any]:
     """The column's fields of bytes or text: itself, or those nested in it."""
-    facts = metadata.row_group(group)
+    row_group = metadata.row_group(group)
     return [
         chunk
-        for chunk in map(facts.column, range(facts.num_columns))
+        for chunk in map(row_group.column, range(row_group.num_columns))
         if chunk.physical_type == "BYTE_ARRAY"
         and f"{chunk.path_in_schema}.".startswith(f"{column}.")
     ]

@@ -19,7 +19,7 @@ Transform = Callable[[Pixels], Pixels]
 
 
 def build_distortions(augment: AugmentConfig, preprocessing: Preprocessing) -> list[Transform]:
-    """They draw from the global generators, so seed those before each image."""
+    """Builds the policy and colour jitter. They use the global RNGs, so seed before each image."""
     transforms: list[Transform] = []
     if augment.policy == "three":
         transforms.append(partial(_on_pillow, three_augment))
@@ -33,13 +33,13 @@ def build_distortions(augment: AugmentConfig, preprocessing: Preprocessing) -> l
 
 
 def _on_pillow(
-    change: Callable[..., Image.Image], pixels: Pixels, *args: Any, **look: Any
+    change: Callable[..., Image.Image], pixels: Pixels, *args: Any, **options: Any
 ) -> Pixels:
-    return np.asarray(change(as_image(pixels), *args, **look))
+    return np.asarray(change(as_image(pixels), *args, **options))
 
 
 def three_augment(image: Image.Image) -> Image.Image:
-    """Grey, solarised or blurred, with equal odds (Touvron et al., DeiT III, 2022)."""
+    """Applies greyscale, solarisation or blur, with equal odds (Touvron et al., DeiT III, 2022)."""
     match random.randrange(3):
         case 0:
             return image.convert("L").convert("RGB")
@@ -63,7 +63,7 @@ def _timm_policy(augment: AugmentConfig, preprocessing: Preprocessing) -> Transf
     family, *options = augment.policy.split("-")
     build = rand_augment_transform if family == "rand" else auto_augment_transform
     try:
-        # timm passes over an option that it does not know.
+        # timm silently ignores an option that it does not know.
         if not all(
             re.fullmatch(r"t(weights|3a|3aw)|(?!n0)[a-z]+\d[\d.]*", option) for option in options
         ):
@@ -75,7 +75,7 @@ def _timm_policy(augment: AugmentConfig, preprocessing: Preprocessing) -> Transf
             "such as rand-m9-mstd0.5-inc1 or original."
         ) from error
     faster = OPERATIONS if hints["interpolation"] in FILTERS else {}
-    # timm makes every draw, and only the work that it then asks for is done differently.
+    # timm still makes every random draw. Only the pixel operations are replaced.
     for op in policy.ops if family == "rand" else chain.from_iterable(policy.policy):
         op.aug_fn = faster.get(op.aug_fn.__name__, partial(_on_pillow, op.aug_fn))
     return cast(Transform, policy)

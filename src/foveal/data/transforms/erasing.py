@@ -16,7 +16,7 @@ _ATTEMPTS = 10
 
 
 def draw_erasures(keys: Keys, size: ImageSize, chance: float, count: int) -> NDArray[np.int64]:
-    """`count` boxes (top, left, bottom, right) for each image; empty ones if it is spared."""
+    """Draws `count` boxes (top, left, bottom, right) per image; empty if it is not erased."""
     shape = as_shape(size)
     draws = uniforms(keys, "erase boxes", 4 * count * _ATTEMPTS).reshape(-1, count, _ATTEMPTS, 4)
     area = math.prod(shape) * (_AREAS[0] + (_AREAS[1] - _AREAS[0]) * draws[..., 0]) / count
@@ -30,7 +30,7 @@ def draw_erasures(keys: Keys, size: ImageSize, chance: float, count: int) -> NDA
 
 
 def inside(boxes: Tensor, height: int, width: int) -> Tensor:
-    """For boxes of shape (n, 4), a mask of shape (n, 1, height, width)."""
+    """Turns boxes of shape (n, 4) into a mask of shape (n, 1, height, width)."""
     top, left, bottom, right = boxes[:, :, None, None, None].unbind(1)
     rows = torch.arange(height, device=boxes.device)[:, None]
     columns = torch.arange(width, device=boxes.device)
@@ -38,9 +38,9 @@ def inside(boxes: Tensor, height: int, width: int) -> Tensor:
 
 
 def erase(images: Tensor, boxes: Tensor, fill: EraseFill) -> Tensor:
-    """Fill the boxes of normalised images, in place."""
+    """Fills the boxes of normalised images, in place."""
     if images.device.type == "cpu":
-        # Here the boxes can be read for nothing, and noise for whole images is costly.
+        # On the CPU, reading the boxes needs no sync, and noise for whole images is costly.
         for image, own in zip(images[:, None], boxes.tolist(), strict=True):
             for top, left, bottom, right in (box for box in own if any(box)):
                 patch = image[:, :, top:bottom, left:right]

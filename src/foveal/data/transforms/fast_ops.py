@@ -24,12 +24,12 @@ def _translate(pixels: Pixels, distance: float, fillcolor: Any, resample: int) -
     return slide(pixels, 0.0, float(distance), fillcolor, resample == Image.Resampling.BICUBIC)
 
 
-def _translate_by_share(pixels: Pixels, share: float, **look: Any) -> Any:
-    return _translate(pixels, share * pixels.shape[1], **look)
+def _translate_by_fraction(pixels: Pixels, fraction: float, **options: Any) -> Any:
+    return _translate(pixels, fraction * pixels.shape[1], **options)
 
 
-def _downwards(move: Operation, pixels: Pixels, amount: float, **look: Any) -> Any:
-    return transposed(move(transposed(pixels), amount, **look))
+def _downwards(move: Operation, pixels: Pixels, amount: float, **options: Any) -> Any:
+    return transposed(move(transposed(pixels), amount, **options))
 
 
 def _rotate(pixels: Pixels, degrees: float, fillcolor: Any, resample: int) -> Any:
@@ -82,8 +82,8 @@ OPERATIONS: dict[str, Operation] = {
     "shear_y": partial(_downwards, _shear),
     "translate_x_abs": _translate,
     "translate_y_abs": partial(_downwards, _translate),
-    "translate_x_rel": _translate_by_share,
-    "translate_y_rel": partial(_downwards, _translate_by_share),
+    "translate_x_rel": _translate_by_fraction,
+    "translate_y_rel": partial(_downwards, _translate_by_fraction),
     "rotate": _rotate,
     "brightness": partial(_enhance, np.zeros_like),
     "color": partial(_enhance, _grey),

@@ -12,14 +12,14 @@ from foveal.data.transforms.erasing import inside
 
 
 class Blend(NamedTuple):
-    """How much of its partner an image takes: everywhere, and all of it within a box."""
+    """Mixup's weight for the partner image, and CutMix's box (top, left, bottom, right)."""
 
     amount: float = 0.0
     box: tuple[int, int, int, int] = (0, 0, 0, 0)
 
 
 def mix(images: Tensor, targets: Tensor, config: MixConfig) -> tuple[Tensor, Tensor]:
-    """The middle image of an odd batch is its own partner, and so stays as it is."""
+    """Mixes the batch with its reverse, so the middle image of an odd batch is unchanged."""
     count, _, height, width = images.shape
     draws = {"batch": 1, "pair": (count + 1) // 2, "element": count}[config.mode]
     blends = [draw_blend(config, height, width) for _ in range(draws)]
@@ -29,7 +29,7 @@ def mix(images: Tensor, targets: Tensor, config: MixConfig) -> tuple[Tensor, Ten
 
 
 def draw_blend(config: MixConfig, height: int, width: int) -> Blend:
-    """Drawn on the host, from the generator that the engine seeds for each micro-batch."""
+    """Draws from NumPy's global generator, which the engine seeds for each micro-batch."""
     if np.random.rand() >= config.chance:
         return Blend()
     cuts = np.random.rand() < config.cutmix_chance if config.mixup and config.cuts else config.cuts
@@ -41,8 +41,8 @@ def draw_blend(config: MixConfig, height: int, width: int) -> Blend:
         )
         top, left = np.random.randint(height - down + 1), np.random.randint(width - across + 1)
     else:
-        share = math.sqrt(1 - np.random.beta(config.cutmix, config.cutmix))
-        down, across = int(height * share), int(width * share)
+        fraction = math.sqrt(1 - np.random.beta(config.cutmix, config.cutmix))
+        down, across = int(height * fraction), int(width * fraction)
         top, left = np.random.randint(height) - down // 2, np.random.randint(width) - across // 2
     return Blend(
         box=(max(top, 0), max(left, 0), min(top + down, height), min(left + across, width))

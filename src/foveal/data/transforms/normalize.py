@@ -13,7 +13,7 @@ class Normalizer:
         self.channels_last = channels_last
 
     def __call__(self, images: Tensor) -> Tensor:
-        """(n, height, width, 1 or 3) uint8 to (n, 3, height, width) float32."""
+        """Converts (n, height, width, 1 or 3) uint8 to (n, 3, height, width) float32."""
         if self.mean.device != images.device:
             self.mean, self.std = self.mean.to(images.device), self.std.to(images.device)
         # Along whole rows: a CPU does not vectorise an inner loop over three channels.

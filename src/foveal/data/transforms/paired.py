@@ -63,7 +63,7 @@ class View:
     def points(self, xy: ArrayLike) -> Coordinates:
         """Maps (..., 2) to the view. Points that it does not show are not clipped."""
         scale, offset = self._affine()
-        return np.asarray(xy) * scale + offset
+        return np.asarray(np.multiply(xy, scale) + offset)
 
     def boxes(self, xyxy: ArrayLike) -> Coordinates:
         """Maps (..., 4) to the view and clips to what it shows. A hidden box gets no area."""
@@ -81,7 +81,7 @@ class View:
 
     def inverse_points(self, xy: ArrayLike) -> Coordinates:
         scale, offset = self._affine()
-        return (np.asarray(xy) - offset) / scale
+        return np.asarray(np.subtract(xy, offset) / scale)
 
     def inverse_boxes(self, xyxy: ArrayLike) -> Coordinates:
         """Maps the view's boxes to the image, and clips them to it."""

@@ -45,7 +45,7 @@ def warp(pixels: Pixels, matrix: Any, fill: Any, is_cubic: bool) -> Pixels:
 
 @_kernel
 def slide(pixels: Pixels, shear: float, distance: float, fill: Any, is_cubic: bool) -> Pixels:
-    """The transform that moves each row along itself. One set of weights serves a whole row."""
+    """Shears and translates horizontally. One set of filter weights serves a whole row."""
     height, width, _ = pixels.shape
     result, padded = np.empty_like(pixels), np.empty(3 * (width + 4), np.float32)
     for y in range(height):
@@ -80,12 +80,12 @@ def transposed(pixels: Pixels) -> Pixels:
 
 @_kernel
 def blend(plain: Pixels, pixels: Pixels, factor: float) -> Pixels:
-    """From `plain` at 0 to `pixels` at 1, and beyond."""
-    first, second, share = plain.reshape(-1), pixels.reshape(-1), np.float32(factor)
+    """Interpolates from `plain` at factor 0 to `pixels` at 1, and extrapolates beyond."""
+    first, second, weight = plain.reshape(-1), pixels.reshape(-1), np.float32(factor)
     result = np.empty_like(first)
     for index in range(len(first)):
         start = np.float32(first[index])
-        result[index] = _byte(start + share * (np.float32(second[index]) - start))
+        result[index] = _byte(start + weight * (np.float32(second[index]) - start))
     return result.reshape(pixels.shape)
 
 
@@ -102,7 +102,7 @@ def greyed(pixels: Pixels) -> Pixels:
 
 @_kernel
 def mirror(pixels: Pixels) -> None:
-    """In place."""
+    """Flips horizontally, in place."""
     height, width, _ = pixels.shape
     for y in range(height):
         for x in range(width // 2):

@@ -1,11 +1,11 @@
-"""One of timm's convolutional nets in Swin's place, hearing the sentence in the same way."""
+"""One of timm's convolutional nets in Swin's place, with the same language fusion."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from foveal.models.cgformer.fusion import Listener, Words
+from foveal.models.cgformer.fusion import StageFusion, Words
 
 
 class LanguageAwareConvNet(nn.Module):
@@ -22,7 +22,7 @@ class LanguageAwareConvNet(nn.Module):
             raise ValueError(f"'{name}' is not a chain of convolutional stages, as a ResNet is")
         self.widths: list[int] = body.feature_info.channels()
         self.listeners = nn.ModuleList(
-            Listener(width, text_width, heads, is_last=stage == 3)
+            StageFusion(width, text_width, heads, is_last=stage == 3)
             for stage, (width, heads) in enumerate(zip(self.widths, fusion_heads, strict=True))
         )
         self.norms = nn.ModuleList(nn.LayerNorm(width) for width in self.widths)
@@ -39,7 +39,7 @@ class LanguageAwareConvNet(nn.Module):
         return features
 
     def from_classifier(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-        """timm's weights, with fresh ones for what hears the words."""
+        """Renames timm's weights, and adds the fusion layers' initial ones."""
         own = self.state_dict()
         # timm flattens the outermost Sequential, so that "stages.0" becomes "stages_0".
         names = {

@@ -1,4 +1,4 @@
-"""The decoder: from coarse to fine, two tokens share out the pixels, and the last one draws."""
+"""The decoder. At each scale every pixel is assigned to a token; the last predicts the mask."""
 
 import math
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ class GroupingDecoder(nn.Module):
     def forward(
         self, features: list[Tensor], words: Words, is_noisy: bool
     ) -> tuple[Tensor, list[Tensor]]:
-        """The head's logits, and for each step the pixels that the last token has won."""
+        """Returns the mask logits, and for each step the pixels assigned to the last token."""
         pixels, *skips = reversed(features)
         tokens = self.tokens.weight.expand(pixels.shape[0], -1, -1)
         groupings, won = (self.cgattention1, self.cgattention2, self.cgattention2), []
@@ -76,7 +76,7 @@ class _Fuse(nn.Module):
 
 
 class _Step(nn.Module):
-    """Readies both sides for grouping: the pixels learn their place, the tokens the sentence."""
+    """Adds position embeddings to the pixels, and lets the last token attend to the sentence."""
 
     def __init__(self, width: int, side: int, text_width: int | None) -> None:
         super().__init__()
@@ -115,8 +115,8 @@ class _LoadLanguage(nn.Module):
         to_q, to_k, to_v, project = self.cross_attn.values()
         states, dropout = self.normk(words.states), _DROPOUT * self.training
         q, k, v = to_q(self.normq(token)), to_k(states), to_v(states)
-        heard = project(attend_to_words(q, k, v, words, 1, dropout))
-        return token + functional.dropout(heard, _DROPOUT, self.training)
+        attended = project(attend_to_words(q, k, v, words, 1, dropout))
+        return token + functional.dropout(attended, _DROPOUT, self.training)
 
 
 class _Grouping(nn.Module):
@@ -129,7 +129,7 @@ class _Grouping(nn.Module):
         self.mlp = Mlp(width, 2 * width, _DROPOUT)
 
     def forward(self, tokens: Tensor, pixels: Tensor, is_noisy: bool) -> tuple[Tensor, Tensor]:
-        """The new tokens, and which owns each pixel: (batch, token, pixel), 0 or 1."""
+        """Returns the new tokens, and the one-hot assignment of pixels: (batch, token, pixel)."""
         pixels = self.norm_v(pixels)
         scores = self.cosines(tokens, pixels)
         if is_noisy:

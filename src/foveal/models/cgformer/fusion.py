@@ -1,4 +1,4 @@
-"""Pixel-word attention (Yang et al., LAVT, 2022): how a backbone's stage hears the sentence."""
+"""Pixel-word attention (Yang et al., LAVT, 2022): fuses the sentence into a backbone's stage."""
 
 from typing import NamedTuple
 
@@ -17,13 +17,13 @@ class Words(NamedTuple):
 def attend_to_words(
     q: Tensor, k: Tensor, v: Tensor, words: Words, heads: int, dropout: float = 0.0
 ) -> Tensor:
-    """Scaled by the full width, not a head's, as the authors' weights expect."""
+    """Cross-attends, scaled by the full width and not a head's, as the authors' weights expect."""
     scale = q.shape[2] ** -0.5
     q, k, v = (torch.unflatten(part, 2, (heads, -1)).transpose(1, 2) for part in (q, k, v))
-    heard = functional.scaled_dot_product_attention(
+    attended = functional.scaled_dot_product_attention(
         q, k, v, words.is_real[:, None, None], dropout, scale=scale
     )
-    return heard.transpose(1, 2).flatten(2)
+    return attended.transpose(1, 2).flatten(2)
 
 
 class _Pointwise(nn.Sequential):
@@ -63,8 +63,8 @@ class _Fusion(nn.Module):
         return functional.gelu(self.project_mm(product))
 
 
-class Listener(nn.Module):
-    """What follows a stage. Nothing comes after the last one, so its gate is only stored."""
+class StageFusion(nn.Module):
+    """Fuses the words into a stage's output. The last stage's gate is stored but unused."""
 
     def __init__(self, width: int, text_width: int, heads: int, is_last: bool) -> None:
         super().__init__()
@@ -76,7 +76,7 @@ class Listener(nn.Module):
             nn.init.normal_(weight, std=0.02).requires_grad_(not is_last)
 
     def forward(self, x: Tensor, words: Words) -> tuple[Tensor, Tensor]:
-        """The stream for the next stage and the feature for the decoder, both channels last."""
+        """Returns the next stage's input and the decoder's feature, both channels last."""
         feature = self.pwam_fusion(x.flatten(1, 2), words).view(x.shape)
         return x if self.is_last else x + self.pwam_gate(feature) * feature, feature
 

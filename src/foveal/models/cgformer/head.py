@@ -17,7 +17,7 @@ def conv_norm_relu(narrow: int, wide: int, bias: bool = False) -> nn.Sequential:
 
 
 class MaskHead(nn.Module):
-    """Upsamples the pixels twice, and asks of each how well it matches the referent's token."""
+    """Upsamples the pixels twice, and scores each against the object's token."""
 
     def __init__(self, width: int, is_fast: bool) -> None:
         super().__init__()
@@ -30,7 +30,7 @@ class MaskHead(nn.Module):
         self.txt = nn.Linear(width, width + 1)
 
     def forward(self, pixels: Tensor, token: Tensor) -> Tensor:
-        """With a border of one pixel, as the authors' weights expect: they pad a 1 x 1 kernel."""
+        """Returns logits with a one-pixel border, because the authors pad a 1 x 1 kernel."""
         query: Tensor = self.txt(token)
         vector, offset = query[:, :-1], query[:, -1, None, None, None]
         match = self._fast(pixels, vector) if self.is_fast else _match(vector, self.vis(pixels))

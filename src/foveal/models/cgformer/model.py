@@ -1,4 +1,4 @@
-"""The whole model, and the pretrained parts that it starts from."""
+"""CGFormer: a text encoder, a language-aware backbone and a grouping decoder."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ class Segmentation(NamedTuple):
     logits: Tensor
     """(batch, height, width), at the input's size."""
     groups: list[Tensor]
-    """For each of the decoder's steps, the pixels that the referent's token has won."""
+    """For each of the decoder's steps, the pixels assigned to the object's token."""
 
 
 class CGFormer(nn.Module):

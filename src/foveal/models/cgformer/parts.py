@@ -8,7 +8,6 @@ from tokenizers import Tokenizer
 from foveal.errors import InputError
 from foveal.files import read_text
 from foveal.model_folder import TOKENIZER
-from foveal.models.architectures import find_architecture
 from foveal.models.cgformer.model import CGFormer
 from foveal.models.text import (
     BERT,
@@ -20,7 +19,7 @@ from foveal.models.text import (
 )
 from foveal.models.variants import VARIANTS
 from foveal.models.weight_files import WeightFile, find_weights, read_tensors
-from foveal.models.weights import in_own_layout, load_weights
+from foveal.models.weights import create_pretrained_timm, in_own_layout, load_weights
 
 
 class Text(NamedTuple):
@@ -29,8 +28,8 @@ class Text(NamedTuple):
 
 
 def find_text(variant: str, args: Mapping[str, Any], file: WeightFile | None, length: int) -> Text:
-    """A model folder holds both. Otherwise they come from the text encoder's name."""
-    if file is not None and file.card is not None and file.card.task == "referring":
+    """Reads the text encoder's config and tokenizer from a model folder, or fetches them."""
+    if file is not None and file.card is not None and "text_encoder" in file.card.model_args:
         path = file.path.with_name(TOKENIZER)
         config = file.card.model_args["text_encoder"]
         tokenizer = with_length(parse_tokenizer(read_text(path), path), length)
@@ -38,23 +37,21 @@ def find_text(variant: str, args: Mapping[str, Any], file: WeightFile | None, le
         name = _text_encoder(variant, args)
         config, tokenizer = text_config(name), fetch_tokenizer(name, length)
     if length > (most := config.get("max_position_embeddings", length)):
-        raise InputError(
-            f"The text encoder takes {most} tokens at most. Lower referring.text_length."
-        )
+        raise InputError(f"The text encoder takes {most} tokens at most. Lower text_length.")
     return Text(config, tokenizer)
 
 
 def load_pretrained_parts(
     model: CGFormer, variant: str, args: Mapping[str, Any], backbone: WeightFile | None = None
 ) -> None:
-    """What joins the two, and the decoder, stay fresh."""
+    """Loads the text encoder and the backbone. The fusion layers and decoder stay untrained."""
     name = _text_encoder(variant, args)
     model.text_encoder.load_state_dict(pretrained_text_tensors(name, model.text_encoder))
     if backbone is not None:
         origin, tensors = str(backbone.path), read_tensors(backbone.path)
     elif model.backbone_name != "swin":
         origin = model.backbone_name
-        tensors = find_architecture(origin).build({}, pretrained=True).state_dict()
+        tensors = create_pretrained_timm(origin, {}).state_dict()
     else:
         origin = VARIANTS[variant].backbone_weights or ""
         if not origin:
@@ -65,7 +62,7 @@ def load_pretrained_parts(
 
 
 def part_sources(variant: str, args: Mapping[str, Any], is_pretrained: bool) -> list[str | None]:
-    """Where the text encoder comes from, and the Swin if it takes its published weights."""
+    """Returns the hub locations of the text encoder, and of the Swin if it is pretrained."""
     is_swin = {"backbone": "swin", **VARIANTS[variant].options, **args}["backbone"] == "swin"
     swin = VARIANTS[variant].backbone_weights if is_swin and is_pretrained else None
     return [f"hf:{_text_encoder(variant, args).removeprefix('hf:')}", swin]

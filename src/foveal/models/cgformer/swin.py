@@ -1,4 +1,4 @@
-"""Swin (Liu et al., 2021) with the sentence heard after each stage, for any size of image."""
+"""Swin (Liu et al., 2021) with language fusion after each stage, for any size of image."""
 
 import math
 import re
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from foveal.models.cgformer.fusion import Listener, Words
+from foveal.models.cgformer.fusion import StageFusion, Words
 from foveal.models.layers import DropPath, Mlp, resize_grid, rising_rates
 
 
@@ -50,7 +50,7 @@ class LanguageAwareSwin(nn.Module):
         return features
 
     def from_classifier(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The weights of Microsoft's Swin or timm's, with fresh ones for what hears the words."""
+        """Renames Microsoft's or timm's Swin weights, and adds the fusion layers' initial ones."""
         if "layers.3.downsample.norm.weight" in stored:  # timm merges at the next stage's start.
             stored = {
                 re.sub(r"\d(?=\.downsample)", lambda found: str(int(found[0]) - 1), key): tensor
@@ -76,7 +76,7 @@ class _PatchEmbed(nn.Module):
         return patches
 
 
-class _Stage(Listener):
+class _Stage(StageFusion):
     def __init__(
         self, blocks: Sequence[nn.Module], width: int, text_width: int, heads: int, is_last: bool
     ) -> None:

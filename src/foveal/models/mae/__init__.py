@@ -10,5 +10,5 @@ from foveal.models.mae.classifier import MaeClassifier
 
 
 def build(img_size: ImageSize = 224, decoder: bool = False, **options: Any) -> nn.Module:
-    """The encoder under a classifier, or with `decoder` the model that pre-trains it."""
+    """Builds the encoder with a classifier, or with `decoder` the model for pre-training."""
     return (MaskedAutoencoder if decoder else MaeClassifier)(img_size=img_size, **options)

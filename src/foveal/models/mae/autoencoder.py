@@ -11,7 +11,7 @@ from foveal.models.mae.key_maps import has_decoder, to_own_layout
 
 
 class Reconstruction(NamedTuple):
-    """Of the patches in `indices`, each as (batch, patches, values)."""
+    """The predicted and true patches at `indices`, each as (batch, patches, values)."""
 
     prediction: Tensor
     target: Tensor
@@ -32,7 +32,7 @@ class Decoder(nn.Module):
         self.decoder_pred = nn.Linear(width, 3 * encoder.patch_size**2).apply(xavier)
 
     def forward(self, encoded: Tensor, order: Tensor, first: int) -> Tensor:
-        """The patches `order[:, first:]`. Attention ignores order, so they stay shuffled."""
+        """Predicts the patches `order[:, first:]`. Attention ignores order, so none is restored."""
         table = self.decoder_pos_embed[0]
         places = torch.cat(
             [
@@ -77,7 +77,7 @@ class MaskedAutoencoder(nn.Module):
         noise: Tensor | None = None,
         all_patches: bool = False,
     ) -> Reconstruction:
-        """Hide the patches with the greatest `noise`, and predict them, or all."""
+        """Masks the patches with the greatest `noise`, and predicts them, or all."""
         if noise is None:
             noise = torch.rand(images.shape[0], self.patch_count, device=images.device)
         order, visible = noise.argsort(dim=1, stable=True), int(self.patch_count * (1 - mask_ratio))

@@ -49,7 +49,7 @@ class MaeClassifier(nn.Module):
         return result
 
     def forward_intermediates(self, images: Tensor, *_: Any, **__: Any) -> list[Tensor]:
-        """The one map there is: the patches after the last block."""
+        """Returns one feature map: the patches after the last block."""
         patches = self.encoder(images)[:, self.encoder.class_tokens :]
         return [patches.mT.unflatten(2, self.encoder.grid)]
 
@@ -64,7 +64,7 @@ class MaeClassifier(nn.Module):
         return self.encoder.layer_number(name.removeprefix("encoder."))
 
     def adapt_weights(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The decoder goes, and the pooling starts fresh unless it is stored."""
+        """Drops the decoder. The pooling layers keep their initial values unless stored."""
         own, stored = self.state_dict(), to_own_layout(stored, "encoder")
         for part in ("weight", "bias"):
             if f"classifier.norm.{part}" in stored:

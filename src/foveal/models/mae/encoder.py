@@ -46,14 +46,14 @@ class Block(nn.Module):
         self.apply(xavier)
 
     def forward(self, x: Tensor, first: int = 0) -> Tensor:
-        """Tokens before `first` are attended to, but not carried on."""
+        """Tokens before `first` serve as keys and values, and are left out of the result."""
         x = from_token(x, first, 1) + self.drop_path(self.attn(self.norm1(x), first))
         result: Tensor = x + self.drop_path(self.mlp(self.norm2(x)))
         return result
 
 
 class Encoder(nn.Module):
-    """The same for pre-training and for classifying.
+    """The ViT, shared by pre-training and fine-tuning.
 
     Args:
         form: Decides the class token, the position table, and the defaults of the next two.
@@ -102,7 +102,7 @@ class Encoder(nn.Module):
         self.norm_layer: nn.Module = nn.LayerNorm(embed_dim, self.eps)
 
     def forward(self, images: Tensor, visible: Tensor | None = None) -> Tensor:
-        """The class token if there is one, then the `visible` patches in that order, or all."""
+        """Returns the class token if there is one, then the `visible` patches, or all."""
         if images.shape[2:] != tuple(self.shape):
             raise ValueError(f"it was built for {self.shape[0]}x{self.shape[1]} pixels")
         patches, places = patchify(images, self.patch_size), self.pos_embed[:, self.class_tokens :]
@@ -125,11 +125,11 @@ class Encoder(nn.Module):
         return tokens
 
     def pooled(self, tokens: Tensor) -> Tensor:
-        """One vector for each image, by no weights other than those of pre-training."""
+        """Pools to one vector per image, with no new weights."""
         return tokens[:, 0] if self.class_tokens else tokens.mean(1)
 
     def position_table(self, width: int) -> Tensor:
-        """Sines and cosines of each patch's row and column, after zeros for a class token."""
+        """Builds the 2-D sin-cos position table, with a row of zeros for a class token."""
         if width % 4:
             raise ValueError(f"a width of {width} is not a multiple of 4")
         frequencies = 10000 ** -(torch.arange(width // 4).double() / (width // 4))
@@ -143,7 +143,7 @@ class Encoder(nn.Module):
         return functional.pad(table, (0, 0, self.class_tokens, 0))[None].float()
 
     def layer_number(self, name: str) -> int:
-        """For a name within the encoder, or any other for what comes after it."""
+        """Numbers parameters for layer decay. Those outside the encoder come last."""
         if name.startswith("blocks."):
             return int(name.split(".")[1]) + 1
         return (
@@ -154,7 +154,7 @@ class Encoder(nn.Module):
 
 
 def patchify(images: Tensor, size: int) -> Tensor:
-    """(batch, patches, values), where a patch's values go by row, column and colour."""
+    """Returns (batch, patches, values), with values ordered by row, column and colour."""
     tiles = torch.unflatten(torch.unflatten(images, 3, (-1, size)), 2, (-1, size))
     return tiles.permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)
 

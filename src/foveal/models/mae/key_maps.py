@@ -50,7 +50,7 @@ def has_decoder(stored: Mapping[str, Tensor]) -> bool:
 
 
 def card_from_transformers(config: Mapping[str, Any]) -> dict[str, Any]:
-    """What a ViTMAE's config.json says, as a model card's fields."""
+    """Translates a ViTMAE's config.json to the fields of a ModelConfig."""
     names = {
         "img_size": "image_size",
         "patch_size": "patch_size",

@@ -33,8 +33,8 @@ def test_evaluation_sees_what_timm_would_show(shape, fit, ratio, interpolation):
     preprocessing = Preprocessing(
         image_size=32, crop_ratio=ratio, fit=fit, interpolation=interpolation
     )
-    photo = open_lazily(ImageArray.of("", np.asarray(image)[None]), 0)
-    view = torch.tensor(draw_view(photo.size, preprocessing).image(photo))
+    lazy = open_lazily(ImageArray.of("", np.asarray(image)[None]), 0)
+    view = torch.tensor(draw_view(lazy.size, preprocessing).image(lazy))
     theirs = create_transform(32, crop_pct=ratio, crop_mode=fit, interpolation=interpolation)(image)
     torch.testing.assert_close(Normalizer(preprocessing, False)(view[None])[0], theirs)
 
@@ -56,12 +56,12 @@ def test_shifts_and_flips_reach_every_place_they_should():
     pixels[0, 4, 1] = 255
     preprocessing = Preprocessing(image_size=9, crop_ratio=1)
     augment = AugmentConfig(crop="shift", shift=1, flip=0.5)
-    source = ImageDataset(
+    dataset = ImageDataset(
         ImageArray.of("dot", pixels), np.zeros(1, np.int64), preprocessing, augment
     )
-    source.keep_in_memory()
+    dataset.keep_in_memory()
     places = {
-        tuple(p) for p in source.load(request([0] * 300)).batch["image"].nonzero()[:, 1:3].tolist()
+        tuple(p) for p in dataset.load(request([0] * 300)).batch["image"].nonzero()[:, 1:3].tolist()
     }
     assert places == {(row, column) for row in (3, 4, 5) for column in (0, 1, 2, 6, 7, 8)}
 
@@ -71,9 +71,9 @@ def test_memory_changes_no_pixel_and_a_bad_file_gives_way_with_its_label(tmp_pat
     (tmp_path / "blue" / "0.png").write_bytes(b"")
     samples = read_splits(str(tmp_path))["train"]
     augment = AugmentConfig(crop="shift", shift=2, flip=0.5)
-    source = ImageDataset(samples.images, samples.labels, Preprocessing(image_size=12), augment)
-    streamed = source.load(request([0, 1, 0, 2]))
-    source.keep_in_memory()
-    torch.testing.assert_close(source.load(request([0, 1, 0, 2])).batch, streamed.batch)
+    dataset = ImageDataset(samples.images, samples.labels, Preprocessing(image_size=12), augment)
+    streamed = dataset.load(request([0, 1, 0, 2]))
+    dataset.keep_in_memory()
+    torch.testing.assert_close(dataset.load(request([0, 1, 0, 2])).batch, streamed.batch)
     assert streamed.unreadable == {0: "it is empty or not an image"}
     assert streamed.batch["label"].tolist() == [1, 1, 1, 1]

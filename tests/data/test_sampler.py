@@ -36,8 +36,8 @@ def test_repeats_come_side_by_side_and_the_epoch_keeps_its_length():
 
 def test_balance_draws_the_classes_equally_and_their_samples_evenly():
     labels = np.repeat([0, 1, 2], [2, 10, 78])
-    stream = StepSampler(90, 0, balance=labels)
-    first = stream.indices(0, 90)
+    sampler = StepSampler(90, 0, balance=labels)
+    first = sampler.indices(0, 90)
     assert np.bincount(labels[first]).tolist() == [30, 30, 30]
     assert np.bincount(first)[:12].tolist() == [15] * 2 + [3] * 10
-    assert set(stream.indices(0, 90 * 30).tolist()) == set(range(90))
+    assert set(sampler.indices(0, 90 * 30).tolist()) == set(range(90))
