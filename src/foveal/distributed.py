@@ -1,4 +1,4 @@
-"""The processes that train together. One process alone is a group too."""
+"""This process's device and rank, and collectives that do nothing when it runs alone."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ class DistContext:
     rank: int = 0
     size: int = 1
     local_size: int = 1
-    """How many of the processes share this machine."""
+    """The number of ranks on this machine."""
 
     @property
     def is_main(self) -> bool:
@@ -36,7 +36,7 @@ class DistContext:
         return tensor
 
     def gather(self, value: T) -> list[T]:
-        """Every process's value, in order of rank, on every process."""
+        """All-gather a picklable value: every rank gets the list of all values, by rank."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -44,7 +44,7 @@ class DistContext:
         return values
 
     def on_main(self, action: Callable[[], T]) -> T:
-        """Run `action` on the main process alone; all get its result, or its refusal."""
+        """Run `action` on rank 0 only. Every rank gets its result, or its FovealError."""
         outcome: T | FovealError | None = None
         if self.is_main:
             try:

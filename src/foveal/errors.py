@@ -1,4 +1,4 @@
-"""The ways a command can end other than well, each with its exit status."""
+"""foveal's exceptions, each with its exit status, and helpers for their messages."""
 
 import difflib
 import signal
@@ -7,19 +7,19 @@ from typing import Any
 
 
 class FovealError(Exception):
-    """A failure whose message says all there is to say, so no traceback is shown."""
+    """An expected failure: the command prints its message without a traceback."""
 
     exit_status = 1
 
 
 class InputError(FovealError, ValueError):
-    """Bad data, settings or usage. The message names the cause and the cure."""
+    """Bad data, settings or usage. The message names the cause and the fix."""
 
     exit_status = 2
 
 
 class RunError(FovealError, RuntimeError):
-    """A run could not go on. Its last checkpoint is whole."""
+    """A run failed. Its last checkpoint is intact."""
 
 
 class Stopped(SystemExit):
@@ -35,13 +35,13 @@ class Stopped(SystemExit):
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or nothing if none is near."""
+    """Return " Did you mean ...?" with the closest known name, or "" if none is close."""
     nearest = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
 def listing(names: Iterable[object], limit: int = 5) -> str:
-    """The first few names, and how many more there are."""
+    """Join the first `limit` names, and say how many more there are."""
     texts = [str(name) for name in names]
     more = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + more
@@ -52,7 +52,7 @@ def first_line(error: BaseException) -> str:
 
 
 def how_it_ended(exit_code: int) -> str:
-    """A child process's exit code, as the rest of a sentence about it."""
+    """Describe a child process's exit code, as in "was killed by SIGKILL"."""
     if exit_code >= 0:
         return f"ended with status {exit_code}"
     names = {number.value: number.name for number in signal.Signals}

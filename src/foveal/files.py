@@ -1,4 +1,4 @@
-"""Reading text however it was saved, and writing that a crash cannot leave half done."""
+"""Reads text and JSON with clear errors, and writes files atomically."""
 
 import codecs
 import json
@@ -21,9 +21,9 @@ _RETRY_SECONDS = (0.01, 0.05, 0.2, 0.5, 1, 2, 4, 8)
 
 @contextmanager
 def replacing(path: Path, scratch_name: str | None = None) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` once it is safely on disk.
+    """Write atomically: yield a temporary path, then fsync it and rename it to `path`.
 
-    The default name suits a locked folder, where the next write clears what a kill has left.
+    The default name suits a locked folder, where the next write removes what a kill has left.
     """
     scratch = path.with_name(scratch_name or f".{path.name}.partial")
     scratch.unlink(missing_ok=True)
@@ -37,7 +37,7 @@ def replacing(path: Path, scratch_name: str | None = None) -> Iterator[Path]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
-    """`replacing`, for a file that the user names: it may be a link, or have other writers."""
+    """Write atomically to a user's path, which may be a symlink or have concurrent writers."""
     target = Path(os.path.realpath(path))
     try:
         if target.exists() and not target.is_file():
@@ -63,7 +63,7 @@ def rename(source: Path, target: Path) -> None:
 
 
 def sync(path: Path) -> None:
-    """Push a file, or a folder's list of names, through to the disk."""
+    """Flush a file or a directory to the disk."""
     if path.is_dir() and os.name == "nt":
         return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
@@ -74,7 +74,7 @@ def sync(path: Path) -> None:
 
 
 def read_text(path: Path) -> str:
-    """Text in UTF-8, or as Notepad, PowerShell and spreadsheets save it."""
+    """Read UTF-8, or the UTF-16 and cp1252 that Notepad, PowerShell and spreadsheets write."""
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -133,7 +133,7 @@ def require_format(path: Path, found: object, newest: int) -> None:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """JSON that any parser accepts: NaN and the infinities become null."""
+    """Serialise as strict JSON: NaN and the infinities become null."""
     return json.dumps(_finite(value), indent=indent)
 
 

@@ -1,10 +1,10 @@
-"""Which of a model's parameters are its head."""
+"""Finds a model's output head."""
 
 from torch import nn
 
 
 def head_layers(model: nn.Module) -> list[nn.Module]:
-    """The classifier, which timm's models name; else the last linear layer."""
+    """Return timm's `get_classifier()`, or else the last linear layer."""
     linear = [module for module in model.modules() if isinstance(module, nn.Linear)]
     head = getattr(model, "get_classifier", lambda: linear[-1:])()
     return list(head) if isinstance(head, list | tuple) else [head]

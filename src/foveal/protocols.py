@@ -1,17 +1,20 @@
-"""The two things that code outside the engine gives it: a task, and hooks."""
+"""The interfaces that the engine calls: `Task` and `Hook`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
+Rows: TypeAlias = Tensor | list[Tensor]
+"""One row per sample: a tensor, or a list of tensors whose shapes may differ."""
+
 
 class Task(ABC):
-    """What to do with a batch. Only `loss` is required.
+    """Computes a batch's loss and metrics. Only `loss` is required.
 
-    The model is an argument so that one task serves it raw, wrapped, compiled or averaged.
+    The model is an argument, so that one task serves it raw, wrapped, compiled or as its EMA.
     Batches arrive on the model's device.
     """
 
@@ -20,24 +23,32 @@ class Task(ABC):
 
     maximize: bool = False
     """Whether a higher `monitor` is better."""
+
     unsummed: tuple[str, ...] = ()
-    """Keys of `score` that reach `summarize` with all their rows, for metrics that are no sums."""
+    """Keys of `score` that reach `summarize` as rows, for metrics such as average precision."""
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Any) -> Tensor | Mapping[str, Tensor]:
-        """The mean loss of a batch, alone or under "loss" beside other scalars to log."""
+        """Return the batch's mean loss, alone or under "loss" beside other scalars to log."""
 
-    def score(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor]:
-        """Named tensors with one row per sample. A scalar counts as each sample's value."""
+    def score(self, model: nn.Module, batch: Any) -> Mapping[str, Rows]:
+        """Return named tensors with one row per sample. A scalar counts as each sample's value.
+
+        An `unsummed` key may hold a list of tensors instead, one per sample, such as its boxes.
+        """
         loss = self.loss(model, batch)
         return loss if isinstance(loss, Mapping) else {"loss": loss}
 
-    def summarize(self, totals: Mapping[str, Tensor], count: int) -> dict[str, float]:
-        """Turn the rows of `count` samples, summed in float64, into metrics."""
-        return {name: total.mean().item() / count for name, total in totals.items()}
+    def summarize(self, totals: Mapping[str, Any], count: int) -> dict[str, float]:
+        """Compute the metrics of `count` samples from their rows, summed in float64.
+
+        `unsummed` keys hold the readable samples' rows in order, as a list if `score` gave lists.
+        """
+        sums = {name: total for name, total in totals.items() if isinstance(total, Tensor)}
+        return {name: total.mean().item() / count for name, total in sums.items()}
 
     def start_step(self, step: int, steps: int) -> None:  # noqa: B027
-        """Learn that `step` of the run's `steps` are done, if the loss changes over time."""
+        """Called before each step, with `step` of `steps` done, for a loss that has a schedule."""
 
 
 @dataclass
@@ -48,17 +59,17 @@ class Progress:
     step: int
     steps: int
     is_main: bool
-    """True on exactly one of the run's processes."""
+    """True on rank 0."""
 
     stop_requested: bool = False
 
     def stop(self) -> None:
-        """Ask the run to save and end. It can be resumed."""
+        """Ask the run to save and stop. It can be resumed."""
         self.stop_requested = True
 
 
 class Hook:
-    """Observes a run, on every process. An exception in a hook is reported and never ends a run."""
+    """Callbacks that run on every rank. An exception in one is logged, and training continues."""
 
     def on_start(self, progress: Progress) -> None:
         """Training begins, or resumes after `progress.step` steps."""
@@ -67,7 +78,7 @@ class Hook:
         """A step is done."""
 
     def on_log(self, progress: Progress, line: Mapping[str, Any]) -> None:
-        """A line was added to metrics.jsonl: training figures, an epoch's means, or scores."""
+        """A line was added to metrics.jsonl: training, epoch or validation metrics."""
 
     def on_end(self, progress: Progress) -> None:
         """Training has finished, stopped or failed."""

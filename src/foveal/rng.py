@@ -1,7 +1,7 @@
-"""Randomness is derived, never stored.
+"""Derives random keys, so that no RNG state needs to be stored.
 
-Every draw comes from a key made of the seed, a purpose and a position in the run. No key holds
-a rank or a worker id, so a run does not depend on who computes what, or on being interrupted.
+Every draw comes from a key made of the seed, a purpose and a position in the run. No key includes a
+rank or a worker id, so results depend neither on those nor on interruptions.
 """
 
 import hashlib
@@ -25,12 +25,12 @@ def derive(seed: int, purpose: str, *counters: int) -> int:
 
 
 def derive_each(seed: int, purpose: str, counters: NDArray[np.int64]) -> Keys:
-    """One key for each counter."""
+    """Derive one key for each counter."""
     return _splitmix(np.uint64(derive(seed, purpose)), counters.astype(np.uint64))
 
 
 def uniforms(keys: Keys, purpose: str, count: int) -> NDArray[np.float64]:
-    """A row of `count` numbers in [0, 1) for each key, whatever the other keys are."""
+    """Draw `count` numbers in [0, 1) for each key, independently of the other keys."""
     starts = keys ^ np.uint64(derive(0, purpose))
     bits = _splitmix(starts[:, None], np.arange(count, dtype=np.uint64))
     return (bits >> np.uint64(11)) * 2.0**-53
@@ -52,7 +52,7 @@ def seed_generators(key: int, device: "torch.device | None" = None) -> None:
 
 @contextmanager
 def fork_rng(device: "torch.device") -> Iterator[None]:
-    """Give the global generators back as they were, or a caller's later draws would repeat."""
+    """Restore the global generators on exit, so that reseeding does not affect the caller."""
     import torch
 
     python, numpy = random.getstate(), np.random.get_state()
@@ -66,7 +66,7 @@ def fork_rng(device: "torch.device") -> Iterator[None]:
 
 
 def _splitmix(start: Keys | np.uint64, counters: Keys) -> Keys:
-    """Outputs of SplitMix64 (Steele, Lea and Flood, 2014), reached without stepping through it."""
+    """Compute SplitMix64's outputs (Steele, Lea and Flood, 2014) at the given positions."""
     bits = start + (counters + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

@@ -45,7 +45,7 @@ def write_safetensors(
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors and the metadata. A file that has a checksum must match it."""
+    """Return the tensors and the metadata, after verifying the checksum if there is one."""
     try:
         with safe_open(path, "pt") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -55,13 +55,13 @@ def read_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     if CHECKSUM in metadata and metadata[CHECKSUM] != checksum_of(tensors):
         raise InputError(
             f"{path} is damaged: its weights do not match their checksum. Copy it again. "
-            "In a run whose checkpoint is whole, `foveal resume RUN` restores it."
+            "In a run whose checkpoint is intact, `foveal resume RUN` restores it."
         )
     return tensors, metadata
 
 
 def _order_metadata(path: Path, metadata: Mapping[str, str]) -> None:
-    """safetensors writes the keys in a random order, but equal weights should give equal files."""
+    """Rewrite the metadata in a fixed order, so that equal weights give equal files."""
     ordered = json.dumps(metadata, separators=(",", ":")).encode()
     with path.open("r+b") as file:
         file.seek(_METADATA_START)

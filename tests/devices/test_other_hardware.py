@@ -105,7 +105,7 @@ def test_cublas_is_configured_before_the_first_matrix_product(photos, monkeypatc
 def backends(monkeypatch):
     """The backends that process groups are started with. None is really started."""
     asked = []
-    monkeypatch.setattr(joining, "_meet", lambda *_: None)
+    monkeypatch.setattr(joining, "_rendezvous", lambda *_: None)
     monkeypatch.setattr(dist, "init_process_group", lambda backend, **_: asked.append(backend))
     return asked
 

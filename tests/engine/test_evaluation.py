@@ -1,8 +1,15 @@
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
 import foveal
+from foveal.data.loading.dataset import BatchDataset, Loaded
+from foveal.engine.dist_init import RankInfo, init_distributed
+from foveal.engine.evaluation import Evaluator
+from foveal.engine.launch import launch
+from foveal.engine.parallel import SingleDevice
 from tests.support import (
     Regression,
     StopAt,
@@ -70,3 +77,66 @@ def test_early_stopping_finishes_survives_a_resume_and_can_be_extended():
         ("finished", 10)
     ] * 2
     assert train(steps=50, extend=True).steps == 16
+
+
+class Ragged(foveal.Task):
+    """Sample n has n % 3 boxes, filled with n. Batches above `fits` run out of memory."""
+
+    unsummed = ("boxes",)
+
+    def __init__(self, fits=4):
+        self.fits = fits
+
+    def loss(self, model, batch):
+        return batch.sum()
+
+    def score(self, model, batch):
+        if len(batch) > self.fits:
+            raise torch.OutOfMemoryError
+        return {"loss": batch, "boxes": [n.expand(int(n) % 3, 4) for n in batch]}
+
+    def summarize(self, totals, count):
+        return super().summarize(totals, count) | {"boxes": sum(map(len, totals["boxes"]))}
+
+
+class Numbers(BatchDataset):
+    """Sample 5 is unreadable."""
+
+    def __len__(self):
+        return 11
+
+    def load(self, request):
+        unreadable = {5: "it is cut"} if 5 in request.indices else {}
+        return Loaded(torch.from_numpy(request.indices), unreadable)
+
+
+def score_numbers(task, rank_info):
+    with init_distributed(rank_info, "cpu", 60) as group:
+        scores = Evaluator(task, Numbers(), 4)(SingleDevice(nn.Identity(), group))
+    boxes = [row.tolist() for row in scores.rows["boxes"]]
+    totals = {name: total.item() for name, total in scores.totals.items()}
+    return scores.metrics, boxes, scores.rows["index"].tolist(), totals
+
+
+def assert_in_order_without_the_unreadable(metrics, boxes, indices, totals):
+    assert indices == [0, 1, 2, 3, 4, 6, 7, 8, 9, 10]
+    assert boxes == [[[n] * 4] * (n % 3) for n in indices]
+    assert metrics == {"count": 10, "skipped": 1, "loss": 5, "boxes": 8}
+    assert totals == {"loss": 50}
+
+
+@pytest.mark.parametrize("fits", [4, 1])
+def test_rows_of_varying_length_stay_in_order_when_memory_runs_out(fits):
+    assert_in_order_without_the_unreadable(*score_numbers(Ragged(fits), RankInfo()))
+
+
+@pytest.mark.slow
+def test_rows_of_varying_length_are_gathered_from_all_ranks():
+    assert_in_order_without_the_unreadable(*launch(partial(score_numbers, Ragged(2)), 2))
+
+
+def test_rows_of_varying_length_cannot_be_summed():
+    task = Ragged()
+    task.unsummed = ()
+    with pytest.raises(foveal.InputError, match="a list for 'boxes'"):
+        score_numbers(task, RankInfo())

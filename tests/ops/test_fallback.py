@@ -22,9 +22,9 @@ def tensor_on(device):
 
 
 @pytest.fixture(autouse=True)
-def _nothing_given_up(monkeypatch):
-    monkeypatch.setattr(backends, "_given_up", set(), raising=False)
-    monkeypatch.setattr(backends, "_verdicts", {})
+def _nothing_fallen_back(monkeypatch):
+    monkeypatch.setattr(backends, "_fallen_back", set(), raising=False)
+    monkeypatch.setattr(backends, "_self_test_results", {})
 
 
 @pytest.fixture(params=["scan", "dcn"])
@@ -39,7 +39,7 @@ def broken(request, monkeypatch):
         kernels = {"forward": numba.forward, "backward": numba.backward, failing: fail}
         name = f"foveal.ops.{request.param}.on_triton"
         monkeypatch.setitem(sys.modules, name, SimpleNamespace(**kernels))
-        monkeypatch.setattr(backends, "triton_is_sound", lambda *_: True)
+        monkeypatch.setattr(backends, "triton_passes_self_test", lambda *_: True)
         default = backends.choose_backend("any", None, tensor_on("cuda"))
         monkeypatch.setattr(backends, "choose_backend", lambda _, asked, __: asked or default)
         chance = random.Random(1)
@@ -85,10 +85,10 @@ def test_a_trial_that_runs_out_of_memory_gives_no_verdict(monkeypatch):
     def trial(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setitem(backends.TRIALS, "dcnv3", trial)
+    monkeypatch.setitem(backends.SELF_TESTS, "dcnv3", trial)
     with pytest.raises(torch.OutOfMemoryError):
-        backends.triton_is_sound("dcnv3", torch.device("cpu"), torch.float32)
-    assert not backends._verdicts
+        backends.triton_passes_self_test("dcnv3", torch.device("cpu"), torch.float32)
+    assert not backends._self_test_results
 
 
 def test_a_device_with_no_kernel_is_warned_of_once():

@@ -82,10 +82,10 @@ def test_kernels_give_way_if_wrong(monkeypatch):
     from foveal.ops.dcn import on_triton
 
     device, forward = torch.device(DEVICE), on_triton.forward
-    monkeypatch.setattr(backends, "_verdicts", {})
+    monkeypatch.setattr(backends, "_self_test_results", {})
     monkeypatch.setattr(on_triton, "forward", lambda *arguments: forward(*arguments).flip(1))
     with pytest.warns(UserWarning, match="results differ"):
-        assert not backends.triton_is_sound("dcnv3", device, torch.float32)
+        assert not backends.triton_passes_self_test("dcnv3", device, torch.float32)
 
 
 @runs_kernels
@@ -93,23 +93,25 @@ def test_kernels_give_way_if_wrong(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_kernels_pass_their_self_check(operator, dtype):
     with torch.inference_mode():
-        assert backends.triton_is_sound(operator, torch.device(DEVICE), dtype)
+        assert backends.triton_passes_self_test(operator, torch.device(DEVICE), dtype)
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("error:The Triton form")
+@pytest.mark.filterwarnings("error:The Triton kernel")
 @pytest.mark.parametrize("name", ["short", "stride1"])
 def test_cuda_takes_the_kernels_by_default_and_keeps_them(name, monkeypatch):
-    monkeypatch.setattr(backends, "_given_up", set())
+    monkeypatch.setattr(backends, "_fallen_back", set())
     case, expected = GOLDENS[name]
     assert_near(case.run(None, device="cuda"), expected, 1e-5)
-    assert all(backends._verdicts.values())
+    assert all(backends._self_test_results.values())
 
 
-def test_a_kernel_that_cannot_run_is_given_up_with_a_warning(monkeypatch):
-    monkeypatch.setattr(backends, "_verdicts", {})
-    with pytest.warns(UserWarning, match="Triton form of selective_scan is not used"):
-        assert not backends.triton_is_sound("selective_scan", torch.device("cpu"), torch.float32)
+def test_a_kernel_that_cannot_run_is_fallen_back_with_a_warning(monkeypatch):
+    monkeypatch.setattr(backends, "_self_test_results", {})
+    with pytest.warns(UserWarning, match="Triton kernel of selective_scan is not used"):
+        assert not backends.triton_passes_self_test(
+            "selective_scan", torch.device("cpu"), torch.float32
+        )
 
 
 @pytest.mark.slow

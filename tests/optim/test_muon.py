@@ -10,7 +10,7 @@ from torch import nn
 import foveal.optim
 from foveal.optim.config import OptimConfig
 from foveal.optim.groups import parameter_groups
-from foveal.optim.optimizers import build_optimizer, set_rate
+from foveal.optim.optimizers import build_optimizer, set_lr
 from tests.support import assert_same_weights
 
 NAMES = timm.optim.list_optimizers("*muon")
@@ -53,7 +53,7 @@ def test_muon_has_the_bits_and_the_state_of_timms_in_fp32(name, monkeypatch):
 def test_the_schedule_reaches_every_parameter():
     before = copy.deepcopy(model := weights())
     optimizer = build_optimizer(model, OptimConfig(optimizer="muon", weight_decay=0.1), 0.02)
-    set_rate(optimizer, 0.0)
+    set_lr(optimizer, 0.0)
     step(model, optimizer, 0)
     assert_same_weights(model.state_dict(), before.state_dict())
 

@@ -1,1 +1,1 @@
-"""The training loop and what keeps it safe. It knows no task and no model."""
+"""The training loop, with precision, parallelism and checkpoints. It knows no task or model."""

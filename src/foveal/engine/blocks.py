@@ -1,8 +1,7 @@
 """A model's repeated blocks: the unit of sharding and of activation checkpointing."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
-from typing import Any
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -13,7 +12,7 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList)
 
 
 def find_blocks(module: nn.Module) -> list[nn.Module]:
-    """The innermost members of a Sequential or ModuleList that have several layers."""
+    """Return the innermost members of a Sequential or ModuleList that have several layers."""
     blocks: list[nn.Module] = []
     for child in module.children():
         inner = find_blocks(child)
@@ -32,29 +31,23 @@ def checkpoint_activations(model: nn.Module) -> None:
             "layers of their own inside an nn.Sequential or nn.ModuleList."
         )
     for block in blocks:
-        # Replacing the method, where a wrapper module would rename the weights.
+        # Replace the method, because a wrapper module would change the state dict's keys.
         block.forward = partial(
             checkpoint,
             partial(type(block).forward, block),
             use_reentrant=False,
-            context_fn=partial(_contexts, block),
+            context_fn=lambda block=block: (nullcontext(), _ScratchBuffers(block)),
         )
 
 
 def _is_composite(module: nn.Module) -> bool:
-    callable_whole = not isinstance(module, nn.ModuleList | nn.ModuleDict)
-    return (
-        callable_whole
-        and sum(any(True for _ in child.parameters()) for child in module.children()) > 1
-    )
-
-
-def _contexts(block: nn.Module) -> tuple[AbstractContextManager[Any], ...]:
-    return nullcontext(), _ScratchBuffers(block)
+    if isinstance(module, nn.ModuleList | nn.ModuleDict):
+        return False
+    return sum(any(True for _ in child.parameters()) for child in module.children()) > 1
 
 
 class _ScratchBuffers:
-    """Keeps the second pass from counting its batch in BatchNorm's statistics again."""
+    """Swaps in copies of the buffers, so that recomputation does not update BatchNorm twice."""
 
     def __init__(self, block: nn.Module) -> None:
         self._real = [

@@ -1,4 +1,4 @@
-"""Keeps a model's buffers clean, and equal on all processes."""
+"""Protects a model's buffers from non-finite steps, and keeps them equal on all ranks."""
 
 import torch
 from torch import Tensor, nn
@@ -7,10 +7,10 @@ from foveal.distributed import DistContext
 
 
 class BufferGuard:
-    """A bad forward pass spoils BatchNorm's statistics before any gradient shows it.
+    """Rolls buffers back after a skipped step, whose NaNs have reached BatchNorm's statistics.
 
-    So the last good values are kept, flat, which makes choosing between old and new a few
-    kernels with no read back to the host.
+    The last good values are kept in flat tensors, so choosing between old and new takes a few
+    kernels and no device synchronisation.
     """
 
     def __init__(self, model: nn.Module, group: DistContext) -> None:
@@ -20,33 +20,33 @@ class BufferGuard:
             if path in stored:
                 owner, _, name = path.rpartition(".")
                 slots.setdefault(buffer.dtype, []).append((model.get_submodule(owner), name))
-        self._banks = [_Bank(members) for members in slots.values()]
+        self._buckets = [_Bucket(members) for members in slots.values()]
         self._group = group
 
     def live(self) -> list[Tensor]:
-        return [buffer for bank in self._banks for buffer in bank.live()]
+        return [buffer for bucket in self._buckets for buffer in bucket.live()]
 
     @torch.no_grad()
     def keep_if(self, finite: Tensor) -> None:
-        """Accept the main process's new values if the step was finite, else go back."""
-        for bank in self._banks:
-            live = bank.live()
-            torch._foreach_copy_(bank.new_views, live)
-            torch.where(finite, self._group.broadcast_(bank.new), bank.good, out=bank.good)
-            torch._foreach_copy_(live, bank.good_views)
+        """Take rank 0's new values if the step was finite, and roll back otherwise."""
+        for bucket in self._buckets:
+            live = bucket.live()
+            torch._foreach_copy_(bucket.new_views, live)
+            torch.where(finite, self._group.broadcast_(bucket.new), bucket.good, out=bucket.good)
+            torch._foreach_copy_(live, bucket.good_views)
 
     @torch.no_grad()
-    def remember(self) -> None:
-        for bank in self._banks:
-            torch._foreach_copy_(bank.good_views, bank.live())
+    def snapshot(self) -> None:
+        for bucket in self._buckets:
+            torch._foreach_copy_(bucket.good_views, bucket.live())
 
     @torch.no_grad()
-    def go_back(self) -> None:
-        for bank in self._banks:
-            torch._foreach_copy_(bank.live(), bank.good_views)
+    def roll_back(self) -> None:
+        for bucket in self._buckets:
+            torch._foreach_copy_(bucket.live(), bucket.good_views)
 
 
-class _Bank:
+class _Bucket:
     """The buffers of one dtype."""
 
     def __init__(self, slots: list[tuple[nn.Module, str]]) -> None:

@@ -1,4 +1,4 @@
-"""Everything a run must not lose: its checkpoints, and its best and last weights."""
+"""Saves and restores a run's checkpoints, and writes its best/ and last/ model folders."""
 
 import os
 import time
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from foveal.engine.checkpoints import Checkpoint, CheckpointWriter, newest_whole, read_checkpoint
+from foveal.engine.checkpoints import Checkpoint, CheckpointWriter, newest_intact, read_checkpoint
 from foveal.engine.snapshot import (
     Tensors,
     copy_weights,
@@ -22,7 +22,7 @@ from foveal.model_folder import WEIGHTS, FrozenWeights, read_weights, write_mode
 
 
 class Stateful(Protocol):
-    """A part of the run whose state is a little JSON."""
+    """A component whose state is stored in state.json."""
 
     def state(self) -> dict[str, Any]: ...
 
@@ -30,7 +30,7 @@ class Stateful(Protocol):
 
 
 class CheckpointManager:
-    """Every process calls each method, and the main one writes."""
+    """Gathers the training state. Every rank must call each method; only rank 0 writes."""
 
     def __init__(
         self,
@@ -46,13 +46,13 @@ class CheckpointManager:
         self.group = stepper.group
         self.model = stepper.strategy.model
         self.optimizer = stepper.optimizer
-        self.average = stepper.average
+        self.ema = stepper.ema
         self.model_config = model_config
         self.model_files = model_files
-        self.writer = CheckpointWriter(out, keep, model_config, model_files, check_lock)
+        self.writer = CheckpointWriter(out, keep, check_lock)
         self.saved_step = 0
         self.saved_at = time.monotonic()
-        self._check_lock = check_lock
+        self.check_lock = check_lock
         self._frozen_prefix = frozen_prefix
         self._best: Tensors = {}
         self._best_file: tuple[Path, os.stat_result] | None = None
@@ -62,16 +62,16 @@ class CheckpointManager:
         }
 
     def restore(self, parts: Mapping[str, Stateful]) -> int:
-        """Load the newest whole checkpoint, if there is one. Returns its step."""
-        path = self.group.on_main(lambda: newest_whole(self.out))
+        """Load the newest intact checkpoint, if there is one, and return its step."""
+        path = self.group.on_main(lambda: newest_intact(self.out))
         if path is not None:
             state, tensors, frozen = read_checkpoint(path)
             for name in ("model", "average", "best"):
                 if frozen is not None and tensors.get(name):
                     tensors[name] = frozen.tensors | tensors[name]
-            if self.average is not None:
+            if self.ema is not None:
                 restore_weights(self.model, tensors["average"])
-                self.average.reset()
+                self.ema.reset()
             restore_weights(self.model, tensors["model"])
             unpack_optimizer(self.optimizer, self.model, state["optimizer"], tensors["optimizer"])
             for name, part in parts.items():
@@ -82,12 +82,12 @@ class CheckpointManager:
         return self.saved_step
 
     def restore_best_folder(self) -> None:
-        """A best/ from after the checkpoint belongs to steps that may now turn out otherwise."""
+        """Rewrite best/ from the checkpoint, because a newer one comes from steps now lost."""
         if self._best:
             self._write_best()
 
     def save(self, step: int, parts: Mapping[str, Stateful]) -> None:
-        """Take a snapshot now, and write it while training goes on."""
+        """Copy the state to the host now, and write it in the background."""
         if step == self.saved_step:
             return
         self.writer.wait()  # So that the host never holds two snapshots.
@@ -98,27 +98,26 @@ class CheckpointManager:
             "optimizer": host_copies(optimizer_tensors, self.group.is_main),
             "best": self._split(self._best)[0],
         }
-        if self.average is not None:
-            with self.average.applied():
+        if self.ema is not None:
+            with self.ema.applied():
                 tensors["average"] = self._split(self._weights())[0]
         state = {name: part.state() for name, part in parts.items()}
         if self.group.is_main:
-            self.writer.start(
-                step, Checkpoint({"step": step, "optimizer": packed, **state}, tensors, frozen)
-            )
+            checkpoint = Checkpoint({"step": step, "optimizer": packed, **state}, tensors, frozen)
+            self.writer.start(checkpoint, self.model_config, self.model_files)
         self.saved_step, self.saved_at = step, time.monotonic()
 
-    def keep_as_best(self) -> None:
+    def save_best(self) -> None:
         self._best = self._weights()
         self._write_best()
 
-    def keep_as_last(self) -> None:
+    def save_last(self) -> None:
         self._write_model("last", *self._split(self._weights()))
 
     @contextmanager
     def best_applied(self) -> Iterator[None]:
-        """Put the best weights into the model for a while."""
-        self.group.on_main(self._write_best)  # Only the main process holds them.
+        """Load the best weights into the model temporarily."""
+        self.group.on_main(self._write_best)  # Only rank 0 holds them.
         current = copy_weights(self.model, is_main=True)
         restore_weights(self.model, read_weights(self.out / "best" / WEIGHTS))
         try:
@@ -135,20 +134,20 @@ class CheckpointManager:
 
     def _weights(self) -> Tensors:
         weights = copy_weights(self.model, self.group.is_main)
-        spoilt = [
+        non_finite = [
             name
             for name, tensor in weights.items()
             if name not in self._may_be_infinite and not tensor.isfinite().all()
         ]
-        if spoilt:
+        if non_finite:
             raise RunError(
-                f"These weights are no longer finite, so nothing was saved: {listing(spoilt)}. "
+                f"These weights are no longer finite, so nothing was saved: {listing(non_finite)}. "
                 "Try a lower --lr."
             )
         return weights
 
     def _write_best(self) -> None:
-        """best/ is what gets shipped, so its one file always holds the whole model."""
+        """Write best/ as one file, frozen weights included, because it is what gets deployed."""
         self._write_model("best", self._best, None)
         if self.group.is_main:
             path = self.out / "best" / WEIGHTS
@@ -156,7 +155,7 @@ class CheckpointManager:
 
     def _write_model(self, name: str, weights: Tensors, frozen: FrozenWeights | None) -> None:
         if self.group.is_main:
-            self._check_lock()
+            self.check_lock()
             write_model_folder(
                 self.out / name, weights, self.model_config, self.model_files, frozen
             )

@@ -24,7 +24,7 @@ from foveal.tensor_files import write_safetensors
 log = logging.getLogger(__name__)
 
 FORMAT = 2
-"""The newest that is read. Only a checkpoint with frozen weights needs it."""
+"""The newest format that can be read. Only checkpoints with frozen weights are written in it."""
 _STATE = "state.json"
 _CHECKSUMS = "SHA256SUMS"
 _NAME = re.compile(r"step-\d{8,}")
@@ -35,17 +35,17 @@ class Checkpoint(NamedTuple):
     tensors: dict[str, Tensors]
     """Each entry is one safetensors file."""
     frozen: FrozenWeights | None = None
-    """The part of the model that those files leave out."""
+    """The frozen weights, which those files leave out."""
 
 
 def list_checkpoints(run: Path) -> list[Path]:
-    """Oldest first."""
+    """Return the run's checkpoint folders, oldest first."""
     found = [path for path in (run / "checkpoints").glob("step-*") if _NAME.fullmatch(path.name)]
     return sorted(found, key=lambda path: (len(path.name), path.name))
 
 
-def newest_whole(run: Path) -> Path | None:
-    """The checkpoint to resume from. Damaged ones after it are named and set aside."""
+def newest_intact(run: Path) -> Path | None:
+    """Return the checkpoint to resume from. Newer, damaged ones are logged and renamed."""
     damaged: dict[Path, str] = {}
     for path in reversed(list_checkpoints(run)):
         if damage := _find_damage(path):
@@ -73,36 +73,30 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 class CheckpointWriter:
-    """Writes one checkpoint at a time, beside the training."""
+    """Writes one checkpoint at a time, in a background thread."""
 
-    def __init__(
-        self,
-        run: Path,
-        keep: int,
-        model_config: Mapping[str, Any],
-        model_files: Mapping[str, str],
-        check_lock: Callable[[], None],
-    ) -> None:
+    def __init__(self, run: Path, keep: int, check_lock: Callable[[], None]) -> None:
         self._run = run
         self._keep = keep
-        self._model_config = model_config
-        self._model_files = model_files
         self._check_lock = check_lock
         self._writing: Future[None] | None = None
 
-    def start(self, step: int, checkpoint: Checkpoint) -> None:
+    def start(
+        self, checkpoint: Checkpoint, config: Mapping[str, Any], files: Mapping[str, str]
+    ) -> None:
+        """Begin writing, with the model's config.json entries and its other files."""
         self.wait()
         version, parts = 1, list(checkpoint.tensors)
         if checkpoint.frozen is not None:
             version, parts = 2, [*parts, "frozen"]
         texts = {
             _STATE: json.dumps({"format": version, "parts": parts, **checkpoint.state}),
-            # With these, resuming needs nothing from where the model first came.
-            CONFIG: to_json({"format": version, **self._model_config}, indent=2),
-            **self._model_files,
+            # With these, resuming needs neither the hub nor the original weights file.
+            CONFIG: to_json({"format": version, **config}, indent=2),
+            **files,
         }
         thread = ThreadPoolExecutor(1, "foveal-checkpoint")
-        self._writing = thread.submit(self._write, step, texts, checkpoint)
+        self._writing = thread.submit(self._write, checkpoint.state["step"], texts, checkpoint)
         thread.shutdown(wait=False)
 
     def check(self) -> None:
@@ -143,7 +137,7 @@ class CheckpointWriter:
         self._prune()
 
     def _prune(self) -> None:
-        """Delete old checkpoints. What cannot be deleted now is tried again after the next."""
+        """Delete old checkpoints. Those that cannot be deleted are retried after the next save."""
         for old in list_checkpoints(self._run)[: -self._keep]:
             # Renamed first, so that a kill cannot leave half a checkpoint under its name.
             with suppress(OSError):
@@ -159,7 +153,7 @@ def _set_aside(path: Path, why: str) -> None:
 
 
 def _delete(path: Path) -> None:
-    """Delete the files that a checkpoint lists as its own. Any others keep the folder in place."""
+    """Delete the files in the checkpoint's checksum list, and the folder if nothing is left."""
     if path.is_symlink():
         return
     own = _read_checksums(path)

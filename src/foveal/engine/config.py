@@ -1,4 +1,4 @@
-"""The length, size and safety of a run."""
+"""The engine's settings: length, batch size, device, logging, saving and parallelism."""
 
 from typing import Literal, Self
 
@@ -17,22 +17,22 @@ Precision = Literal["fp32", "bf16", "fp16"]
 
 
 class ParallelConfig(Settings):
-    """How several processes share the work."""
+    """Training on several processes."""
 
     strategy: Literal["ddp", "fsdp"] = "ddp"
     """ddp gives each process the whole model; fsdp shards it, for models that don't fit."""
 
     exchange: Precision = "fp32"
-    """The precision in which gradients travel between processes."""
+    """The precision of the gradient all-reduce."""
 
     sync_batchnorm: bool = False
-    """Take BatchNorm's statistics over all processes. Needs CUDA."""
+    """Use SyncBatchNorm, which computes its statistics over all processes. Needs CUDA."""
 
     unused_parameters: bool = False
-    """Allow for a model that uses different parameters from one step to the next."""
+    """DDP's find_unused_parameters, for a model whose used parameters vary between steps."""
 
     timeout: PositiveFloat = 600
-    """Seconds to wait for a process that has gone silent."""
+    """Seconds to wait for a process that does not respond."""
 
     @model_validator(mode="after")
     def _check_strategy(self) -> Self:
@@ -42,7 +42,7 @@ class ParallelConfig(Settings):
 
 
 class GuardConfig(Settings):
-    """What to do when a step or a sample is bad."""
+    """Handling of non-finite steps and unreadable samples."""
 
     non_finite: Literal["skip", "stop"] = "skip"
     """Skip a step whose loss or gradient is not finite, or fail the run."""
@@ -51,7 +51,7 @@ class GuardConfig(Settings):
     """This many skipped steps in a row fail the run."""
 
     max_unreadable: Share = 0.05
-    """The run fails once more than this share of the training samples has proved unreadable."""
+    """The run fails if more than this fraction of the training samples is unreadable."""
 
     @model_validator(mode="after")
     def _check_policy(self) -> Self:
@@ -61,7 +61,7 @@ class GuardConfig(Settings):
 
 
 class EngineConfig(Settings):
-    """The run."""
+    """The settings of the training loop."""
 
     epochs: PositiveFloat | None = None
     """The length of the run in passes over the training data."""
@@ -70,13 +70,13 @@ class EngineConfig(Settings):
     """The length of the run in optimizer steps."""
 
     batch_size: PositiveInt | None = None
-    """The samples in one optimizer step, over all processes."""
+    """The global batch size: the samples in one optimizer step, over all processes."""
 
     micro_batch: PositiveInt | None = None
-    """The samples in one forward pass. It is halved if memory runs out."""
+    """The samples in one forward pass; gradients accumulate. Halved when out of memory."""
 
     seed: NonNegativeInt = 0
-    """Decides the initial weights, the order of the data and every other random draw."""
+    """The seed of the initial weights, the data order and every other random draw."""
 
     device: str | None = None
     """cpu, cuda, cuda:N or mps."""
@@ -85,34 +85,34 @@ class EngineConfig(Settings):
     """The precision of training. Validation runs in fp32."""
 
     workers: NonNegativeInt | None = None
-    """Loader processes for each training process."""
+    """DataLoader workers for each training process."""
 
     compile: bool = False
-    """Train through torch.compile."""
+    """Use torch.compile."""
 
     activation_checkpointing: bool = False
-    """Save memory by computing each block's activations again in the backward pass."""
+    """Save memory by recomputing each block's activations in the backward pass."""
 
     deterministic: bool = False
-    """Use only kernels that give the same bits every time. On the CPU the usual ones do."""
+    """Use only deterministic kernels. On the CPU the default ones already are."""
 
     train_mode: bool = True
-    """Off, the model trains in eval mode: no dropout, and BatchNorm's statistics stay fixed."""
+    """If off, train in eval mode: no dropout, and BatchNorm's statistics stay fixed."""
 
     patience: NonNegativeInt = 0
-    """Finish after this many evaluations in a row without a better score; 0 never to."""
+    """Stop early after this many evaluations without improvement; 0 disables early stopping."""
 
     log_every: PositiveInt = 10
     """Steps between log lines."""
 
     eval_every: PositiveInt | None = None
-    """Steps between evaluations; an epoch if open."""
+    """Steps between evaluations. Default: one epoch."""
 
     save_every: NonNegativeInt = 0
-    """Steps between checkpoints; 0 to save by the clock alone."""
+    """Steps between checkpoints; 0 to save by time only."""
 
     save_minutes: NonNegativeFloat = 10
-    """Minutes between checkpoints; 0 to save by steps alone."""
+    """Minutes between checkpoints; 0 to save by steps only."""
 
     keep_checkpoints: int = Field(default=2, ge=2)
     """How many checkpoints to keep."""

@@ -1,4 +1,4 @@
-"""Finds this process's device, and joins the job that torchrun, Slurm or foveal has started."""
+"""Finds this process's rank and device, and initialises the process group."""
 
 import gc
 import ipaddress
@@ -17,17 +17,17 @@ import torch
 import torch.distributed as dist
 
 from foveal.distributed import DistContext
-from foveal.engine.memory import keep_within_gpu_memory
+from foveal.engine.memory import cap_gpu_memory
 from foveal.errors import InputError, RunError, first_line
 
 log = logging.getLogger(__name__)
 
-# gloo raises a plain RuntimeError, so the words are all there is to go by.
+# gloo raises a plain RuntimeError, so only the message identifies it.
 _LOST_CONTACT = re.compile(r"(closed|reset) by (remote )?peer|Timed out waiting|gloo/transport")
 
 
 class RankInfo(NamedTuple):
-    """Where a process stands in its job."""
+    """A process's rank and world size, in the job and on its node."""
 
     rank: int = 0
     size: int = 1
@@ -37,35 +37,35 @@ class RankInfo(NamedTuple):
 
 
 class PeerLost(RunError):
-    """Another process died or fell silent; its own error, if any, says why."""
+    """Another rank died or timed out. Its own error, if any, gives the cause."""
 
 
 def rank_from_launcher() -> RankInfo | None:
-    """None unless a launcher has started this process."""
+    """Return the rank that torchrun or Slurm has assigned, or None outside such a job."""
     env = os.environ
     if dist.is_available() and dist.is_initialized():
         rank, size = dist.get_rank(), dist.get_world_size()
     elif "RANK" in env and "WORLD_SIZE" in env:
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
     else:
-        return _place_in_slurm()
+        return _rank_from_slurm()
     return RankInfo(rank, size, int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1)))
 
 
-def find_device(name: str | None, place: RankInfo) -> torch.device:
+def find_device(name: str | None, rank_info: RankInfo) -> torch.device:
     if name is None:
-        has_mps = torch.backends.mps.is_available() and place.size == 1
+        has_mps = torch.backends.mps.is_available() and rank_info.size == 1
         name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
     if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
         raise InputError(f"There is no device '{name}'. Use cpu, cuda, cuda:N or mps.")
-    if name == "mps" and not (torch.backends.mps.is_available() and place.size == 1):
+    if name == "mps" and not (torch.backends.mps.is_available() and rank_info.size == 1):
         raise InputError("mps needs Apple silicon and a single process. Use --device cpu.")
     if not name.startswith("cuda"):
         return torch.device(name)
     count = torch.cuda.device_count()
-    # Slurm may show each task its own GPU alone.
+    # Slurm may make only one GPU visible to each task.
     bound = count == 1 and "SLURM_LOCALID" in os.environ
-    index = int(name.partition(":")[2] or 0) + (0 if bound else place.local_rank)
+    index = int(name.partition(":")[2] or 0) + (0 if bound else rank_info.local_rank)
     if index >= count:
         raise InputError(
             f"There is no cuda:{index}: PyTorch sees {count} GPUs. "
@@ -76,78 +76,80 @@ def find_device(name: str | None, place: RankInfo) -> torch.device:
 
 @contextmanager
 def init_distributed(
-    place: RankInfo, device_name: str | None, timeout: float
+    rank_info: RankInfo, device_name: str | None, timeout: float
 ) -> Iterator[DistContext]:
-    device = find_device(device_name, place)
+    device = find_device(device_name, rank_info)
     if device.type == "cuda":
-        # The deterministic mode needs it, and torch reads it only at the first matrix product.
+        # Deterministic mode needs this, and cuBLAS reads it only at the first matmul.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.cuda.set_device(device)
-        keep_within_gpu_memory(device)
-    group = DistContext(device, place.rank, place.size, place.local_size)
-    if place.size == 1:
+        cap_gpu_memory(device)
+    group = DistContext(device, rank_info.rank, rank_info.size, rank_info.local_size)
+    if rank_info.size == 1:
         yield group
         return
-    ours = not dist.is_initialized()
+    owns_group = not dist.is_initialized()
     # Windows builds have no NCCL, and gloo takes CUDA tensors too.
     uses_nccl = device.type == "cuda" and dist.is_nccl_available()
     try:
-        if ours:
-            _check_gloo_address(place)
-            patience = timedelta(seconds=timeout)
+        if owns_group:
+            _check_gloo_address(rank_info)
+            limit = timedelta(seconds=timeout)
             dist.init_process_group(
                 "cpu:gloo,cuda:nccl" if uses_nccl else "gloo",
-                store=_meet(place, patience),
-                rank=place.rank,
-                world_size=place.size,
-                timeout=patience,
+                store=_rendezvous(rank_info, limit),
+                rank=rank_info.rank,
+                world_size=rank_info.size,
+                timeout=limit,
             )
         yield group
     except Exception as error:
-        if ours and uses_nccl and dist.is_initialized():
+        if owns_group and uses_nccl and dist.is_initialized():
             # NCCL's orderly shutdown would wait for peers that are waiting for us.
             dist.distributed_c10d._abort_process_group()
         if lost := as_peer_lost(error):
             raise lost from error
         raise
     finally:
-        if ours and dist.is_initialized():
-            # DDP must let go of the group first, or its threads can abort the exiting process.
+        if owns_group and dist.is_initialized():
+            # Free DDP before the group, or its threads can abort the process at exit.
             gc.collect()
             dist.destroy_process_group()
 
 
-def _check_gloo_address(place: RankInfo) -> None:
-    """gloo listens on the host name's address, which Debian and Ubuntu set to 127.0.1.1."""
-    if place.size == place.local_size or "GLOO_SOCKET_IFNAME" in os.environ:
+def _check_gloo_address(rank_info: RankInfo) -> None:
+    """Warn if gloo would listen on loopback: Debian and Ubuntu map the host name to 127.0.1.1."""
+    if rank_info.size == rank_info.local_size or "GLOO_SOCKET_IFNAME" in os.environ:
         return
     with suppress(OSError):
         address = socket.gethostbyname(host := socket.gethostname())
-        if place.local_rank == 0 and ipaddress.ip_address(address).is_loopback:
-            # An error, because processes other than the main one show nothing less.
+        if rank_info.local_rank == 0 and ipaddress.ip_address(address).is_loopback:
+            # Logged as an error, because ranks other than 0 hide warnings.
             log.error(
                 f"'{host}' resolves to {address}, which other machines cannot reach. If the job "
                 "spans several, set GLOO_SOCKET_IFNAME to the network interface, such as eth0."
             )
 
 
-def _meet(place: RankInfo, patience: timedelta) -> dist.Store:
-    """A part of the job's store that no earlier attempt has written to.
+def _rendezvous(rank_info: RankInfo, limit: timedelta) -> dist.Store:
+    """Return the job's store, under a prefix that no earlier attempt has used.
 
-    torchrun keeps its store across restarts, dead processes' addresses included, and its nodes
-    do not agree on the attempt's number. So the main process hands out a new name, addressed to
-    a token that only a living process waits on.
+    torchrun keeps its store across restarts, with dead ranks' addresses in it, and its nodes
+    disagree on the attempt's number. So rank 0 picks a new prefix and sends it to each rank under a
+    random token, which only a live rank waits on.
     """
-    store, _, _ = next(dist.rendezvous(place.rendezvous, place.rank, place.size, timeout=patience))
-    store.set_timeout(patience)
+    store, _, _ = next(
+        dist.rendezvous(rank_info.rendezvous, rank_info.rank, rank_info.size, timeout=limit)
+    )
+    store.set_timeout(limit)
     token = secrets.token_hex(8)
-    if place.rank > 0:
-        store.set(f"foveal/token/{place.rank}", token)
+    if rank_info.rank > 0:
+        store.set(f"foveal/token/{rank_info.rank}", token)
         attempt = store.get(f"foveal/attempt/{token}").decode()
-        store.set(f"{attempt}/met/{place.rank}", "yes")
+        store.set(f"{attempt}/met/{rank_info.rank}", "yes")
         return dist.PrefixStore(attempt, store)
-    deadline = time.monotonic() + patience.total_seconds()
-    for rank in range(1, place.size):
+    deadline = time.monotonic() + limit.total_seconds()
+    for rank in range(1, rank_info.size):
         while not store.check([f"{token}/met/{rank}"]):
             if time.monotonic() > deadline:
                 raise PeerLost(f"Process {rank} did not join the job.")
@@ -157,7 +159,7 @@ def _meet(place: RankInfo, patience: timedelta) -> dist.Store:
 
 
 def as_peer_lost(error: BaseException) -> PeerLost | None:
-    """None for a broken connection of any other kind, such as a Dataset's to its storage."""
+    """Translate a process group's connection error. Others, such as a Dataset's, give None."""
     is_from_gloo = type(error) is RuntimeError and _LOST_CONTACT.search(str(error))
     if is_from_gloo or isinstance(error, dist.DistError):
         detail = re.sub(r"^\[.*?\] |\. This is typically.*", "", first_line(error))
@@ -165,7 +167,7 @@ def as_peer_lost(error: BaseException) -> PeerLost | None:
     return None
 
 
-def _place_in_slurm() -> RankInfo | None:
+def _rank_from_slurm() -> RankInfo | None:
     env = os.environ
     # Only srun sets this. A batch script has SLURM_NTASKS too, although it runs alone.
     size = int(env.get("SLURM_STEP_NUM_TASKS", 1))
@@ -180,5 +182,5 @@ def _place_in_slurm() -> RankInfo | None:
 
 
 def first_host(nodes: str) -> str:
-    """The first name in a Slurm node list such as gpu[03-06,09],big1."""
+    """Return the first host of a Slurm node list such as gpu[03-06,09],big1."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]

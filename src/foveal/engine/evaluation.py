@@ -1,9 +1,10 @@
-"""Scores a model on every sample exactly once, whatever the number of processes."""
+"""Evaluates a model on every sample exactly once, whatever the number of ranks."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import chain, compress
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,17 +17,20 @@ from foveal.engine.memory import is_out_of_memory
 from foveal.engine.parallel import SingleDevice
 from foveal.engine.precision import autocast
 from foveal.errors import InputError
-from foveal.protocols import Task
+from foveal.protocols import Rows, Task
 from foveal.rng import derive_each, fork_rng, seed_generators
 
 
 class Scores(NamedTuple):
     metrics: dict[str, float]
     unreadable: dict[str, str]
-    rows: dict[str, Tensor]
-    """The task's unsummed rows, and under "index" the sample that each belongs to."""
+    """The reason for each unreadable sample, by name."""
+    rows: dict[str, Any]
+    """The task's unsummed `Rows` in sample order, and under "index" each row's sample."""
     skipped: list[int]
     """The indices of the unreadable samples."""
+    totals: dict[str, Tensor]
+    """The task's other rows, summed in float64."""
 
 
 @dataclass(frozen=True)
@@ -39,87 +43,95 @@ class Evaluator:
     precision: Precision = "fp32"
 
     def __call__(self, strategy: SingleDevice) -> Scores:
-        """Batches are dealt out whole and summed in order, so the process count changes no bit."""
+        """Ranks take whole batches, which are summed in order, so the world size changes no bit."""
         group = strategy.group
         starts = range(0, len(self.source), self.batch_size)
-        own = list(starts[group.rank :: group.size])
-        # Shards are gathered in every forward pass, so no process may sit one out.
-        padding = [0] * (strategy.is_sharded and len(own) * group.size < len(starts))
-        requests = [self._request(start, start + self.batch_size) for start in own + padding]
+        local = list(starts[group.rank :: group.size])
+        # FSDP all-gathers in every forward pass, so each rank must run as many as the others.
+        padding = [0] * (strategy.is_sharded and len(local) * group.size < len(starts))
+        requests = [self._request(start, start + self.batch_size) for start in local + padding]
 
-        sums, unreadable = [], {}
+        parts, unreadable = [], {}
         batches = load_batches(self.source, requests, self.workers, group.device)
         with evaluating(strategy.model), closing(batches), fork_rng(group.device):
             for request, loaded in zip(requests, batches, strict=True):
-                sums.append(self._sum_rows(strategy, request, loaded))
+                parts.append(self._score_batch(strategy, request, loaded))
                 unreadable.update(loaded.unreadable)
-        strategy.release()
+        strategy.reshard()
 
-        by_start = {}
-        for their_sums, theirs in group.gather((dict(zip(own, sums, strict=False)), unreadable)):
-            by_start.update(their_sums)
-            unreadable.update(theirs)
-        totals = self._join([by_start[start] for start in starts])
+        by_start = dict(zip(local, parts, strict=False))
+        for rank_parts, rank_unreadable in group.gather((by_start, unreadable)):
+            by_start = by_start | rank_parts
+            unreadable = unreadable | rank_unreadable
+        merged = self._merge([by_start[start] for start in starts])
         count = len(self.source) - len(unreadable)
         if count == 0:
             raise InputError(f"Nothing can be scored. {self.source.name(0)}: {unreadable[0]}.")
-        metrics = {"count": count, "skipped": len(unreadable), **self.task.summarize(totals, count)}
-        rows = {name: totals[name] for name in self.task.unsummed if name in totals}
+        metrics = {"count": count, "skipped": len(unreadable), **self.task.summarize(merged, count)}
+        rows = {name: merged[name] for name in self.task.unsummed if name in merged}
+        totals = {name: total for name, total in merged.items() if name not in rows}
         rows["index"] = torch.from_numpy(np.delete(np.arange(len(self.source)), list(unreadable)))
         reasons = {self.source.name(index): why for index, why in sorted(unreadable.items())}
-        return Scores(metrics, reasons, rows, sorted(unreadable))
-
-    def _join(self, parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-        columns = {name: [part[name] for part in parts] for name in parts[0]}
-        return {
-            name: torch.cat(column) if name in self.task.unsummed else torch.stack(column).sum(0)
-            for name, column in columns.items()
-        }
+        return Scores(metrics, reasons, rows, sorted(unreadable), totals)
 
     def _request(self, start: int, stop: int) -> Request:
         indices = np.arange(start, min(stop, len(self.source)))
         return Request(indices, derive_each(self.seed, "evaluation", indices))
 
-    def _sum_rows(
+    def _score_batch(
         self, strategy: SingleDevice, request: Request, loaded: Loaded
-    ) -> dict[str, Tensor]:
+    ) -> dict[str, Rows]:
+        """Score one batch, in halves if it runs out of memory."""
         device, count = strategy.group.device, len(request.indices)
         seed_generators(int(request.keys[0]), device)
         try:
             with autocast(device, self.precision):
-                rows = self.task.score(strategy.model, loaded.batch)
+                scored = self.task.score(strategy.model, loaded.batch)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error) or strategy.is_sharded or count == 1:
                 raise
         else:
-            readable = torch.from_numpy(~np.isin(request.indices, list(loaded.unreadable)))
-            own = {name: _rows(name, value, count)[readable] for name, value in rows.items()}
-            return {
-                name: value if name in self.task.unsummed else value.double().sum(0)
-                for name, value in own.items()
-            }
+            readable = ~np.isin(request.indices, list(loaded.unreadable))
+            return {name: self._reduce(name, rows, readable) for name, rows in scored.items()}
         start = int(request.indices[0])
-        halves = [
-            self._request(start + a, start + b) for a, b in ((0, count // 2), (count // 2, count))
-        ]
-        batches = load_batches(self.source, halves, 0, device)
-        return self._join(
-            [self._sum_rows(strategy, *half) for half in zip(halves, batches, strict=True)]
-        )
+        middle = start + count // 2
+        halves = [self._request(start, middle), self._request(middle, start + count)]
+        batches = zip(halves, load_batches(self.source, halves, 0, device), strict=True)
+        return self._merge([self._score_batch(strategy, *half) for half in batches])
 
+    def _reduce(self, name: str, rows: Rows, readable: np.ndarray) -> Rows:
+        """Move the readable samples' rows to the host, and sum them unless they are unsummed."""
+        if isinstance(rows, Tensor):
+            rows = rows.cpu().expand(len(readable)) if rows.ndim == 0 else rows.cpu()
+        if len(rows) != len(readable):
+            raise InputError(
+                f"The task's score gave {len(rows)} rows of '{name}' for {len(readable)} samples. "
+                "Return one row per sample."
+            )
+        if isinstance(rows, Tensor):
+            rows = rows[torch.from_numpy(readable)]
+            return rows if name in self.task.unsummed else rows.double().sum(0)
+        if name not in self.task.unsummed:
+            raise InputError(f"The task's score gave a list for '{name}'. Add it to `unsummed`.")
+        # Copied, because a view would keep its whole batch alive and be pickled with it.
+        return [row.to("cpu", copy=True) for row in compress(rows, readable)]
 
-def _rows(name: str, value: Tensor, count: int) -> Tensor:
-    if value.ndim > 0 and len(value) != count:
-        raise InputError(
-            f"The task's score gave {len(value)} rows of '{name}' for {count} samples. "
-            "Return one row per sample."
-        )
-    value = value.cpu()
-    return value.expand(count) if value.ndim == 0 else value
+    def _merge(self, parts: list[dict[str, Any]]) -> dict[str, Any]:
+        merged: dict[str, Rows] = {}
+        for name in parts[0]:
+            column = [part[name] for part in parts]
+            if name not in self.task.unsummed:
+                merged[name] = torch.stack(column).sum(0)
+            elif any(isinstance(rows, list) for rows in column):
+                merged[name] = list(chain.from_iterable(column))
+            else:
+                merged[name] = torch.cat(column)
+        return merged
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
+    """Switch to eval mode and no_grad, then restore each module's own mode."""
     modes = [(module, module.training) for module in model.modules()]
     was_training = model.training
     # Some models cache values in eval mode, such as attention biases, until train() is called.

@@ -1,24 +1,13 @@
-"""Decides when bad steps or bad samples are more than a run should put up with."""
+"""Fails a run that has too many non-finite steps or unreadable samples."""
 
 import logging
-import math
 from typing import Any
 
 from foveal.data.loading.dataset import BatchDataset
 from foveal.engine.config import GuardConfig
-from foveal.engine.precision import LossScale
 from foveal.errors import RunError, listing
 
 log = logging.getLogger(__name__)
-
-
-def was_applied(figures: dict[str, float]) -> bool:
-    return math.isfinite(figures["loss"]) and math.isfinite(figures["grad_norm"])
-
-
-def is_overflow(figures: dict[str, float]) -> bool:
-    """Whether a skipped step only shows that the fp16 loss scale must come down."""
-    return math.isfinite(figures["loss"]) and figures.get("loss_scale", 0) > LossScale.FLOOR
 
 
 class Guard:
@@ -29,10 +18,7 @@ class Guard:
         self.skipped_steps = 0
         self.unreadable: dict[int, str] = {}
 
-    def note_applied(self) -> None:
-        self.skips_in_a_row = 0
-
-    def note_skipped(self, step: int, cause: str, samples: list[str]) -> None:
+    def record_skipped(self, step: int, cause: str, samples: list[str]) -> None:
         self.skips_in_a_row += 1
         self.skipped_steps += 1
         event = f"Step {step} had a {cause}, on {listing(samples, 3)}"
@@ -45,7 +31,7 @@ class Guard:
                 f"step {step}. Try a lower --lr, or --clip 1."
             )
 
-    def note_unreadable(self, reasons: dict[int, str]) -> None:
+    def record_unreadable(self, reasons: dict[int, str]) -> None:
         for index, reason in reasons.items():
             if index not in self.unreadable:
                 name = self.source.name(index)
@@ -56,7 +42,7 @@ class Guard:
             raise RunError(
                 f"{len(self.unreadable)} of {len(self.source)} training samples cannot be read: "
                 f"{listing(map(self.source.name, self.unreadable))}. "
-                "Mend them, or raise --guard.max-unreadable."
+                "Fix them, or raise --guard.max-unreadable."
             )
 
     def state(self) -> dict[str, Any]:

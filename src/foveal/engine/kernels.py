@@ -1,4 +1,4 @@
-"""Chooses between the fastest kernels and repeatable ones."""
+"""Chooses between the fastest kernels (cudnn.benchmark) and deterministic ones."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

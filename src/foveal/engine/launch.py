@@ -1,4 +1,4 @@
-"""Starts a job's processes on this machine, and ends with what ended them."""
+"""Spawns the ranks of `--devices` on this machine, and re-raises the error that ended them."""
 
 import logging
 import os
@@ -27,11 +27,12 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_SECONDS_TO_FOLLOW_A_FAILURE = 15
+# After one rank fails, the others get this long to notice and clean up before they are killed.
+_GRACE_SECONDS = 15
 
 
 def launch(work: Callable[[RankInfo], T], count: int) -> T:
-    """Run `work` on `count` processes and return the main one's result."""
+    """Run `work` on `count` ranks and return rank 0's result. Restart after `RestartSmaller`."""
     while True:
         with tempfile.TemporaryDirectory(prefix="foveal-") as scratch:
             outcomes = _run_processes(work, count, Path(scratch))
@@ -47,10 +48,10 @@ def launch(work: Callable[[RankInfo], T], count: int) -> T:
 def _run_processes(work: Callable[[RankInfo], Any], count: int, scratch: Path) -> list[Any]:
     threads = max(1, torch.get_num_threads() // count)
     # Pipes, because the cause of a failure may be that no file can be written.
-    inboxes, outboxes = zip(*(Pipe(duplex=False) for _ in range(count)), strict=True)
+    readers, writers = zip(*(Pipe(duplex=False) for _ in range(count)), strict=True)
     with starting_ranks(work):
         processes = torch.multiprocessing.start_processes(
-            _process, (work, outboxes, threads, scratch), nprocs=count, join=False
+            _run_rank, (work, writers, threads, scratch), nprocs=count, join=False
         ).processes
 
     def forward(number: int) -> None:
@@ -62,10 +63,11 @@ def _run_processes(work: Callable[[RankInfo], Any], count: int, scratch: Path) -
                 os.kill(process.pid, number)
 
     try:
-        with catching_signals(forward, impatient=True):
-            told = _wait_for(processes, inboxes)
+        with catching_signals(forward, force_quit=True):
+            sent = _wait_for(processes, readers)
         return [
-            told[rank] if rank in told else _death(rank, processes[rank]) for rank in range(count)
+            sent[rank] if rank in sent else _exit_error(rank, processes[rank])
+            for rank in range(count)
         ]
     finally:
         for process in processes:
@@ -73,22 +75,22 @@ def _run_processes(work: Callable[[RankInfo], Any], count: int, scratch: Path) -
             process.join()
 
 
-def _wait_for(processes: list[Any], inboxes: Sequence[Any]) -> dict[int, Any]:
-    """Until all have ended, or one has failed and the rest have had time to notice."""
-    told: dict[int, Any] = {}
+def _wait_for(processes: list[Any], readers: Sequence[Any]) -> dict[int, Any]:
+    """Collect outcomes until all ranks exit, or until the grace period after a failure ends."""
+    sent: dict[int, Any] = {}
     deadline = float("inf")
     while True:
         alive = [process.sentinel for process in processes if process.is_alive()]
-        told |= {rank: inbox.recv() for rank, inbox in enumerate(inboxes) if inbox.poll()}
+        sent |= {rank: reader.recv() for rank, reader in enumerate(readers) if reader.poll()}
         if not alive or time.monotonic() > deadline:
-            return told
-        has_failed = any(isinstance(outcome, FovealError) for outcome in told.values())
+            return sent
+        has_failed = any(isinstance(outcome, FovealError) for outcome in sent.values())
         if has_failed or any(process.exitcode for process in processes):
-            deadline = min(deadline, time.monotonic() + _SECONDS_TO_FOLLOW_A_FAILURE)
-        wait([*alive, *inboxes], timeout=0.2)
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        wait([*alive, *readers], timeout=0.2)
 
 
-def _death(rank: int, process: Any) -> BaseException:
+def _exit_error(rank: int, process: Any) -> BaseException:
     if process.exitcode is None:
         return PeerLost(f"Lost contact with process {rank}, which has stopped responding.")
     if -process.exitcode in STOP_SIGNALS:
@@ -97,10 +99,10 @@ def _death(rank: int, process: Any) -> BaseException:
     return RunError(f"Process {rank} {how_it_ended(process.exitcode)}.{hint}")
 
 
-def _process(
-    rank: int, work: Callable[[RankInfo], Any], outboxes: Sequence[Any], threads: int, scratch: Path
+def _run_rank(
+    rank: int, work: Callable[[RankInfo], Any], writers: Sequence[Any], threads: int, scratch: Path
 ) -> None:
-    count = len(outboxes)
+    count = len(writers)
     torch.set_num_threads(threads)
     if sys.platform != "win32":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -113,4 +115,4 @@ def _process(
     except Exception:
         outcome = RunError(f"Process {rank} failed.\n{traceback.format_exc()}")
     with suppress(BrokenPipeError):
-        outboxes[rank].send(outcome)
+        writers[rank].send(outcome)

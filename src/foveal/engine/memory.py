@@ -1,4 +1,4 @@
-"""Fitting the micro-batch to the memory there is."""
+"""Detects running out of memory, and chooses a smaller micro-batch."""
 
 import platform
 import re
@@ -10,8 +10,8 @@ import torch
 from foveal.errors import FovealError, RunError
 
 _MARKER = ".out-of-memory-at-"
-# Only CUDA's caching allocator has an exception type for it. These are the words of the CPU's, the
-# driver's, the CUDA libraries' and Metal's.
+# Only CUDA's caching allocator has an exception type for this. These are the messages of the CPU
+# allocator, the CUDA driver and libraries, and Metal.
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|not enough memory|bad_alloc"
     r"|CU[A-Z]+_\w*ALLOC(ATION)?_FAILED|Invalid buffer size"
@@ -19,7 +19,7 @@ _OUT_OF_MEMORY = re.compile(
 
 
 class RestartSmaller(RunError):
-    """Memory ran out in mid-exchange. Started again, the run takes a smaller micro-batch."""
+    """A rank ran out of memory during a collective. A restart uses a smaller micro-batch."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -29,7 +29,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return is_foreign and _OUT_OF_MEMORY.search(str(error)) is not None
 
 
-def keep_within_gpu_memory(device: torch.device) -> None:
+def cap_gpu_memory(device: torch.device) -> None:
     """Make the allocator raise when the GPU is full.
 
     On Windows and WSL the driver would spill into host memory instead, many times slower.
@@ -54,13 +54,13 @@ def halved(micro_batch: int, local_batch_size: int) -> int:
     return largest_divisor(local_batch_size, micro_batch // 2)
 
 
-def mark_too_large(out: Path, micro_batch: int) -> None:
-    """Leave word for the next start. Any process may, so the word is only a file's name."""
+def write_oom_marker(out: Path, micro_batch: int) -> None:
+    """Record the size that ran out of memory: in a file's name, so that ranks cannot collide."""
     (out / f"{_MARKER}{micro_batch}").touch()
 
 
-def take_too_large(out: Path) -> int | None:
-    """The smallest micro-batch that the last start marked as too large."""
+def pop_oom_markers(out: Path) -> int | None:
+    """Return the smallest micro-batch that ran out of memory before the restart, if any."""
     markers = list(out.glob(f"{_MARKER}*"))
     for marker in markers:
         marker.unlink()

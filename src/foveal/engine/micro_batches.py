@@ -1,4 +1,4 @@
-"""This process's micro-batches, step after step."""
+"""Loads this rank's micro-batches, step after step."""
 
 import time
 from collections.abc import Generator, Iterator
@@ -12,12 +12,12 @@ from foveal.rng import derive
 
 
 class MicroBatchIterator:
-    """Each process takes one stretch of the global batch, a micro-batch at a time."""
+    """Splits this rank's contiguous slice of each global batch into micro-batches."""
 
     def __init__(
         self,
         source: BatchDataset,
-        stream: StepSampler,
+        sampler: StepSampler,
         group: DistContext,
         *,
         steps: int,
@@ -26,7 +26,7 @@ class MicroBatchIterator:
         workers: int,
     ) -> None:
         self.source = source
-        self.stream = stream
+        self.sampler = sampler
         self.steps = steps
         self.batch_size = batch_size
         self.micro_batch = micro_batch
@@ -39,29 +39,29 @@ class MicroBatchIterator:
         self._next = (-1, -1)
 
     def micro_batches(self, step: int) -> Iterator[MicroBatch]:
-        """Loading runs ahead while steps are asked for in order, and starts over otherwise."""
+        """Yield a step's micro-batches. Prefetching restarts if steps come out of order."""
         first = self.group.rank * self.local_batch_size
         offsets = range(first, first + self.local_batch_size, self.micro_batch)
         if self._batches is None or self._next != (step, self.micro_batch):
             self.close()
-            requests = self.stream.requests(
+            requests = self.sampler.requests(
                 range(step, self.steps), self.batch_size, offsets, self.micro_batch
             )
             self._batches = load_batches(self.source, requests, self._workers, self.group.device)
         self._next = (-1, -1)
-        step_key = derive(self.stream.seed, "curvature", step)
+        step_key = derive(self.sampler.seed, "curvature", step)
         for offset in offsets:
-            asked = time.perf_counter()
+            started = time.perf_counter()
             batch, unreadable = next(self._batches)
-            self.seconds_waited += time.perf_counter() - asked
+            self.seconds_waited += time.perf_counter() - started
             self.unreadable.update(unreadable)
-            key = derive(self.stream.seed, "micro-batch", step, offset // self.micro_batch)
+            key = derive(self.sampler.seed, "micro-batch", step, offset // self.micro_batch)
             yield MicroBatch(batch, key, step_key, 1 / len(offsets), is_last=offset == offsets[-1])
         self._next = (step + 1, self.micro_batch)
 
-    def names(self, step: int) -> list[str]:
-        """The samples of a step, on all processes."""
-        indices = self.stream.indices(step * self.batch_size, (step + 1) * self.batch_size)
+    def sample_names(self, step: int) -> list[str]:
+        """Return the names of a step's samples on all ranks."""
+        indices = self.sampler.indices(step * self.batch_size, (step + 1) * self.batch_size)
         return [self.source.name(index) for index in indices.tolist()]
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Takes steps at the largest micro-batch that every process has the memory for."""
+"""Retries a step with a smaller micro-batch when it runs out of memory."""
 
 import logging
 from collections.abc import Callable
@@ -13,8 +13,8 @@ from foveal.engine.memory import (
     RestartSmaller,
     halved,
     is_out_of_memory,
-    mark_too_large,
-    take_too_large,
+    pop_oom_markers,
+    write_oom_marker,
 )
 from foveal.engine.micro_batches import MicroBatchIterator
 from foveal.engine.step import Stepper
@@ -25,57 +25,59 @@ T = TypeVar("T")
 
 
 class OomRetry:
-    """A process that runs out of memory redoes its part of the step in smaller pieces.
+    """Redoes this rank's part of a step in smaller micro-batches after running out of memory.
 
-    The others need not know at once, as its gradient still covers the same samples. They follow
-    when the processes next compare notes.
+    Its gradient still covers the same samples, so the other ranks need not know at once. They adopt
+    the smaller size when the ranks next synchronise.
     """
 
     def __init__(
-        self, stepper: Stepper, feed: MicroBatchIterator, out: Path, store: Callable[[int], None]
+        self, stepper: Stepper, batches: MicroBatchIterator, out: Path, store: Callable[[int], None]
     ) -> None:
         self.stepper = stepper
-        self.feed = feed
+        self.batches = batches
         self.out = out
         self._store = store
-        self._agreed = feed.micro_batch
+        self._agreed = batches.micro_batch
 
     def prepare(self, step: int) -> None:
-        """Heed the last start's lack of memory, and connect the processes."""
+        """Shrink the micro-batch if the last start ran out of memory, then wrap and warm up DDP."""
         strategy, group = self.stepper.strategy, self.stepper.group
-        too_large = group.on_main(lambda: take_too_large(self.out))
-        if too_large is not None and too_large <= self.feed.micro_batch:
-            self.agree(halved(too_large, self.feed.local_batch_size))
+        too_large = group.on_main(lambda: pop_oom_markers(self.out))
+        if too_large is not None and too_large <= self.batches.micro_batch:
+            self.set_micro_batch(halved(too_large, self.batches.local_batch_size))
         if group.size == 1 or strategy.is_sharded:
             return
         reserve = self._reserve_memory()
         unused = self._with_retries(lambda: self._warmup_pass(step))
         del reserve
-        notes = group.gather((self.feed.micro_batch, unused))
-        self.agree(min(micro_batch for micro_batch, _ in notes))
-        strategy.connect(unused_parameters=any(unused for _, unused in notes))
-        # DDP regroups its buckets after one pass. Without this one, the first step after every
+        results = group.gather((self.batches.micro_batch, unused))
+        self.set_micro_batch(min(micro_batch for micro_batch, _ in results))
+        strategy.wrap(unused_parameters=any(unused for _, unused in results))
+        # DDP rebuilds its buckets after one pass. Without this one, the first step after every
         # start would sum in another order, and a resumed run would differ in its last bits.
         self._with_retries(lambda: self._warmup_pass(step))
 
-    def step(self, step: int, rate: float) -> dict[str, Tensor]:
-        means = self._with_retries(lambda: self.stepper.accumulate(self.feed.micro_batches(step)))
-        return self.stepper.update(step, rate, means)
+    def step(self, step: int, lr: float) -> dict[str, Tensor]:
+        means = self._with_retries(
+            lambda: self.stepper.accumulate(self.batches.micro_batches(step))
+        )
+        return self.stepper.update(step, lr, means)
 
-    def agree(self, micro_batch: int) -> None:
-        self.feed.micro_batch = micro_batch
+    def set_micro_batch(self, micro_batch: int) -> None:
+        self.batches.micro_batch = micro_batch
         if micro_batch != self._agreed:
             log.warning(
                 f"Out of memory at a micro-batch of {self._agreed}; going on with {micro_batch}. "
-                f"The batch stays {self.feed.batch_size}."
+                f"The batch size stays {self.batches.batch_size}."
             )
             self._agreed = micro_batch
             self._store(micro_batch)
 
     def _reserve_memory(self) -> list[Tensor]:
-        """Stand in for DDP's buckets and for Adam's two moments, which are not allocated yet.
+        """Allocate placeholders for DDP's buckets and Adam's two moments, which come later.
 
-        Or memory could first run out in the second step's exchange, which takes a restart.
+        Otherwise memory could first run out in the second step's all-reduce, forcing a restart.
         """
         optimizer = self.stepper.optimizer
         has_state = bool(optimizer.state) or isinstance(optimizer, torch.optim.SGD)
@@ -86,8 +88,8 @@ class OomRetry:
             return []  # An optimizer with less state may still fit.
 
     def _warmup_pass(self, step: int) -> bool:
-        """One pass that leaves no trace. Returns whether it left a parameter unused."""
-        first = islice(self.feed.micro_batches(step), 1)
+        """Run one pass and discard it. Return whether a parameter got no gradient."""
+        first = islice(self.batches.micro_batches(step), 1)
         self.stepper.accumulate(micro._replace(is_last=True) for micro in first)
         unused = any(parameter.grad is None for parameter in self.stepper.gradients.parameters)
         self.stepper.discard()
@@ -101,12 +103,12 @@ class OomRetry:
                 if not is_out_of_memory(error):
                     raise
             # Outside the handler, whose traceback holds the activations.
-            smaller = halved(self.feed.micro_batch, self.feed.local_batch_size)
-            if not self.stepper.strategy.is_independent():
-                mark_too_large(self.out, self.feed.micro_batch)
+            smaller = halved(self.batches.micro_batch, self.batches.local_batch_size)
+            if not self.stepper.strategy.can_retry():
+                write_oom_marker(self.out, self.batches.micro_batch)
                 raise RestartSmaller(
-                    f"Out of memory at a micro-batch of {self.feed.micro_batch}, while exchanging "
-                    f"with other processes. Started again, the run goes on with {smaller}."
+                    f"Out of memory at a micro-batch of {self.batches.micro_batch}, while other "
+                    f"processes waited. Started again, the run goes on with {smaller}."
                 )
             self.stepper.discard()
-            self.feed.micro_batch = smaller
+            self.batches.micro_batch = smaller

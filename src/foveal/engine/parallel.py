@@ -1,4 +1,4 @@
-"""One model on the processes of a group. The step sees the same few methods whatever the form."""
+"""Parallel strategies behind one interface: a single device, DDP and FSDP2."""
 
 import inspect
 import sys
@@ -18,17 +18,17 @@ from foveal.errors import InputError, listing
 
 
 def distribute(
-    model: nn.Module, config: ParallelConfig, group: DistContext, by_hand: bool
+    model: nn.Module, config: ParallelConfig, group: DistContext, second_order: bool
 ) -> "SingleDevice":
-    """Put the main process's model on every process's device.
+    """Broadcast rank 0's weights, move the model to the device, and choose the strategy.
 
-    DDP cannot keep a gradient's graph, so second-order training averages `by_hand`.
+    DDP cannot keep a gradient's graph, so `second_order` training all-reduces without it.
     """
     if group.size == 1:
         return SingleDevice(model.to(group.device), group)
     for tensor in model.state_dict().values():
         tensor.copy_(group.broadcast_(tensor.to(group.device).contiguous()))
-    if by_hand:
+    if second_order:
         return SingleDevice(model.to(group.device), group)
     if config.sync_batchnorm:
         # torch's converter would drop the activation that timm's norm layers carry.
@@ -41,7 +41,7 @@ def distribute(
 
 
 class SingleDevice:
-    """A model that exchanges nothing itself."""
+    """A model without gradient synchronisation. The base class of the other strategies."""
 
     is_sharded = False
 
@@ -49,40 +49,40 @@ class SingleDevice:
         self.model = model
         self.group = group
         self.forward: nn.Module = model
-        """What training calls."""
+        """The module that training calls: the model, or its DDP or compiled wrapper."""
 
-    def connect(self, unused_parameters: bool) -> None:
-        """From now on, exchange gradients with the other processes."""
+    def wrap(self, unused_parameters: bool) -> None:
+        """Wrap the model, so that later backward passes all-reduce their gradients."""
 
     def micro_batch(self, is_last: bool) -> AbstractContextManager[Any]:
-        """Surrounds one forward and backward pass. Gradients are averaged after the last."""
+        """Enclose one forward and backward pass. Gradients are all-reduced after the last."""
         return nullcontext()
 
-    def is_independent(self) -> bool:
-        """Whether this process could start its passes over without the others noticing."""
+    def can_retry(self) -> bool:
+        """Return whether this rank can redo its passes without hanging the others."""
         return True
 
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The norm of a whole gradient, from this process's parts of it."""
+        """Return the norm of the full gradient, given this rank's shards of it."""
         return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(list(tensors))))  # type: ignore[no-any-return]
 
-    def release(self) -> None:
-        """Drop whatever a forward pass without a backward pass has gathered."""
+    def reshard(self) -> None:
+        """Free the parameters that a forward pass without a backward pass has all-gathered."""
 
 
 class DDPStrategy(SingleDevice):
-    """A copy on each process: DDP."""
+    """DistributedDataParallel: a full copy of the model on each rank."""
 
     def __init__(self, model: nn.Module, config: ParallelConfig, group: DistContext) -> None:
         super().__init__(model, group)
         self._config = config
         self._ddp: DistributedDataParallel | None = None
-        self._exchanging = False
+        self._all_reducing = False
 
-    def connect(self, unused_parameters: bool) -> None:
+    def wrap(self, unused_parameters: bool) -> None:
         from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
-        # BufferGuard shares buffers after the step, so that the passes stay independent.
+        # BufferGuard broadcasts buffers after the step, so a forward pass has no collective.
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         no_buffers: dict[str, Any] = {
             "forward_sync_buffers" if renamed else "broadcast_buffers": False
@@ -103,19 +103,19 @@ class DDPStrategy(SingleDevice):
     def micro_batch(self, is_last: bool) -> Iterator[None]:
         with nullcontext() if is_last or self._ddp is None else self._ddp.no_sync():
             yield
-        self._exchanging = False
+        self._all_reducing = False
 
-    def is_independent(self) -> bool:
-        return not self._exchanging and not self._config.sync_batchnorm
+    def can_retry(self) -> bool:
+        return not self._all_reducing and not self._config.sync_batchnorm
 
     def _after_forward(self, ddp: Any, *_: object) -> None:
-        self._exchanging = ddp.require_backward_grad_sync
+        self._all_reducing = ddp.require_backward_grad_sync
 
 
 class FSDPStrategy(SingleDevice):
-    """A slice of every parameter on each process: FSDP2.
+    """FSDP2: a shard of every parameter on each rank.
 
-    Gradients are reduced after every pass, as holding them whole would undo the saving.
+    Gradients are reduced after every micro-batch, as keeping them unsharded would undo the saving.
     """
 
     is_sharded = True
@@ -135,23 +135,23 @@ class FSDPStrategy(SingleDevice):
         ]
         super().__init__(model, group)
 
-    def is_independent(self) -> bool:
+    def can_retry(self) -> bool:
         return False
 
     def norm(self, tensors: Sequence[Tensor]) -> Tensor:
         return self.group.sum_(super().norm(tensors).square()).sqrt()
 
-    def release(self) -> None:
+    def reshard(self) -> None:
         for unit in self._units:
             unit.reshard()
 
 
 def is_shard(tensor: Tensor) -> bool:
-    # The module is slow to import, and there are no shards unless someone has.
+    # The module is slow to import, and no DTensor can exist until it has been imported.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def local_part(tensor: Any) -> Tensor:
-    """The values that this process holds, sharing their memory."""
+    """Return this rank's shard of a tensor, sharing its memory."""
     return tensor.detach().to_local() if is_shard(tensor) else tensor  # type: ignore[no-any-return]

@@ -33,10 +33,10 @@ def without_tf32() -> Iterator[None]:
 
 
 class LossScale:
-    """Halves after an overflow and doubles after a long run of clean steps, all on the device.
+    """Dynamic loss scaling on the device: halves on overflow, doubles after many clean steps.
 
-    Unlike GradScaler it leaves unscaling and the verdict to the step, where one gradient norm
-    serves overflow, clipping and agreement between processes.
+    Unlike GradScaler it leaves unscaling and the overflow check to the step, where one gradient
+    norm serves for overflow, clipping and agreement between ranks.
     """
 
     START, FLOOR, GROWTH_INTERVAL = 2.0**16, 1.0, 2000

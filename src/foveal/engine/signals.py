@@ -1,4 +1,4 @@
-"""Catches the signals that ask a process to stop, so that the loop can save between steps."""
+"""Catches SIGTERM, SIGINT and the other stop signals, so that the loop can save between steps."""
 
 import signal
 import threading
@@ -9,17 +9,17 @@ from foveal.data.loading.workers import STOP_SIGNALS
 
 
 @contextmanager
-def catching_signals(receive: Callable[[int], None], impatient: bool) -> Iterator[None]:
-    """If `impatient`, a second Ctrl-C interrupts at once.
+def catching_signals(receive: Callable[[int], None], force_quit: bool) -> Iterator[None]:
+    """Pass stop signals to `receive`. With `force_quit`, a second Ctrl-C interrupts at once.
 
-    The processes of a group must not be: the terminal and their launcher each send them one.
+    Ranks must not use that: they get one SIGINT from the terminal and one from their launcher.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
 
     def handle(number: int, _frame: object) -> None:
-        if impatient and number == signal.SIGINT:
+        if force_quit and number == signal.SIGINT:
             signal.signal(number, signal.default_int_handler)
         receive(number)
 

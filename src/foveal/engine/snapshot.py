@@ -1,10 +1,10 @@
-"""Copies weights and optimizer state to whole tensors on the host, and back.
+"""Copies weights and optimizer state to unsharded tensors on the host, and back.
 
-A snapshot bears no trace of the process count, strategy, device or memory format.
-A module whose names may change with its library keeps stable ones through `stored_names`.
+A snapshot is independent of the world size, strategy, device and memory format. A module whose
+parameter names may change with its library keeps stable ones through `stored_names`.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, TypeAlias
 
 import torch
@@ -29,19 +29,17 @@ class StoredNames(Protocol):
 
 
 def host_copies(tensors: Mapping[str, Any], is_main: bool) -> Tensors:
-    """Every process must call this, to gather the shards; only the main one keeps the copies."""
+    """Gather shards and copy them to rank 0's host memory. Every rank must call this."""
     copies = {}
     for name, tensor in tensors.items():
-        whole = tensor.full_tensor() if is_shard(tensor) else tensor
+        full = tensor.full_tensor() if is_shard(tensor) else tensor
         if is_main:
-            copies[name] = whole.detach().to(
-                "cpu", memory_format=torch.contiguous_format, copy=True
-            )
+            copies[name] = full.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
     return copies
 
 
 def copy_weights(model: nn.Module, is_main: bool) -> Tensors:
-    """The model's weights and buffers on the host, under the names that they are stored by."""
+    """Return the model's weights and buffers on the host, under their stored names."""
     return _to_stored(model, host_copies(model.state_dict(), is_main))
 
 
@@ -52,25 +50,19 @@ def restore_weights(model: nn.Module, stored: Tensors) -> None:
         name for name, target in targets.items() if target.shape != stored[name].shape
     ]
     if differing:
-        raise _another_model(differing)
+        raise _mismatch(differing)
     for name, target in targets.items():
         target.copy_(_laid_out_like(target, stored[name]))
 
 
 def pack_optimizer(optimizer: Optimizer, model: nn.Module) -> tuple[dict[str, Any], Tensors]:
-    """The state as JSON, by parameter name, and the tensors that the JSON refers to."""
+    """Return the state as JSON, keyed by parameter name, and the tensors that it refers to."""
     names = {parameter: name for name, parameter in model.named_parameters()}
     tensors: Tensors = {}
 
-    def pack(value: Any, path: str) -> Any:
-        if isinstance(value, Tensor):
-            tensors[path] = value
-            return {"tensor": path}
-        if isinstance(value, dict):
-            return {key: pack(item, f"{path}/{key}") for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [pack(item, f"{path}/{index}") for index, item in enumerate(value)]
-        return value
+    def pack(tensor: Tensor, path: str) -> dict[str, str]:
+        tensors[path] = tensor
+        return {"tensor": path}
 
     state = {names[p]: optimizer.state[p] for p in names if optimizer.state.get(p)}
     # Some optimizers, such as LAMB, count their steps in the group.
@@ -83,7 +75,7 @@ def pack_optimizer(optimizer: Optimizer, model: nn.Module) -> tuple[dict[str, An
         for group in optimizer.param_groups
     }
     parts = {"state": state, "groups": groups}
-    return {key: pack(_to_stored(model, part), key) for key, part in parts.items()}, tensors
+    return {k: _map_tensors(pack, _to_stored(model, v), k) for k, v in parts.items()}, tensors
 
 
 def unpack_optimizer(
@@ -100,10 +92,10 @@ def unpack_optimizer(
 
     state, groups = (_from_stored(model, unpack(packed[key])) for key in ("state", "groups"))
     if unknown := sorted(state.keys() - set(names.values())):
-        raise _another_model(unknown)
+        raise _mismatch(unknown)
     state_dict = optimizer.state_dict()
     state_dict["state"] = {
-        index: _placed(state[names[parameter]], parameter)
+        index: _match_layout(state[names[parameter]], parameter)
         for index, parameter in enumerate(trained_parameters(optimizer))
         if names[parameter] in state
     }
@@ -111,7 +103,7 @@ def unpack_optimizer(
         # A group is stored under its first parameter, and a library may have reordered them.
         if (known := next((p for p in live["params"] if names[p] in groups), None)) is not None:
             kept = {k: v for k, v in groups[names[known]].items() if k not in _NOT_STATE}
-            group.update(_placed(kept, known))
+            group.update(_match_layout(kept, known))
     optimizer.load_state_dict(state_dict)
 
 
@@ -134,28 +126,37 @@ def _from_stored(model: nn.Module, values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _another_model(differing: list[str]) -> InputError:
+def _mismatch(differing: list[str]) -> InputError:
     return InputError(
         f"The checkpoint is of another model: they differ in {listing(differing)}. "
         "Restore the model, or start a new run in another folder."
     )
 
 
-def _placed(state: Any, parameter: Tensor) -> Any:
-    """A copy of the state, in which what has the parameter's shape also has its layout."""
-    if isinstance(state, Tensor):
-        matches = state.shape == parameter.shape and state.ndim > 0
-        return _laid_out_like(parameter, state) if matches else state.clone()
-    if isinstance(state, dict):
-        return {key: _placed(item, parameter) for key, item in state.items()}
-    return [_placed(item, parameter) for item in state] if isinstance(state, list) else state
+def _map_tensors(function: Callable[[Tensor, str], Any], value: Any, path: str = "") -> Any:
+    """Apply `function` to each tensor in nested dicts and lists, and to its path."""
+    if isinstance(value, dict):
+        return {key: _map_tensors(function, item, f"{path}/{key}") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_tensors(function, item, f"{path}/{i}") for i, item in enumerate(value)]
+    return function(value, path) if isinstance(value, Tensor) else value
 
 
-def _laid_out_like(target: Any, whole: Tensor) -> Tensor:
-    """Fused optimizers walk raw memory, so state must have its parameter's strides and shards."""
+def _match_layout(state: Any, parameter: Tensor) -> Any:
+    """Copy the state, giving tensors of the parameter's shape its strides, device and shards."""
+
+    def copy(tensor: Tensor, _path: str) -> Tensor:
+        matches = tensor.shape == parameter.shape and tensor.ndim > 0
+        return _laid_out_like(parameter, tensor) if matches else tensor.clone()
+
+    return _map_tensors(copy, state)
+
+
+def _laid_out_like(target: Any, full: Tensor) -> Tensor:
+    """Copy with the target's strides and shards, because fused optimizers read raw memory."""
     if is_shard(target):
         from torch.distributed.tensor import distribute_tensor
 
         mesh, placements = target.device_mesh, target.placements
-        return distribute_tensor(whole.clone(), mesh, placements, src_data_rank=None)
-    return torch.empty_like(target, dtype=whole.dtype).copy_(whole)
+        return distribute_tensor(full.clone(), mesh, placements, src_data_rank=None)
+    return torch.empty_like(target, dtype=full.dtype).copy_(full)

@@ -63,7 +63,7 @@ def measure_throughput(source: str, options: ThroughputOptions) -> dict[str, flo
             return task.logits(strategy.forward, batch["image"]).sum()
 
     def train() -> Tensor:
-        means = stepper.accumulate([MicroBatch(batch, key=0, step_key=0, share=1, is_last=True)])
+        means = stepper.accumulate([MicroBatch(batch, key=0, step_key=0, fraction=1, is_last=True)])
         return stepper.update(0, 1e-4, means)["grad_norm"]
 
     figures: dict[str, float | None] = {"batch_size": options.batch_size, "image_size": size}

@@ -15,11 +15,11 @@ from foveal.migration.yaml_files import read_yaml
 class Migration(NamedTuple):
     fields: Fields
     notices: list[str]
-    """What was given and is not in the fields, or means something else there, and why."""
+    """Messages about settings that were dropped or changed their meaning."""
 
 
 def migrate(source: str, flags: Sequence[str], processes: int = 1) -> Migration:
-    """`source` is a YAML file, or the name of the script that took `flags`."""
+    """Translate `source`, a YAML file or the name of the script that took `flags`."""
     legacy, fields = _translate(source, list(flags), processes)
     fields = flatten(fields)
     try:

@@ -1,4 +1,4 @@
-"""CGFormer's YAML file, whose sections mean nothing, and the flags of its train.py."""
+"""Translates CGFormer's YAML file, whose sections are ignored, and the flags of its train.py."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 from foveal.config.fields import Fields
 from foveal.errors import InputError, suggestion
-from foveal.migration import legacy as why
+from foveal.migration import legacy_args as why
 from foveal.migration.legacy_args import Flag, LegacyArgs, parse_flags
 from foveal.migration.timm_settings import rounded
 from foveal.migration.yaml_files import pairs, read_yaml, typed
@@ -61,18 +61,18 @@ _SIZES = {name: name[0] for name in ("tiny", "small", "base", "large")}
 
 
 def recognises(values: Mapping[str, Any]) -> bool:
-    """Its keys are in lower case, and InternImage's in capitals."""
+    """Tell CGFormer's files from InternImage's, whose keys are in capitals."""
     return any(key.rpartition(".")[2] in KEYS | REASONS for key in values)
 
 
 def translate(words: Sequence[str], processes: int) -> tuple[LegacyArgs, Fields]:
-    legacy = _sheet(words)
-    rate, workers = legacy["lr"], legacy.given("workers")
-    if rate <= 0:
+    legacy = _parse(words)
+    lr, workers = legacy["lr"], legacy.given("workers")
+    if lr <= 0:
         raise InputError("lr must be above 0.")
     folder = [part for key in ("output_folder", "exp_name") if (part := legacy[key])]
     if legacy.given("manual_seed") is None:
-        legacy.remark("manual_seed", "it is 0 where the original would draw one")
+        legacy.note("manual_seed", "it is 0 where the original would draw one")
     return legacy, {
         "task": "referring",
         **_model(legacy),
@@ -87,9 +87,9 @@ def translate(words: Sequence[str], processes: int) -> tuple[LegacyArgs, Fields]
         "parallel.sync_batchnorm": legacy["sync_bn"],
         "optimizer": "adamw",
         "amsgrad": legacy["amsgrad"],
-        "lr": rate,
-        "backbone_multiplier": rounded(legacy["lr_backbone"] / rate) or None,
-        "text_multiplier": rounded(legacy["lr_text_encoder"] / rate) or None,
+        "lr": lr,
+        "backbone_multiplier": rounded(legacy["lr_backbone"] / lr) or None,
+        "text_multiplier": rounded(legacy["lr_text_encoder"] / lr) or None,
         "freeze": [name for key, names in _PARTS.items() if not legacy[key] for name in names]
         or None,
         "weight_decay": legacy["weight_decay"],
@@ -99,7 +99,7 @@ def translate(words: Sequence[str], processes: int) -> tuple[LegacyArgs, Fields]
     }
 
 
-def _sheet(words: Sequence[str]) -> LegacyArgs:
+def _parse(words: Sequence[str]) -> LegacyArgs:
     flags = parse_flags({"--config": Flag(str), "--opts": Flag(str, is_list=True)}, words)
     if "--config" not in flags:
         raise InputError("CGFormer's train.py needs --config FILE.yaml.")
@@ -120,7 +120,7 @@ def _model(legacy: LegacyArgs) -> Fields:
     weights = legacy["weight"] or legacy["swin_pretrain"] or "pretrained"
     has_window12 = legacy["window12"] or "window12" in weights
     if weights == "pretrained":
-        legacy.remark("window12", "timm's Swin is used, with a window of 12 from Swin-B up")
+        legacy.note("window12", "timm's Swin is used, with a window of 12 from Swin-B up")
         has_window12 = letter in "bl"
     args = {
         "window_size": 12 if has_window12 else 7,

@@ -1,4 +1,4 @@
-"""InternImage's YAML files, and the flags of its main.py, which override them."""
+"""Translates InternImage's YAML files, and the flags of its main.py, which override them."""
 
 from collections.abc import Sequence
 from pathlib import PurePath
@@ -6,7 +6,7 @@ from typing import Any
 
 from foveal.config.fields import Fields, flatten
 from foveal.errors import InputError, suggestion
-from foveal.migration import legacy as why
+from foveal.migration import legacy_args as why
 from foveal.migration import timm_settings as timm
 from foveal.migration.legacy_args import Flag, LegacyArgs, parse_flags
 from foveal.migration.yaml_files import pairs, read_yaml, typed
@@ -96,13 +96,13 @@ REASONS = {
     "MODEL.NUM_CLASSES": why.LAYOUT,
     "MODEL.DROP_RATE": _NEVER_PASSED,
     "MODEL.DROP_PATH_TYPE": _NEVER_PASSED,
-    "MODEL.INTERN_IMAGE.CORE_OP": "the operator's form is chosen by the device",
+    "MODEL.INTERN_IMAGE.CORE_OP": "the operator's backend is chosen for the device",
     "TRAIN.START_EPOCH": why.START,
     "TRAIN.AUTO_RESUME": "the same command always continues its run",
     "TRAIN.RAND_INIT_FT_HEAD": "a head for other classes starts fresh, unless head_rows maps it",
-    "AUG.COLOR_JITTER": "AUG.AUTO_AUGMENT displaces it, in the original too",
+    "AUG.COLOR_JITTER": "AUG.AUTO_AUGMENT overrides it, in the original too",
     "AUG.RANDOM_RESIZED_CROP": "evaluation never crops at random",
-    "TEST.SEQUENTIAL": "evaluation is always shared out, and counts each image once",
+    "TEST.SEQUENTIAL": "evaluation is always distributed, and counts each image once",
     "SAVE_FREQ": why.SAVE_EVERY,
     "EVAL_FREQ": why.EVAL_EVERY,
     "EVAL_MODE": why.EVALUATE,
@@ -143,19 +143,19 @@ _MIXING = [
 
 
 def translate(words: Sequence[str], processes: int) -> tuple[LegacyArgs, Fields]:
-    legacy = _sheet(words)
-    own, passes = legacy["DATA.BATCH_SIZE"], max(1, legacy["TRAIN.ACCUMULATION_STEPS"])
-    scale = own * processes * passes / 512
+    legacy = _parse(words)
+    per_gpu, passes = legacy["DATA.BATCH_SIZE"], max(1, legacy["TRAIN.ACCUMULATION_STEPS"])
+    scale = per_gpu * processes * passes / 512
     fields = {
         **_model(legacy),
         **_run(legacy),
         "epochs": legacy["TRAIN.EPOCHS"],
-        "batch_size": own * processes * passes,
+        "batch_size": per_gpu * processes * passes,
         **timm.optimizer(legacy, *_OPTIMIZER),
         "weight_decay": legacy["TRAIN.WEIGHT_DECAY"],
         "clip": legacy["TRAIN.CLIP_GRAD"],
         **timm.schedule(legacy, legacy["TRAIN.BASE_LR"] * scale, scale, _SCHEDULE),
-        **_rates_by_layer(legacy),
+        **_lr_multipliers(legacy),
         **_images(legacy),
         **timm.mixing(legacy, _MIXING),
         "label_smoothing": legacy["MODEL.LABEL_SMOOTHING"],
@@ -165,7 +165,7 @@ def translate(words: Sequence[str], processes: int) -> tuple[LegacyArgs, Fields]
     return legacy, fields
 
 
-def _sheet(words: Sequence[str]) -> LegacyArgs:
+def _parse(words: Sequence[str]) -> LegacyArgs:
     known = {flag: Flag(kind) for flag, (_, kind) in FLAGS.items()}
     flags = parse_flags(known | {"--cfg": Flag(str), "--opts": Flag(str, is_list=True)}, words)
     file, _ = flags.pop("--cfg", ("", ""))
@@ -186,7 +186,7 @@ def _sheet(words: Sequence[str]) -> LegacyArgs:
 
 def _model(legacy: LegacyArgs) -> Fields:
     if legacy["MODEL.TYPE"].lower() != "intern_image":
-        legacy.remark("MODEL.TYPE", "only intern_image exists here")
+        legacy.note("MODEL.TYPE", "only intern_image exists here")
     wanted = {key.lower(): legacy[f"MODEL.INTERN_IMAGE.{key}"] for key in _ARCHITECTURE}
     plain = {key.lower(): value for key, value in _ARCHITECTURE.items()}
     variants = {
@@ -194,7 +194,7 @@ def _model(legacy: LegacyArgs) -> Fields:
         for name, variant in VARIANTS.items()
         if name.startswith("internimage")
     }
-    # The variant of this width, unless it would need an argument unset, which a recipe cannot say.
+    # Use the variant of this width, unless an argument would have to be None, which TOML lacks.
     name = next(
         (
             name
@@ -207,9 +207,7 @@ def _model(legacy: LegacyArgs) -> Fields:
     args = {key: value for key, value in wanted.items() if value != variants[name][key]}
     weights = legacy["MODEL.PRETRAINED"]
     if "22k" in PurePath(weights).name and "22kto1k" not in PurePath(weights).name:
-        legacy.remark(
-            "MODEL.PRETRAINED", "to keep the head's ImageNet-1k rows, add --head-rows MAP"
-        )
+        legacy.note("MODEL.PRETRAINED", "to keep the head's ImageNet-1k rows, add --head-rows MAP")
     return {
         "model": name,
         "model_args": args | {"drop_path_rate": legacy["MODEL.DROP_PATH_RATE"]},
@@ -233,12 +231,12 @@ def _run(legacy: LegacyArgs) -> Fields:
     if kept := legacy.given("SAVE_CKPT_NUM"):
         fields["keep_checkpoints"] = max(2, kept)
         if kept < 2:
-            legacy.remark("SAVE_CKPT_NUM", "two are kept, in case the newer one is damaged")
+            legacy.note("SAVE_CKPT_NUM", "two are kept, in case the newer one is damaged")
     if legacy["TRAIN.OPTIMIZER.USE_ZERO"]:
-        legacy.remark("TRAIN.OPTIMIZER.USE_ZERO", "it becomes fsdp, which shards the weights too")
+        legacy.note("TRAIN.OPTIMIZER.USE_ZERO", "it becomes fsdp, which shards the weights too")
         fields["parallel.strategy"] = "fsdp"
     if legacy["AMP_OPT_LEVEL"] == "O0":
-        legacy.remark(
+        legacy.note(
             "AMP_OPT_LEVEL", "O0 is fp32; in a file, the original's default flag overrode it"
         )
         fields["precision"] = "fp32"
@@ -248,13 +246,13 @@ def _run(legacy: LegacyArgs) -> Fields:
     return fields
 
 
-def _rates_by_layer(legacy: LegacyArgs) -> Fields:
+def _lr_multipliers(legacy: LegacyArgs) -> Fields:
     offsets, frozen = "TRAIN.OPTIMIZER.DCN_LR_MUL", "TRAIN.OPTIMIZER.FREEZE_BACKBONE"
     fields = {"offset_multiplier": legacy[offsets]}
     if legacy["TRAIN.LR_LAYER_DECAY"]:
         fields["layer_decay"] = legacy["TRAIN.LR_LAYER_DECAY_RATIO"]
     elif legacy[offsets] is not None:
-        legacy.remark(offsets, "it acts here, though in the original only with layer decay")
+        legacy.note(offsets, "it acts here, though in the original only with layer decay")
     if legacy[frozen] is not None:
         stages = typed(frozen, legacy[frozen], [0])
         fields["freeze"] = [f"levels.{stage}" for stage in stages]

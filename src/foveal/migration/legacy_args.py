@@ -1,4 +1,4 @@
-"""An original's settings. Reading one carries it over, so whatever stays unread can be listed."""
+"""The settings of an original script. Reads are tracked, so that unused ones can be reported."""
 
 import argparse
 from collections.abc import Mapping, Sequence
@@ -16,12 +16,12 @@ EVALUATE = "evaluation is a command of its own, foveal eval"
 LAYOUT = "the layout and the classes are found in the folder given to --data"
 PINNED = "batches for a GPU are always pinned"
 EVAL_EVERY = "foveal evaluates every epoch, or every eval_every steps"
-SAVE_EVERY = "foveal saves by the clock, or every save_every steps"
+SAVE_EVERY = "foveal saves every save_minutes, or every save_every steps"
 UNSPLIT = "erasing is the same for the whole batch"
 
 
 class Flag(NamedTuple):
-    """One that its default alone does not describe."""
+    """A flag that needs more than a default value to describe it."""
 
     kind: type
     default: Any = None
@@ -33,12 +33,12 @@ class Flag(NamedTuple):
 
 class LegacyArgs:
     def __init__(self, defaults: Mapping[str, Any], reasons: Mapping[str, str]) -> None:
-        """`reasons` say why a setting that is never read has no place in a recipe."""
+        """`reasons` explain why a recipe has no equivalent of the settings that are never read."""
         self._values = dict(defaults)
         self._reasons = dict(reasons)
         self._spellings: dict[str, str] = {}
         self._read: set[str] = set()
-        self._remarks: list[str] = []
+        self._notes: list[str] = []
 
     def give(self, name: str, value: Any, spelling: str | None = None) -> None:
         self._values[name], self._spellings[name] = value, spelling or name
@@ -48,31 +48,31 @@ class LegacyArgs:
         return self._values[name]
 
     def given(self, name: str) -> Any:
-        """The value if the user set it: the default would be a fact about the authors' machines."""
+        """Return the value only if the user set it, for defaults that suit only the authors."""
         return self[name] if name in self._spellings and self._values[name] != "" else None
 
     def choose(self, name: str, options: Mapping[Any, T], instead: T) -> T:
         if self[name] not in options:
             known = listing(options, 8)
-            self.remark(
+            self.note(
                 name, f"'{self[name]}' becomes '{instead}', as only these carry over: {known}"
             )
         return options.get(self[name], instead)
 
-    def remark(self, name: str, text: str) -> None:
+    def note(self, name: str, text: str) -> None:
         self._read.add(name)
-        self._remarks.append(f"{self._spellings.get(name, name)}: {text}.")
+        self._notes.append(f"{self._spellings.get(name, name)}: {text}.")
 
     def notices(self) -> list[str]:
         unused = "it has no effect beside the other settings"
-        return self._remarks + [
+        return self._notes + [
             f"{spelling} is not carried over: {self._reasons.get(name, unused)}."
             for name, spelling in self._spellings.items()
             if name not in self._read
         ]
 
 
-def sheet_of(
+def parse_args(
     flags: Mapping[str, Any], words: Sequence[str], reasons: Mapping[str, str]
 ) -> LegacyArgs:
     defaults = {name: _as_flag(flag).default for name, flag in flags.items()}
@@ -83,7 +83,7 @@ def sheet_of(
 
 
 def parse_flags(flags: Mapping[str, Any], words: Sequence[str]) -> dict[str, tuple[Any, str]]:
-    """The value of each flag that was given, and how it was spelt. Parsed as the originals do."""
+    """Parse with argparse, as the originals do. Return each given flag's value and spelling."""
     found: dict[str, tuple[Any, str]] = {}
 
     class Record(argparse.Action):
@@ -99,9 +99,9 @@ def parse_flags(flags: Mapping[str, Any], words: Sequence[str]) -> dict[str, tup
         if flag.off:
             parser.add_argument(flag.off, dest=name, action=Record, nargs=0, const=False)
         spellings += [name, *filter(None, [flag.off])]
-    for word in parser.parse_known_args(
-        [word for word in words if word.strip("\\ \n") or not word]
-    )[1]:
+    # Pasted shell commands leave line continuations behind.
+    words = [word for word in words if word.strip("\\ \n") or not word]
+    for word in parser.parse_known_args(words)[1]:
         hint = suggestion(word.partition("=")[0], spellings)
         raise InputError(f"The original script takes no '{word}'.{hint}")
     return found

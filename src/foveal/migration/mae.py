@@ -1,4 +1,4 @@
-"""The flags of the three scripts of yjh0410's MAE."""
+"""Translates the flags of the three scripts of yjh0410's MAE."""
 
 import re
 from collections.abc import Sequence
@@ -6,9 +6,9 @@ from typing import Any
 
 from foveal.config.fields import Fields
 from foveal.errors import InputError
-from foveal.migration import legacy as why
+from foveal.migration import legacy_args as why
 from foveal.migration import timm_settings as timm
-from foveal.migration.legacy_args import Flag, LegacyArgs, sheet_of
+from foveal.migration.legacy_args import Flag, LegacyArgs, parse_args
 
 _COMMON = {
     "--seed": 42,
@@ -93,9 +93,9 @@ _REASONS = {
     "--num_classes": why.LAYOUT,
     "--resume": why.RESUME,
     "--loss_type": _IGNORED,
-    "--ema": f"{_IGNORED}; for an average, set ema.decay",
+    "--ema": f"{_IGNORED}; for an EMA, set ema.decay",
     "--drop_path": "a probe's encoder is frozen",
-    "--learnable_pos": "fine-tuning always trains the position table, and a probe never does",
+    "--learnable_pos": "fine-tuning always trains the position embedding, and a probe never does",
     "--resplit": why.UNSPLIT,
 }
 _MIXING = "--mixup --cutmix --cutmix_minmax --mixup_prob --mixup_switch_prob --mixup_mode"
@@ -103,7 +103,7 @@ _WARMUP_START = 0.00066667
 
 
 def translate(phase: str, words: Sequence[str], processes: int) -> tuple[LegacyArgs, Fields]:
-    legacy = sheet_of(PHASES[phase], words, _REASONS)
+    legacy = parse_args(PHASES[phase], words, _REASONS)
     size = re.fullmatch(r"(mae_)?vit_([tsblh])(iny|mall|ase|arge|uge)?", legacy["--model"])
     if size is None:
         raise InputError(
@@ -115,9 +115,7 @@ def translate(phase: str, words: Sequence[str], processes: int) -> tuple[LegacyA
     if phase != "linprobe":
         passes = max(passes, 256 // batch)
     if legacy["--dataset"].startswith("cifar") and legacy.given("--img_size") is None:
-        legacy.remark(
-            "--img_size", "it is the default, 224; CIFAR's recipe has 32, in patches of 2"
-        )
+        legacy.note("--img_size", "it is the default, 224; CIFAR's recipe has 32, in patches of 2")
     args = {"patch_size": legacy["--patch_size"]}
     fields = {
         "model": f"mae_vit_{size[2]}",
@@ -139,7 +137,7 @@ def translate(phase: str, words: Sequence[str], processes: int) -> tuple[LegacyA
         fields["optimizer"] = legacy["--optimizer"].lower()
         args["drop_path_rate"] = legacy["--drop_path"]
         if legacy["--drop_path"]:
-            legacy.remark("--drop_path", "it acts here, though in the original it does nothing")
+            legacy.note("--drop_path", "it acts here, though in the original it does nothing")
     if phase == "pretrain":
         return legacy, fields | _pretraining(legacy)
     fields["weights"] = legacy["--pretrained"] or "none"
@@ -147,7 +145,7 @@ def translate(phase: str, words: Sequence[str], processes: int) -> tuple[LegacyA
     if phase == "linprobe":
         return legacy, fields | {"probe": "linear", "optimizer": "lars", "label_smoothing": 0.0}
     if legacy["--layer_decay"] != 1:
-        legacy.remark("--layer_decay", "it acts here; for the original's single rate, set it to 1")
+        legacy.note("--layer_decay", "it acts here; for the original's single lr, set it to 1")
     fields |= {"layer_decay": legacy["--layer_decay"], "label_smoothing": legacy["--smoothing"]}
     return legacy, fields | timm.mixing(legacy, _MIXING.split())
 
@@ -160,8 +158,8 @@ def _pretraining(legacy: LegacyArgs) -> Fields:
         "mae.normalize_targets": legacy["--norm_pix_loss"],
         "betas": [0.9, 0.95] if "adam" in legacy["--optimizer"].lower() else None,
     }
-    spared = {"decay_all": True, "no_decay": ["*.bias", "*.norm1", "*.norm2"]}
-    return fields | spared if legacy["--weight_decay"] else fields
+    no_decay = {"decay_all": True, "no_decay": ["*.bias", "*.norm1", "*.norm2"]}
+    return fields | no_decay if legacy["--weight_decay"] else fields
 
 
 def _schedule(legacy: LegacyArgs, peak: float) -> Fields:

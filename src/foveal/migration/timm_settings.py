@@ -1,4 +1,4 @@
-"""What Vim, InternImage and MAE all hand to timm, each under its own names."""
+"""Translates the timm settings that Vim, InternImage and MAE share under different names."""
 
 from collections.abc import Sequence
 
@@ -10,9 +10,9 @@ _FILLS = {"pixel": "noise", "rand": "colour", "const": "mean"}
 _MODES = {"batch": "batch", "pair": "pair", "elem": "element"}
 
 
-def rounded(rate: float) -> float:
-    """Without the dust that scaling leaves."""
-    return float(f"{rate:.12g}")
+def rounded(value: float) -> float:
+    """Round away the floating-point error of scaling."""
+    return float(f"{value:.12g}")
 
 
 def crop(size: int) -> Fields:
@@ -23,7 +23,7 @@ def crop(size: int) -> Fields:
 
 
 def colours(legacy: LegacyArgs, policy: str, jitter: str) -> Fields:
-    """In timm a policy displaces the jitter."""
+    """Translate colour augmentation. In timm an AutoAugment policy overrides colour jitter."""
     if legacy[policy].lower() not in ("", "none"):
         return {"augment.policy": legacy[policy]}
     return {"augment.color_jitter": legacy[jitter] or None}
@@ -69,15 +69,13 @@ def optimizer(legacy: LegacyArgs, name: str, eps: str, betas: str, momentum: str
 
 
 def schedule(legacy: LegacyArgs, peak: float, scale: float, names: Sequence[str]) -> Fields:
-    """timm's, which times its decay from the first step. `scale` is on the two lesser rates."""
+    """Translate timm's schedule, which decays from step 0. `scale` is for warm-up and min lr."""
     shape, warmup, start, floor, every, factor = names
     fields: Fields = {"lr": rounded(peak), "schedule.warmup_epochs": legacy[warmup]}
 
     def at_most_peak(name: str) -> float:
         if rounded(scale * legacy[name]) > fields["lr"]:
-            legacy.remark(
-                name, f"it is lowered to the peak rate, {fields['lr']}, which is below it"
-            )
+            legacy.note(name, f"it is lowered to the peak lr, {fields['lr']}")
         return min(rounded(scale * legacy[name]), rounded(peak))
 
     kind = legacy.choose(shape, {name: name for name in ("cosine", "step", "linear")}, "cosine")

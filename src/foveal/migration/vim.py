@@ -1,12 +1,12 @@
-"""The flags of Vision Mamba's main.py."""
+"""Translates the flags of Vision Mamba's main.py."""
 
 import re
 from collections.abc import Sequence
 
 from foveal.config.fields import Fields
-from foveal.migration import legacy as why
+from foveal.migration import legacy_args as why
 from foveal.migration import timm_settings as timm
-from foveal.migration.legacy_args import Flag, LegacyArgs, sheet_of
+from foveal.migration.legacy_args import Flag, LegacyArgs, parse_args
 
 FLAGS = {
     "--batch-size": 64,
@@ -89,17 +89,17 @@ FLAGS = {
 }
 _REASONS = {
     **dict.fromkeys(("--distributed", "--world_size", "--dist_url", "--local-rank"), why.LAUNCH),
-    **dict.fromkeys(("--lr-noise", "--lr-noise-pct", "--lr-noise-std"), "the rate has no noise"),
+    **dict.fromkeys(("--lr-noise", "--lr-noise-pct", "--lr-noise-std"), "the lr has no noise"),
     "--cooldown-epochs": "the original never runs its cool-down either",
-    "--patience-epochs": "the rate depends on the step alone, so there is no plateau schedule",
-    "--color-jitter": "the policy of --aa displaces it, in the original too",
+    "--patience-epochs": "the lr depends on the step alone, so there is no plateau schedule",
+    "--color-jitter": "the policy of --aa overrides it, in the original too",
     "--resplit": why.UNSPLIT,
     "--data-set": why.LAYOUT,
     "--inat-category": why.LAYOUT,
     "--resume": why.RESUME,
     "--start_epoch": why.START,
     "--eval": why.EVALUATE,
-    "--dist-eval": "evaluation is always shared out, and counts each image once",
+    "--dist-eval": "evaluation is always distributed, and counts each image once",
     "--pin-mem": why.PINNED,
     "--if_random_cls_token_position": (
         "the middle position overrides it in every published model; for a random one, set "
@@ -111,7 +111,7 @@ _MIXING = "--mixup --cutmix --cutmix-minmax --mixup-prob --mixup-switch-prob --m
 
 
 def translate(words: Sequence[str], processes: int) -> tuple[LegacyArgs, Fields]:
-    legacy = sheet_of(FLAGS, words, _REASONS)
+    legacy = parse_args(FLAGS, words, _REASONS)
     batch = legacy["--batch-size"] * processes
     peak = legacy["--lr"] * (1 if legacy["--unscale-lr"] else batch / 512)
     return legacy, {
@@ -130,7 +130,7 @@ def translate(words: Sequence[str], processes: int) -> tuple[LegacyArgs, Fields]
         "weight_decay": legacy["--weight-decay"],
         "clip": legacy["--clip-grad"],
         **timm.schedule(legacy, peak, 1, _SCHEDULE.split()),
-        **_average(legacy),
+        **_ema(legacy),
         **_images(legacy),
         **timm.mixing(legacy, _MIXING.split()),
         **_loss(legacy),
@@ -141,14 +141,14 @@ def _model(legacy: LegacyArgs) -> Fields:
     name, args = legacy["--model"], {"drop_path_rate": legacy["--drop-path"]}
     if vim := re.match(r"vim_(tiny|small|base)_patch16_(stride8_)?224", name):
         if not re.search(r"pos_embed_with_(midclstok|middle_cls_token)_div2$", name):
-            legacy.remark("--model", "it becomes the published form, with a middle class token")
+            legacy.note("--model", "it becomes the published form, with a middle class token")
         name = f"vim_{vim[1]}{'_stride8' if vim[2] else ''}"
         if legacy["--if_random_token_rank"]:
             args["random_token_order"] = True
     if legacy["--drop"]:
         args["drop_rate"] = legacy["--drop"]
     if legacy["--attn-only"] and vim:
-        legacy.remark("--attn-only", "the mixers train too, which the original's pattern misses")
+        legacy.note("--attn-only", "the mixers train too, which the original's pattern misses")
     return {
         "model": name,
         "model_args": args,
@@ -160,7 +160,7 @@ def _model(legacy: LegacyArgs) -> Fields:
 def _non_finite(legacy: LegacyArgs) -> Fields:
     flags = {name: legacy.given(name) for name in ("--if_continue_inf", "--if_nan2num")}
     if flags["--if_nan2num"]:
-        legacy.remark(
+        legacy.note(
             "--if_nan2num", "the step is skipped, as a loss set to 0 keeps its NaN gradient"
         )
     if any(flags.values()):
@@ -168,7 +168,7 @@ def _non_finite(legacy: LegacyArgs) -> Fields:
     return {"guard.non_finite": "stop" if False in flags.values() else None}
 
 
-def _average(legacy: LegacyArgs) -> Fields:
+def _ema(legacy: LegacyArgs) -> Fields:
     if not legacy["--model-ema"] or not legacy["--model-ema-decay"]:
         return {}
     on_cpu = legacy["--model-ema-force-cpu"] or None
@@ -199,14 +199,14 @@ def _loss(legacy: LegacyArgs) -> Fields:
     fields = {"label_smoothing": legacy["--smoothing"], "cosub": legacy["--cosub"] or None}
     if legacy["--bce-loss"]:
         if legacy["--smoothing"]:
-            legacy.remark("--smoothing", "it becomes 0, as with --bce-loss it makes every target 1")
+            legacy.note("--smoothing", "it becomes 0, as with --bce-loss it makes every target 1")
         fields |= {"loss": "bce", "label_smoothing": 0.0}
     kinds = {"none": "none", "soft": "soft", "hard": "hard"}
     kind = legacy.choose("--distillation-type", kinds, "none")
     if kind == "none" or not legacy["--distillation-alpha"]:
         return fields
     if legacy["--cosub"]:
-        legacy.remark("--cosub", "it is added to distillation, which the original would drop")
+        legacy.note("--cosub", "it is added to distillation, which the original would drop")
     if legacy["--distillation-alpha"] == 1:
         fields["label_smoothing"] = 0.0
     return fields | {

@@ -1,4 +1,4 @@
-"""YAML files, with their values read as yacs reads them."""
+"""Reads YAML files as yacs does."""
 
 import ast
 import math
@@ -11,13 +11,13 @@ import yaml
 from foveal.errors import InputError, first_line
 from foveal.files import read_text
 
-_DEEPEST = 4
+_MAX_DEPTH = 4
 
 
-def read_yaml(name: str | Path, below: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """Every value by its dotted key, on top of those of the files that BASE names."""
+def read_yaml(name: str | Path, including: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """Return the values by dotted key, merged over those of the files that BASE names."""
     path = Path(name).expanduser()
-    if path.resolve() in below:
+    if path.resolve() in including:
         raise InputError(f"{path} is its own BASE.")
     text = read_text(path)
     try:
@@ -30,7 +30,7 @@ def read_yaml(name: str | Path, below: tuple[Path, ...] = ()) -> dict[str, Any]:
         raise InputError(f"{path} holds no settings.")
     bases, values = content.pop("BASE", None) or [], dict[str, Any]()
     for base in filter(None, bases if isinstance(bases, list) else [bases]):
-        values |= read_yaml(path.parent / str(base), (*below, path.resolve()))
+        values |= read_yaml(path.parent / str(base), (*including, path.resolve()))
     return values | dict(_leaves(content, ""))
 
 
@@ -41,7 +41,7 @@ def pairs(words: Sequence[str]) -> dict[str, Any]:
 
 
 def typed(key: str, value: Any, default: Any) -> Any:
-    """YAML 1.1 takes 1e-5, None and (0.9, 0.999) for text."""
+    """Convert a value to its default's type. YAML 1.1 reads 1e-5, None and (0.9, 0.999) as text."""
     if isinstance(default, str):
         return "" if value is None else str(value)
     value = _literal(value)
@@ -74,7 +74,7 @@ def _is_like(value: Any, default: Any) -> bool:
 
 def _leaves(node: Mapping[Any, Any], above: str) -> Iterator[tuple[str, Any]]:
     for key, value in node.items():
-        if isinstance(value, dict) and above.count(".") < _DEEPEST:
+        if isinstance(value, dict) and above.count(".") < _MAX_DEPTH:
             yield from _leaves(value, f"{above}{key}.")
         else:
             yield f"{above}{key}", value

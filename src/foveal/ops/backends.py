@@ -1,4 +1,4 @@
-"""Chooses which form of an operator runs, and what all forms share."""
+"""Chooses an operator's backend, falls back if Triton fails, and checks the inputs."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,14 +13,16 @@ from foveal.errors import InputError, first_line
 Backend: TypeAlias = Literal["reference", "numba", "triton"]
 Choice: TypeAlias = Backend | Literal["triton_or_reference"]
 Result = TypeVar("Result")
-Trial: TypeAlias = Callable[[Backend, torch.device, torch.dtype], tuple[Tensor, Sequence[Tensor]]]
+SelfTest: TypeAlias = Callable[
+    [Backend, torch.device, torch.dtype], tuple[Tensor, Sequence[Tensor]]
+]
 
-TRIALS: dict[str, Trial] = {}
-"""For each operator, a small call that returns its output and its inputs."""
+SELF_TESTS: dict[str, SelfTest] = {}
+"""For each operator, a small call that returns its output and inputs, to compare backends on."""
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_verdicts: dict[tuple[str, torch.device, torch.dtype], bool] = {}
-_given_up: set[tuple[str, torch.device]] = set()
+_self_test_results: dict[tuple[str, torch.device, torch.dtype], bool] = {}
+_fallen_back: set[tuple[str, torch.device]] = set()
 
 
 def choose_backend(operator: str, asked: Backend | None, like: Tensor) -> Choice:
@@ -35,15 +37,14 @@ def choose_backend(operator: str, asked: Backend | None, like: Tensor) -> Choice
         if asked != "reference" and _is_transformed():
             raise InputError("Under torch.func or forward-mode derivatives, use the reference.")
         return asked
-    if torch.compiler.is_exporting() or torch.jit.is_tracing() or like.numel() == 0:
-        return "reference"
-    if _is_transformed():
+    is_exporting = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    if is_exporting or like.numel() == 0 or _is_transformed():
         return "reference"
     if device.type in ("cpu", "meta"):
         return "numba"
     if device.type != "cuda":
         _warn_of_no_kernel(operator, device)
-    elif like.dtype != torch.float64 and triton_is_sound(operator, device, like.dtype):
+    elif like.dtype != torch.float64 and triton_passes_self_test(operator, device, like.dtype):
         return "triton_or_reference"
     return "reference"
 
@@ -51,91 +52,89 @@ def choose_backend(operator: str, asked: Backend | None, like: Tensor) -> Choice
 def launch(
     operator: str,
     choice: str,
-    device: torch.device,
+    like: Tensor,
     kernel: Callable[[str], Result],
     reference: Callable[[], Result],
 ) -> Result:
-    """Runs a backend's kernel, or the reference once a Triton kernel chosen by default has failed.
+    """Run a backend's kernel, or the reference once a Triton kernel chosen by default has failed.
 
-    Triton compiles anew for other windows, alignments and sizes, so the trial cannot vouch for
+    Triton compiles anew for other windows, alignments and sizes, so the self-test cannot cover
     every call. The switch is made within the custom operator, so that compiled graphs make it too,
     and a checkpointed block saves the same tensors when it is recomputed.
     """
-    if choice != "triton_or_reference":
-        return kernel(choice)
-    if (operator, device) not in _given_up:
-        try:
-            return kernel("triton")
-        except Exception as error:  # A compiler can fail in any way.
-            if _is_out_of_memory(error):
-                raise
-            _given_up.add((operator, device))
-            _warn_of_failure(operator, device, error)
-    return reference()
+    with torch.cuda.device_of(like):
+        if choice != "triton_or_reference":
+            return kernel(choice)
+        if (operator, like.device) not in _fallen_back:
+            try:
+                return kernel("triton")
+            except Exception as error:  # A compiler can fail in any way.
+                _warn_or_raise(operator, like.device, error)
+                _fallen_back.add((operator, like.device))
+        return reference()
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    """Tells what a smaller batch cures. The reference would only need more memory."""
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in str(error)
-
-
-def _warn_of_failure(operator: str, device: torch.device, error: Exception) -> None:
+def _warn_or_raise(operator: str, device: torch.device, error: Exception) -> None:
+    """Warn of the fallback, unless memory ran out: the reference would only need more."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in str(error):
+        raise error
     warnings.warn(
-        f"The Triton form of {operator} is not used on {device}: {first_line(error)}. "
-        "The PyTorch form takes over, and is much slower.",
+        f"The Triton kernel of {operator} is not used on {device}: {first_line(error)}. "
+        "Falling back to plain PyTorch, which is much slower.",
         stacklevel=3,
     )
 
 
 @torch.compiler.assume_constant_result
 def _warn_of_no_kernel(operator: str, device: torch.device) -> None:
-    if (operator, device) not in _given_up:
-        _given_up.add((operator, device))
+    if (operator, device) not in _fallen_back:
+        _fallen_back.add((operator, device))
         warnings.warn(
-            f"{operator} has no kernel for {device.type}, so it runs in its PyTorch form, which is "
+            f"{operator} has no kernel for {device.type}, so it runs in plain PyTorch, which is "
             "much slower. The CPU may be faster.",
             stacklevel=4,
         )
 
 
 def _is_transformed() -> bool:
-    """A custom operator has no forward-mode derivative, and would give zeros without a word."""
+    """Detect torch.func and forward-mode AD, under which a custom operator silently gives zeros."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 @torch.compiler.assume_constant_result
-def triton_is_sound(operator: str, device: torch.device, dtype: torch.dtype) -> bool:
-    """Compares the kernels with the reference, once for each device and type."""
+def triton_passes_self_test(operator: str, device: torch.device, dtype: torch.dtype) -> bool:
+    """Compare the Triton kernels with the reference, once for each device and dtype."""
     key = (operator, device, dtype)
-    if key not in _verdicts:
+    if key not in _self_test_results:
         try:
             ours, expected = (
-                _run_trial(operator, form, device, dtype) for form in ("triton", "reference")
+                _run_self_test(operator, backend, device, dtype)
+                for backend in ("triton", "reference")
             )
             tolerance = 1e-3 if dtype == torch.float32 else 3e-2
             for found, wanted in zip(ours, expected, strict=True):
                 if not (found - wanted).abs().max() <= tolerance * wanted.abs().max():
                     raise ArithmeticError("its results differ from the reference's")
-            _verdicts[key] = True
+            _self_test_results[key] = True
         except Exception as error:  # A compiler can fail in any way.
-            if _is_out_of_memory(error):
-                raise
-            _verdicts[key] = False
-            _warn_of_failure(operator, device, error)
-    return _verdicts[key]
+            _warn_or_raise(operator, device, error)
+            _self_test_results[key] = False
+    return _self_test_results[key]
 
 
-def _run_trial(operator: str, form: Any, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+def _run_self_test(
+    operator: str, backend: Any, device: torch.device, dtype: torch.dtype
+) -> list[Tensor]:
     # The first call may come in any mode, or from within a checkpointed block, which must not
     # see these tensors among its own.
     unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
     with torch.inference_mode(False), torch.enable_grad(), unhooked:
-        output, inputs = TRIALS[operator](form, device, dtype)
+        output, inputs = SELF_TESTS[operator](backend, device, dtype)
         gradients = torch.autograd.grad(output, inputs, output.detach().sign() / 16)
     return [tensor.detach().float() for tensor in (output, *gradients)]
 
 
-def trial_inputs(
+def self_test_inputs(
     device: torch.device, dtype: torch.dtype, *shapes: tuple[int, ...]
 ) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
@@ -156,7 +155,7 @@ def check_tensors(operator: str, tensors: dict[str, Any]) -> None:
 
 
 def check_shape(operator: str, name: str, tensor: Tensor, **sizes: int | None) -> None:
-    """A size of None may be anything."""
+    """Raise unless the tensor has these sizes. None matches any size."""
     if tensor.ndim != len(sizes) or any(
         size is not None and size != found
         for size, found in zip(sizes.values(), tensor.shape, strict=True)
@@ -174,7 +173,7 @@ def working_dtype(like: Tensor) -> torch.dtype:
 def differentiable_gradients(
     reference: Callable[[list[Tensor]], Tensor], inputs: Sequence[Tensor], grad_output: Tensor
 ) -> list[Tensor | None]:
-    """Gradients that have a graph of their own, which no kernel's have."""
+    """Differentiate the reference with create_graph, as the kernels have no second derivative."""
     # Aliases make these partial derivatives even where one input was computed from another.
     aliases = [tensor.view_as(tensor) for tensor in inputs]
     wanted = [alias for alias in aliases if alias.requires_grad]
@@ -188,13 +187,13 @@ def differentiable_gradients(
 def reference_gradients(
     reference: Callable[[list[Tensor]], Tensor], inputs: list[Tensor], grad_output: Tensor
 ) -> list[Tensor]:
-    """Differentiates the reference within a custom operator, where autograd records nothing."""
+    """Differentiate the reference inside a custom operator, where autograd records nothing."""
     gradients: list[Tensor] = torch.func.vjp(reference, inputs)[1](grad_output)[0]
     return gradients
 
 
 def typed_like(gradients: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """A backward operator's results, as `gradient_shapes` promises them."""
+    """Give gradients the dtypes and strides that `gradient_shapes` declares."""
     return [g.to(x.dtype).contiguous() for g, x in zip(gradients, inputs, strict=True)]
 
 

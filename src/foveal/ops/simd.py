@@ -1,9 +1,9 @@
 """A SIMD vector for Numba kernels.
 
 Numba leaves vectorising to LLVM, which gives up at a call to exp, at arrays that may overlap
-and at short loops. A `Lanes` value is an LLVM vector of any length, which LLVM maps onto the
-registers of whatever CPU it compiles for. It adds, subtracts, multiplies and divides with its
-like and with scalars. NaN propagates as usual.
+and at short loops. A `SimdVector` is an LLVM vector of any length, which LLVM maps onto the
+registers of whatever CPU it compiles for. It supports + - * / with other vectors and with
+scalars. NaN propagates as usual.
 """
 
 import math
@@ -31,11 +31,11 @@ _FORMATS = {32: _Format(23, 127, 7, 7), 64: _Format(52, 1023, 14, 17)}
 class SimdVector(types.Type):  # type: ignore[misc]
     def __init__(self, dtype: Any, count: int) -> None:
         self.dtype, self.count = dtype, count
-        super().__init__(f"Lanes({dtype}, {count})")
+        super().__init__(f"SimdVector({dtype}, {count})")
 
 
 @register_model(SimdVector)
-class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
+class _SimdVectorModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, lanes: SimdVector) -> None:
         element = manager.lookup(lanes.dtype).get_value_type()
         super().__init__(manager, lanes, ir.VectorType(element, lanes.count))
@@ -79,7 +79,7 @@ class _Emitter:
         return result
 
     def exp2(self, x: Any) -> Any:
-        """2 to the nearest whole number, written into the exponent, times a series for the rest."""
+        """Compute 2**x: round(x) goes into the exponent bits, and a series covers the rest."""
         mantissa_bits, bias, terms, _ = self.format
         x = self.where(x, "<", -bias, -bias, self.where(x, ">", bias + 1, bias + 1, x))
         # Adding this rounds x and leaves it, with the bias, in the lowest bits.
@@ -160,9 +160,11 @@ def _writer(adds: bool) -> Any:
 @intrinsic(prefer_literal=True)
 def zeros(_typing: Any, like: Any, count: Any) -> Any:
     lanes = SimdVector(like.dtype, count.literal_value)
-    return lanes(like, count), lambda context, builder, *_: _Emitter(
-        context, builder, lanes
-    ).vector(0)
+
+    def generate(context: Any, builder: Any, *_: Any) -> Any:
+        return _Emitter(context, builder, lanes).vector(0)
+
+    return lanes(like, count), generate
 
 
 def _unary(method: Callable[[_Emitter, Any], Any], gives_scalar: bool = False) -> Any:

@@ -23,12 +23,12 @@ def run_tasks(kernel: Callable[..., None], tasks: int, *arguments: Any) -> None:
     threads = min(tasks, torch.get_num_threads())
     if threads <= 1:
         return kernel(0, tasks, *flat)
-    shares, errors = iter(range(threads)), []
+    chunks, errors = iter(range(threads)), []
 
     def work(_: object) -> None:
         try:
-            for share in shares:
-                kernel(tasks * share // threads, tasks * (share + 1) // threads, *flat)
+            for chunk in chunks:
+                kernel(tasks * chunk // threads, tasks * (chunk + 1) // threads, *flat)
         except BaseException as error:  # It cannot pass through C.
             errors.append(error)
 
@@ -44,5 +44,5 @@ def run_tasks(kernel: Callable[..., None], tasks: int, *arguments: Any) -> None:
 
 @cache
 def _torchs_openmp() -> Any:
-    """torch's threads spin for a while after each operation, and would slow any others down."""
+    """Find torch's OpenMP pool. Its threads spin after each operation, slowing any other pool."""
     return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)

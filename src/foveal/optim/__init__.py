@@ -1,1 +1,1 @@
-"""Optimizers, parameter groups, schedules and weight averaging."""
+"""Optimizers, parameter groups, learning rate schedules and the EMA of the weights."""

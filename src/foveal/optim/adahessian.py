@@ -1,4 +1,4 @@
-"""Second-order training: AdaHessian (Yao et al., 2021) and the estimate that it is handed."""
+"""AdaHessian (Yao et al., 2021), with Hutchinson's estimate of the Hessian's diagonal."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 class AdaHessian(torch.optim.Optimizer):
     """Adam with the Hessian's diagonal in place of the gradient in its second moment.
 
-    It differentiates nothing itself, so the estimate can be accumulated and averaged first.
+    `step` does not call autograd, so the estimate can be accumulated and all-reduced first.
     """
 
     def __init__(
@@ -24,7 +24,7 @@ class AdaHessian(torch.optim.Optimizer):
         self.diagonal: dict[Tensor, Tensor] = {}
 
     def add_estimate(self, loss: Tensor, weights: list[nn.Parameter], key: int) -> None:
-        """In place of `loss.backward()`: add to the gradient, and to Hutchinson's z * Hz.
+        """Accumulate the gradient and Hutchinson's z * Hz, in place of `loss.backward()`.
 
         With one key for all of a step's micro-batches, their estimates sum to the whole batch's.
         """
@@ -39,10 +39,8 @@ class AdaHessian(torch.optim.Optimizer):
         products = torch.autograd.grad(slope, weights, materialize_grads=True)
         for weight, gradient, z, product in zip(weights, gradients, signs, products, strict=True):
             if weight.grad is None:
-                weight.grad, self.diagonal[weight] = (
-                    torch.zeros_like(weight),
-                    torch.zeros_like(weight),
-                )
+                weight.grad = torch.zeros_like(weight)
+                self.diagonal[weight] = torch.zeros_like(weight)
             weight.grad += gradient.detach()
             self.diagonal[weight] += z * product
 

@@ -7,8 +7,10 @@ from torch import Tensor
 
 
 class FusedAdam(torch.optim.Adam):
-    """torch checks and regroups every tensor at every step, at several times the cost of the
-    kernel on a small model. Once the state exists, this goes straight to the same kernel.
+    """Calls the fused kernel directly once the optimizer state exists.
+
+    torch checks and regroups every tensor at every step, which on a small model costs several times
+    as much as the kernel.
     """
 
     found_inf: Tensor | None = None
@@ -20,9 +22,8 @@ class FusedAdam(torch.optim.Adam):
             for group in self.param_groups
             if (weights := [weight for weight in group["params"] if weight.grad is not None])
         ]
-        if closure is not None or not all(
-            _is_ready(weights, states) for _, weights, states in work
-        ):
+        is_ready = all(all(states) and _has_one_dtype(weights) for _, weights, states in work)
+        if closure is not None or not is_ready:
             return super().step(closure)
         for group, weights, states in work:
             steps = [state["step"] for state in states]
@@ -49,5 +50,5 @@ class FusedAdam(torch.optim.Adam):
         return None
 
 
-def _is_ready(weights: list[Tensor], states: list[dict[str, Tensor]]) -> bool:
-    return all(states) and len({weight.dtype for weight in weights}) == 1
+def _has_one_dtype(weights: list[Tensor]) -> bool:
+    return len({weight.dtype for weight in weights}) == 1

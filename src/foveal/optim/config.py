@@ -1,4 +1,4 @@
-"""How weights are updated."""
+"""The settings of the optimizer, the learning rate schedule and the EMA."""
 
 from typing import Literal, Self
 
@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, model_vali
 
 from foveal.settings import PositiveShare, Settings, ShareBelowOne
 
-# What CGFormer's backbone has from Swin, without the layers that hear the words.
+# The Swin parts of CGFormer's backbone: all but its language fusion layers.
 SWIN_PARTS = tuple(
     f"backbone.{name}"
     for name in ("patch_embed", "layers.*.blocks", "layers.*.downsample", "norm?")
@@ -14,10 +14,10 @@ SWIN_PARTS = tuple(
 
 
 class ScheduleConfig(Settings):
-    """The rate as a function of the step: a linear warm-up, then a decay."""
+    """The learning rate schedule: a linear warm-up, then a decay."""
 
     shape: Literal["cosine", "polynomial", "linear", "step", "constant"] = "cosine"
-    """The decay."""
+    """The shape of the decay."""
 
     warmup_epochs: NonNegativeFloat | None = None
     """The length of the warm-up, in epochs."""
@@ -26,10 +26,10 @@ class ScheduleConfig(Settings):
     """The length of the warm-up, in steps."""
 
     warmup_lr: NonNegativeFloat = 0.0
-    """The rate at which the warm-up starts."""
+    """The learning rate at which the warm-up starts."""
 
     floor: NonNegativeFloat = 0.0
-    """The rate at which the decay ends."""
+    """The learning rate at which the decay ends."""
 
     from_start: bool = False
     """Time the decay from step 0, as timm does, and not from the end of the warm-up."""
@@ -41,7 +41,7 @@ class ScheduleConfig(Settings):
     """The epochs between the drops of a step decay."""
 
     step_factor: PositiveShare = 0.1
-    """What each drop multiplies the rate by."""
+    """What each drop multiplies the learning rate by."""
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
@@ -59,16 +59,16 @@ class ScheduleConfig(Settings):
 
 
 class EmaConfig(Settings):
-    """An exponential moving average of the weights, which competes with them for best/."""
+    """An exponential moving average (EMA) of the weights. It becomes best/ if it scores higher."""
 
     decay: ShareBelowOne = 0.0
-    """The share of the average that each step keeps; 0 for no average."""
+    """The EMA's decay per step, such as 0.999; 0 disables the EMA."""
 
     warmup: bool = True
     """Begin with a lower decay, so that the initial weights are soon forgotten."""
 
     on_cpu: bool = False
-    """Hold the average in host memory, at the price of a transfer in every step."""
+    """Keep the EMA in CPU memory, at the cost of a transfer in every step."""
 
     @model_validator(mode="after")
     def _check_decay(self) -> Self:
@@ -87,45 +87,45 @@ class OptimConfig(Settings):
     """The peak learning rate."""
 
     lr_batch: NonNegativeInt = 0
-    """The batch that lr is meant for: the peak is lr x batch_size / lr_batch. 0 for just lr."""
+    """The batch size that lr is for: the peak is lr x batch_size / lr_batch. 0 disables scaling."""
 
     weight_decay: NonNegativeFloat = 0.05
-    """Applied to matrices and kernels, not to biases, norms or position tables."""
+    """Weight decay, on matrices and kernels but not on biases, norms or position embeddings."""
 
     decay_all: bool = False
-    """Apply weight decay to those too."""
+    """Apply weight decay to biases, norms and position embeddings too."""
 
     no_decay: tuple[str, ...] = ()
-    """Patterns of further parameters to spare from weight decay."""
+    """Patterns of further parameters to exclude from weight decay."""
 
     betas: tuple[ShareBelowOne, ...] | None = None
-    """The optimizer's own if open."""
+    """The optimizer's betas. Default: its own."""
 
     eps: PositiveFloat | None = None
-    """The optimizer's own if open."""
+    """The optimizer's epsilon. Default: its own."""
 
     momentum: ShareBelowOne | None = None
-    """0.9 if open, where the optimizer has one."""
+    """The momentum, for optimizers that have one. Default: 0.9."""
 
     nesterov: bool = False
-    """Nesterov's momentum."""
+    """Use Nesterov momentum."""
 
     amsgrad: bool = False
-    """The AMSGrad form of Adam and AdamW."""
+    """Use the AMSGrad variant of Adam or AdamW."""
 
     layer_decay: PositiveShare = 1.0
-    """Each layer's rate is this share of the next one's."""
+    """Layer-wise decay: each layer's learning rate is this fraction of the next layer's."""
 
     lr_multipliers: dict[str, PositiveFloat] = {}  # noqa: RUF012
-    """A factor on the rate for each pattern. The factors of all matching patterns apply."""
+    """A learning rate multiplier for each pattern. Those of all matching patterns apply."""
 
     offset_multiplier: PositiveFloat = 1.0
-    """A factor on the rate of InternImage's offset layers and centre gates."""
+    """A learning rate multiplier for InternImage's offset layers and centre gates."""
 
     backbone_multiplier: PositiveFloat = 1.0
-    """A factor on the rate of CGFormer's backbone, but not of the layers that hear the words."""
+    """A learning rate multiplier for the backbone, without CGFormer's language fusion layers."""
     text_multiplier: PositiveFloat = 1.0
-    """A factor on the rate of CGFormer's text encoder."""
+    """A learning rate multiplier for CGFormer's text encoder."""
     freeze: tuple[str, ...] = ()
     """Patterns of parameters not to train."""
 
@@ -133,10 +133,10 @@ class OptimConfig(Settings):
     """Patterns of the only parameters to train."""
 
     attention_only: bool = False
-    """Train only the attention layers, the position table and the head."""
+    """Train only the attention layers, the position embedding and the head."""
 
     clip: NonNegativeFloat = 0.0
-    """The largest norm of a step's whole gradient; 0 for no clipping."""
+    """Clip the global gradient norm to this; 0 disables clipping."""
 
     schedule: ScheduleConfig = ScheduleConfig()
     ema: EmaConfig = EmaConfig()

@@ -10,7 +10,7 @@ from foveal.optim.config import EmaConfig
 
 
 class ModelEma:
-    """Plain tensors that are swapped into the model when needed.
+    """Keeps the EMA as plain tensors, and swaps them into the model when needed.
 
     A second model would have to be wrapped, sharded and moved like the first.
     """
@@ -24,11 +24,11 @@ class ModelEma:
         self.reset()
 
     def reset(self) -> None:
-        """Begin again from the model's present values."""
-        self._held = [self._beside_held(tensor).clone() for tensor in self._live()]
+        """Restart from the model's current values."""
+        self._held = [self._to_ema_device(tensor).clone() for tensor in self._live()]
 
     def decay(self, step: int) -> float:
-        """The decay of the update that follows `step` earlier ones."""
+        """Return the decay of the update that follows `step` earlier ones."""
         ceiling = 1 - (1 + step) ** (-2 / 3) if self._config.warmup else 1
         return min(self._config.decay, ceiling)
 
@@ -38,11 +38,11 @@ class ModelEma:
         for old, new, is_averaged in zip(self._held, self._live(), self._is_averaged, strict=True):
             if is_averaged:
                 held.append(old)
-                live.append(self._beside_held(new))
+                live.append(self._to_ema_device(new))
             else:
                 old.copy_(new)
         moves = torch._foreach_sub(live, held)
-        torch._foreach_mul_(moves, self._beside_held(finite) * (1 - self.decay(step)))
+        torch._foreach_mul_(moves, self._to_ema_device(finite) * (1 - self.decay(step)))
         torch._foreach_add_(held, moves)
 
     @contextmanager
@@ -60,5 +60,5 @@ class ModelEma:
             live.copy_(held)
             held.copy_(spare)
 
-    def _beside_held(self, tensor: Tensor) -> Tensor:
+    def _to_ema_device(self, tensor: Tensor) -> Tensor:
         return tensor.detach().cpu() if self._config.on_cpu else tensor.detach()

@@ -1,4 +1,4 @@
-"""Sorts parameters into groups by weight decay and by share of the rate, or freezes them."""
+"""Freezes parameters, and groups the rest by weight decay and learning rate multiplier."""
 
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
@@ -37,15 +37,15 @@ def freeze(model: nn.Module, config: OptimConfig) -> None:
 
 
 def parameter_groups(model: nn.Module, config: OptimConfig) -> list[dict[str, Any]]:
-    """Each group's "lr_scale" multiplies the schedule's rate."""
+    """Build the optimizer's groups. Each one's "lr_scale" multiplies the learning rate."""
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     if not trained:
         raise InputError("The model has no parameter to train.")
-    spared = _select(trained, config.no_decay, "no_decay")
+    no_decay = _select(trained, config.no_decay, "no_decay")
     if not config.decay_all:
         own_list: Collection[str] = getattr(model, "no_weight_decay", tuple)()
-        spared |= {name for name in trained if any(fnmatchcase(name, rule) for rule in own_list)}
-        spared |= {name for name, weight in trained.items() if weight.ndim <= 1}
+        no_decay |= {name for name in trained if any(fnmatchcase(name, rule) for rule in own_list)}
+        no_decay |= {name for name, weight in trained.items() if weight.ndim <= 1}
     scales = dict.fromkeys(trained, 1.0) | _layer_scales(model, config.layer_decay)
     for pattern, factor in sorted(config.lr_multipliers.items()):
         for name in _select(trained, [pattern], "lr_multipliers"):
@@ -59,7 +59,7 @@ def parameter_groups(model: nn.Module, config: OptimConfig) -> list[dict[str, An
             scales |= {name: scales[name] * factor for name in names}
     members: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, weight in trained.items():
-        decay = 0.0 if name in spared else config.weight_decay
+        decay = 0.0 if name in no_decay else config.weight_decay
         members.setdefault((decay, scales[name]), []).append(weight)
     return [
         {"params": weights, "weight_decay": decay, "lr_scale": scale}
@@ -100,7 +100,7 @@ def _layer_scales(model: Any, decay: float) -> dict[str, float]:
 
 
 def _layer_numbers(model: Any) -> dict[str, int]:
-    """The model's own idea of its layers if it has one, as timm's do; else its modules in order."""
+    """Number the layers by `layer_number`, by timm's `group_matcher`, or in module order."""
     if hasattr(model, "layer_number"):
         return {name: model.layer_number(name) for name, _ in model.named_parameters()}
     if hasattr(model, "group_matcher"):

@@ -28,7 +28,7 @@ class Muon(muon.Muon):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        # Older timm fixes AdamW's rate here, out of reach of the schedule and of layer decay.
+        # Older timm fixes AdamW's lr here, out of reach of the schedule and of layer decay.
         param_group.pop("adamw_lr", None)
 
     @torch.no_grad()
@@ -47,7 +47,7 @@ class Muon(muon.Muon):
 
     def _step_matrix(self, weight: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
         state, beta, eps = self.state[weight], group["momentum"], group["eps"]
-        _start_at_zero(state, weight, "momentum_buffer")
+        _init_state(state, weight, "momentum_buffer")
         momentum = state["momentum_buffer"].lerp_(grad, 1 - beta)
         direction = grad.lerp(momentum, beta) if group["nesterov"] else momentum
         matrix = direction.reshape(len(weight), -1)
@@ -57,7 +57,7 @@ class Muon(muon.Muon):
         ).reshape(weight.shape)
 
         if group.get("algo") == "adamuon":
-            _start_at_zero(state, weight, "step", "exp_avg_sq")
+            _init_state(state, weight, "step", "exp_avg_sq")
             state["step"] += 1
             beta2 = group["betas"][1]
             squares = state["exp_avg_sq"].mul_(beta2).addcmul_(update, update, value=1 - beta2)
@@ -65,7 +65,7 @@ class Muon(muon.Muon):
             update, size = update / update.norm().add_(eps), math.prod(matrix.shape)
         else:
             size = max(matrix.shape)
-        # Either scale gives the update an RMS of 0.2, as AdamW's has, so that they share a rate.
+        # Either scale gives the update an RMS of 0.2, as AdamW's has, so that they share an lr.
         scale = 0.2 * size**0.5
         weight.mul_(1 - group["lr"] * group["weight_decay"])
         weight.add_(update, alpha=-group["lr"] * scale)
@@ -73,7 +73,7 @@ class Muon(muon.Muon):
     def _step_adamw(self, weights: list[Tensor], group: dict[str, Any]) -> None:
         states = [self.state[weight] for weight in weights]
         for weight, state in zip(weights, states, strict=True):
-            _start_at_zero(state, weight, "step", "exp_avg", "exp_avg_sq")
+            _init_state(state, weight, "step", "exp_avg", "exp_avg_sq")
         arguments: dict[str, Any] = {
             "params": weights,
             "grads": [weight.grad for weight in weights],
@@ -82,7 +82,7 @@ class Muon(muon.Muon):
             "state_steps": [state["step"] for state in states],
             "beta1": group["betas"][0],
             "beta2": group["betas"][1],
-            "lr": group.get("adamw_lr", group["lr"]),  # A run stored with a fixed rate keeps it.
+            "lr": group.get("adamw_lr", group["lr"]),  # A run stored with a fixed lr keeps it.
             "weight_decay": group["weight_decay"],
             "eps": group["eps"],
             "caution": False,
@@ -96,14 +96,14 @@ class Muon(muon.Muon):
 
 
 def _is_matrix(weight: Tensor) -> bool:
-    """Applies timm's rule: no vectors, position tables, depthwise kernels or thin strips."""
+    """Applies timm's rule: no vectors, position embeddings, depthwise or very thin weights."""
     if weight.ndim < 2 or 1 in weight.shape[:2]:
         return False
     short, long = sorted((len(weight), math.prod(weight.shape[1:])))
     return short >= 4 and long <= 128 * short
 
 
-def _start_at_zero(state: dict[str, Any], weight: Tensor, *names: str) -> None:
+def _init_state(state: dict[str, Any], weight: Tensor, *names: str) -> None:
     for name in names:
         if name not in state:
             state[name] = torch.tensor(0.0) if name == "step" else torch.zeros_like(weight)

@@ -24,16 +24,16 @@ SECOND_ORDER = "adahessian"
 
 
 def build_optimizer(
-    model: nn.Module, config: OptimConfig, peak_rate: float, is_sharded: bool = False
+    model: nn.Module, config: OptimConfig, peak_lr: float, is_sharded: bool = False
 ) -> Optimizer:
     name, groups = resolved(config.optimizer), parameter_groups(model, config)
     factory = _factory(name, is_sharded)
     options = _options(name, factory, config)
     try:
-        optimizer: Optimizer = factory(groups, lr=peak_rate, **options)
+        optimizer: Optimizer = factory(groups, lr=peak_lr, **options)
     except ValueError as error:
         raise InputError(f"The optimizer '{name}' refuses its settings: {error}.") from error
-    _mend(name, optimizer)
+    _apply_fixes(name, optimizer)
     return optimizer
 
 
@@ -41,13 +41,13 @@ def trained_parameters(optimizer: Optimizer) -> list[nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def set_rate(optimizer: Optimizer, rate: float) -> None:
+def set_lr(optimizer: Optimizer, lr: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = rate * group["lr_scale"]
+        group["lr"] = lr * group["lr_scale"]
 
 
 def step_if(optimizer: Optimizer, finite: Tensor) -> None:
-    """Fused optimizers skip on the device; for the others the host must read the flag."""
+    """Step only if `finite`. Fused optimizers skip on the device; the others synchronise."""
     if optimizer.defaults.get("fused") and finite.device.type != "mps":
         optimizer.found_inf = (~finite).float()  # type: ignore[attr-defined]
         optimizer.step()
@@ -86,26 +86,25 @@ def _options(name: str, factory: Any, config: OptimConfig) -> dict[str, Any]:
     options = config.model_dump(include=tunable, exclude_defaults=True)
     if unknown := sorted(options.keys() - takes.keys()):
         raise InputError(f"{unknown[0]} has no effect with the optimizer '{name}'.")
-    if "betas" in options and len(options["betas"]) != (
-        count := len(takes["betas"].default or (0, 0))
-    ):
+    count = len(takes["betas"].default or (0, 0)) if "betas" in options else 0
+    if len(options.get("betas", ())) != count:
         raise InputError(f"The optimizer '{name}' takes {count} betas.")
     if "nesterov" in takes and not name.startswith("n"):
-        # timm turns it on unasked for some whose names don't say so.
+        # timm enables it by default for some optimizers whose names do not say so.
         options["nesterov"] = config.nesterov
     if "momentum" in takes and takes["momentum"].default == 0:
         options.setdefault("momentum", 0.9)
     return options
 
 
-def _mend(name: str, optimizer: Optimizer) -> None:
+def _apply_fixes(name: str, optimizer: Optimizer) -> None:
     weights = trained_parameters(optimizer)
     if name == "sgd" and optimizer.defaults["momentum"]:
-        # Left to itself, fused SGD keeps uninitialised memory if its first step is skipped.
+        # Otherwise fused SGD's momentum stays uninitialised if its first step is skipped.
         for weight in weights:
             optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
     elif name.endswith(("lars", "larc")):
-        # timm adapts the rate of whatever has weight decay, so of nothing in a run without it.
+        # timm applies the trust ratio only where there is weight decay, which may be nowhere.
         for group in list(optimizer.param_groups):
             vectors = [weight for weight in group["params"] if weight.ndim <= 1]
             matrices = [weight for weight in group["params"] if weight.ndim > 1]

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def steps_in(epochs: float, steps_per_epoch: float) -> int:
-    """Rounded up, so that any duration has a step, after forgiving floating-point dust."""
+    """Convert epochs to steps, rounding up but ignoring floating-point error."""
     return math.ceil(round(epochs * steps_per_epoch, 6))
 
 
@@ -26,14 +26,13 @@ class Schedule:
 
     def __post_init__(self) -> None:
         for name in ("floor", "warmup_lr"):
-            if (rate := getattr(self.config, name)) > self.peak:
-                raise InputError(f"schedule.{name} is {rate}, above the peak rate of {self.peak}.")
+            if (lr := getattr(self.config, name)) > self.peak:
+                raise InputError(f"schedule.{name} is {lr}, above the peak lr of {self.peak}.")
 
         first_drop = self.config.step_epochs * self.steps_per_epoch
-        if self.config.shape == "step" and first_drop >= self.steps - self.warmup * (
-            not self.config.from_start
-        ):
-            log.warning("The run ends before its rate first drops. Lower schedule.step_epochs.")
+        decay_steps = self.steps - (0 if self.config.from_start else self.warmup)
+        if self.config.shape == "step" and first_drop >= decay_steps:
+            log.warning("The run ends before its lr first drops. Lower schedule.step_epochs.")
         if self.warmup > self.steps:
             log.warning(f"The run ends during its warm-up of {self.warmup} steps.")
 
@@ -44,7 +43,7 @@ class Schedule:
         return steps_in(resolved(self.config.warmup_epochs), self.steps_per_epoch)
 
     def __call__(self, step: int) -> float:
-        """The rate of the update that follows `step` earlier ones."""
+        """Return the learning rate of the update that follows `step` earlier ones."""
         config = self.config
         if step < self.warmup:
             return config.warmup_lr + (self.peak - config.warmup_lr) * step / self.warmup
@@ -52,9 +51,8 @@ class Schedule:
         left = 1 - (step - origin) / (self.steps - origin)
         match config.shape:
             case "step":
-                drops = (step - origin) // max(
-                    1, steps_in(config.step_epochs, self.steps_per_epoch)
-                )
+                period = max(1, steps_in(config.step_epochs, self.steps_per_epoch))
+                drops = (step - origin) // period
                 return max(config.floor, self.peak * config.step_factor**drops)
             case "cosine":
                 height = (1 - math.cos(math.pi * left)) / 2

@@ -232,7 +232,7 @@ def _run(loop: Loop, folder: RunFolder, report: RunReport) -> dict[str, Any]:
 def _ending(loop: Loop) -> dict[str, Any]:
     if loop.stop and not loop.is_finished:
         return _summary(loop, "stopped", loop.stop.reason)
-    reason = "early stopping" if loop.selection.is_out_of_patience else None
+    reason = "early stopping" if loop.best.is_out_of_patience else None
     return _summary(loop, "finished", reason)
 
 
@@ -241,12 +241,12 @@ def _summary(loop: Loop, status: str, reason: str | None) -> dict[str, Any]:
         "status": status,
         **({"reason": reason} if reason else {}),
         "steps": loop.progress.step,
-        "metrics": loop.selection.metrics,
-        "best_step": loop.selection.best_step,
-        "best_weights": loop.selection.best_weights,
+        "metrics": loop.best.metrics,
+        "best_step": loop.best.best_step,
+        "best_weights": loop.best.best_weights,
         "skipped_steps": loop.guard.skipped_steps,
         "unreadable": {loop.job.source.name(i): why for i, why in loop.guard.unreadable.items()},
-        "timings": {f"{name}_seconds": value for name, value in loop.recorder.seconds.items()},
+        "timings": {f"{name}_seconds": value for name, value in loop.logger.seconds.items()},
         "versions": {"foveal": __version__, "python": platform.python_version(), **_libraries()},
     }
 

@@ -47,24 +47,24 @@ def _prepare(inputs: list[Tensor], window: Window, scale: float) -> tuple[Any, i
 
 @numba.njit(inline="always")
 def _aligned_zeros(size: int, dtype: Any) -> Any:
-    """A vector that straddles two cache lines costs two reads."""
+    """Allocate zeros at a 64-byte boundary, as a vector across two cache lines costs two reads."""
     spare = np.zeros(size + 16, dtype)
     return spare[-np.intp(spare.ctypes.data) % 64 // spare.itemsize :]
 
 
 @numba.njit(inline="always")
-def _split(place: Any, size: Any) -> tuple[Any, Any]:
-    """The pixel at or before a place, on the bordered map, and the way from it to the next.
+def _split(coordinate: Any, size: Any) -> tuple[Any, Any]:
+    """Split a coordinate into its pixel on the bordered map and the fraction towards the next.
 
-    A place that is not finite lands on the border too, and its NaN lives on in the fraction.
+    A non-finite coordinate lands on the border too, and its NaN propagates through the fraction.
     """
-    whole, outside = np.floor(place), type(place)(-BORDER)
-    return np.intp(min(whole, size) if place > -1 else outside) + BORDER, place - whole
+    whole, outside = np.floor(coordinate), type(coordinate)(-BORDER)
+    return np.intp(min(whole, size) if coordinate > -1 else outside) + BORDER, coordinate - whole
 
 
 @cache
 def _kernels(lanes: int) -> tuple[Any, Any]:
-    """Compiled, and cached on disk, for each number of channels in a group."""
+    """Compile the kernels for `lanes` channels per group. Numba caches them on disk."""
 
     def forward(
         start: int, stop: int, sizes: Any, scale: Any, grid: Any,
@@ -144,7 +144,7 @@ def _kernels(lanes: int) -> tuple[Any, Any]:
                     inner = (row + BORDER) * below + (column + BORDER) * lanes
                     store(dvalue, item * lanes, load(dbordered, inner, lanes))
 
-    # Numba names compiled code after the function, and would mix up the cached forms.
+    # Numba names compiled code after the function, and would mix up the cached variants.
     for kernel in (forward, backward):
         kernel.__qualname__ += f"_{lanes}"
     compiled = numba.njit(nogil=True, cache=True, error_model="numpy")

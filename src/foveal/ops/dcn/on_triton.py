@@ -24,7 +24,7 @@ def forward(inputs: list[Tensor], window: Window, scale: float) -> Tensor:
 
 
 def backward(inputs: list[Tensor], doutput: Tensor, window: Window, scale: float) -> list[Tensor]:
-    """Atomic float sums depend on their order. In torch's deterministic mode they are integers."""
+    """Run the backward kernel. In deterministic mode its atomic sums are integers, so exact."""
     value, offset, mask = (tensor.contiguous() for tensor in inputs)
     exact = torch.are_deterministic_algorithms_enabled()
     unit = _fixed_point_unit(doutput, mask) if exact else value.new_ones((), dtype=torch.float32)
@@ -48,7 +48,7 @@ def backward(inputs: list[Tensor], doutput: Tensor, window: Window, scale: float
 
 
 def _fixed_point_unit(doutput: Tensor, mask: Tensor) -> Tensor:
-    """Small enough for float32's precision, and too large for any sum to overflow 63 bits."""
+    """Choose the fixed-point unit: as precise as float32, yet no sum can overflow 63 bits."""
     most_terms = mask[0].numel()
     largest_term = doutput.abs().max().float() * mask.abs().max().float()
     return (largest_term * (most_terms * 2.0**-61)).clamp(min=torch.finfo(torch.float32).tiny)
@@ -76,7 +76,7 @@ def _locate(
     columns: tl.tensor,
     WINDOW: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """A point's index and its place, as `Window.points` defines it."""
+    """A point's index and its position, as `Window.points` defines it."""
     points: tl.constexpr = WINDOW.height * WINDOW.width - WINDOW.remove_center
     centre_y: tl.constexpr = WINDOW.dilation_y * (WINDOW.height - 1) // 2
     centre_x: tl.constexpr = WINDOW.dilation_x * (WINDOW.width - 1) // 2

@@ -1,4 +1,4 @@
-"""One function in front of DCNv3's three forms."""
+"""`dcnv3`: checks its inputs and dispatches to the reference, Numba or Triton."""
 
 from functools import partial
 from importlib import import_module
@@ -48,7 +48,7 @@ def dcnv3(
         backend: "reference", "numba" or "triton"; by default the fastest for the device.
 
     Returns:
-        (batch, rows, columns, channels), of the input's type.
+        (batch, rows, columns, channels), of the input's dtype.
     """
     window = Window(
         *_pair("kernel_size", kernel_size, 1),
@@ -97,14 +97,13 @@ def _deform(
     value: Tensor, offset: Tensor, mask: Tensor, window: list[int], scale: float, backend: str
 ) -> Tensor:
     inputs = [value, offset, mask]
-    with torch.cuda.device_of(value):
-        output: Tensor = backends.launch(
-            _NAME,
-            backend,
-            value.device,
-            lambda name: _kernels(name).forward(inputs, Window(*window), scale),
-            lambda: reference.deform(inputs, Window(*window), scale),
-        )
+    output: Tensor = backends.launch(
+        _NAME,
+        backend,
+        value,
+        lambda name: _kernels(name).forward(inputs, Window(*window), scale),
+        lambda: reference.deform(inputs, Window(*window), scale),
+    )
     return output.to(value.dtype).contiguous()
 
 
@@ -120,14 +119,13 @@ def _deform_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     inputs = [value, offset, mask]
     deform = partial(reference.deform, window=Window(*window), scale=scale)
-    with torch.cuda.device_of(doutput):
-        gradients = backends.launch(
-            _NAME,
-            backend,
-            doutput.device,
-            lambda name: _kernels(name).backward(inputs, doutput, Window(*window), scale),
-            lambda: backends.reference_gradients(deform, inputs, doutput),
-        )
+    gradients = backends.launch(
+        _NAME,
+        backend,
+        doutput,
+        lambda name: _kernels(name).backward(inputs, doutput, Window(*window), scale),
+        lambda: backends.reference_gradients(deform, inputs, doutput),
+    )
     dvalue, doffset, dmask = backends.typed_like(gradients, inputs)
     return dvalue, doffset, dmask
 
@@ -146,12 +144,12 @@ def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(backends.gradient_shapes(list(arguments[:3])))
 
 
-def _remember(ctx: Any, inputs: Any, output: Tensor) -> None:
+def _setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:3])
     ctx.options = inputs[3:]
 
 
-def _differentiate(ctx: Any, doutput: Tensor) -> Any:
+def _backward(ctx: Any, doutput: Tensor) -> Any:
     inputs = list(ctx.saved_tensors)
     if torch.is_grad_enabled():
         deform = partial(reference.deform, window=Window(*ctx.options[0]), scale=ctx.options[1])
@@ -159,13 +157,13 @@ def _differentiate(ctx: Any, doutput: Tensor) -> Any:
     return *_deform_backward(*inputs, doutput, *ctx.options), None, None, None
 
 
-def _trial(
+def _self_test(
     backend: Backend, device: torch.device, dtype: torch.dtype
 ) -> tuple[Tensor, list[Tensor]]:
     shapes = (2, 5, 7, 32), (2, 5, 7, 36), (2, 5, 7, 18)
-    inputs = input, offset, mask = backends.trial_inputs(device, dtype, *shapes)
+    inputs = input, offset, mask = backends.self_test_inputs(device, dtype, *shapes)
     return dcnv3(input, offset, mask, groups=2, backend=backend), inputs
 
 
-_deform.register_autograd(_differentiate, setup_context=_remember)
-backends.TRIALS[_NAME] = _trial
+_deform.register_autograd(_backward, setup_context=_setup_context)
+backends.SELF_TESTS[_NAME] = _self_test

@@ -1,4 +1,4 @@
-"""DCNv3 in plain PyTorch: the definition, and the form for MPS, export and second derivatives."""
+"""DCNv3 in plain PyTorch: the definition, also used for MPS, export and second derivatives."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from foveal.ops.dcn.window import Window
 
 
 def deform(inputs: list[Tensor], window: Window, scale: float) -> Tensor:
-    """It gathers, because grid_sample rounds at pixel centres and then takes either slope."""
+    """Sample with gather, because grid_sample's gradient at pixel centres depends on rounding."""
     value, offset, mask = inputs
     given, working, device = value.dtype, working_dtype(value), value.device
     (_, height, width, channels), (rows, columns) = value.shape, mask.shape[1:3]

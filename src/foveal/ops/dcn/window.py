@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Window(NamedTuple):
-    """Integers alone, so that it passes into a custom operator as a list."""
+    """The kernel's geometry. All integers, so that a custom operator can take it as a list."""
 
     height: int
     width: int

@@ -1,4 +1,4 @@
-"""The selective scan of Mamba (Gu and Dao, 2023). Every form takes (batch, length, channels)."""
+"""The selective scan of Mamba (Gu and Dao, 2023). Backends take (batch, length, channels)."""
 
 CHUNK = 32
-"""The kernels keep the state at every so many positions, and recompute the rest going back."""
+"""The forward pass saves the state every CHUNK positions; the backward pass recomputes the rest."""

@@ -34,7 +34,7 @@ def backward(
     prepared, sizes = _prepare(inputs)
     batch, (length, channels, states), u = len(dy), sizes, prepared[0]
     du, ddelta = torch.empty_like(u), torch.empty_like(u)
-    # Each task has its own share of every sum, and the shares are added in a fixed order.
+    # Each task writes its own partial sums, which are then added in a fixed order.
     dA = u.new_zeros(batch, states, channels)
     dB, dC = u.new_empty(2, batch, channels // LANES, length, states)
     dD, dbias = u.new_empty(2, batch, channels)
@@ -123,28 +123,22 @@ def _backward(
                     here = i * width + n * LANES
                     decay = exp2(step * load(rates, n * channels + first, LANES))
                     store(decays, here, decay)
-                    store(
-                        hs,
-                        here + width,
-                        decay * load(hs, here, LANES) + drive * B[row * states + n],
-                    )
+                    h = decay * load(hs, here, LANES) + drive * B[row * states + n]
+                    store(hs, here + width, h)
 
             for i in range(size - 1, -1, -1):
                 position = length - 1 - begin - i if reverse else begin + i
-                row, share = sample * length + position, (task * length + position) * states
+                row, partial = sample * length + position, (task * length + position) * states
                 at = row * channels + first
-                step, signal, doutput = (
-                    load(steps, i * LANES, LANES),
-                    load(u, at, LANES),
-                    load(dy, at, LANES),
-                )
+                step = load(steps, i * LANES, LANES)
+                signal, doutput = load(u, at, LANES), load(dy, at, LANES)
                 drive = step * signal
                 ddrive, dstep = zeros(u, LANES), zeros(u, LANES)
                 for n in range(states):
                     here, rate = i * width + n * LANES, n * channels + first
                     dh = load(dstate, n * LANES, LANES) + doutput * C[row * states + n]
-                    dC[share + n] = total(doutput * load(hs, here + width, LANES))
-                    dB[share + n] = total(dh * drive)
+                    dC[partial + n] = total(doutput * load(hs, here + width, LANES))
+                    dB[partial + n] = total(dh * drive)
                     ddrive += dh * B[row * states + n]
                     dh *= load(decays, here, LANES)
                     store(dstate, n * LANES, dh)

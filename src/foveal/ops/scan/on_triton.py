@@ -87,7 +87,7 @@ def _write(
 
 @triton.jit
 def _steps(raw: tl.tensor, is_real: tl.tensor, SOFTPLUS: tl.constexpr) -> tl.tensor:
-    """Zero past the end, where the state must stay as it is."""
+    """Load the step sizes. They are zero past the end, where the state must not change."""
     if SOFTPLUS:
         small = tl.exp(-tl.abs(raw))
         # 1 + small would round away most of a tiny step.

@@ -1,4 +1,4 @@
-"""One function in front of the scan's three forms."""
+"""`selective_scan`: checks its inputs and dispatches to the reference, Numba or Triton."""
 
 from functools import partial
 from importlib import import_module
@@ -45,7 +45,7 @@ def selective_scan(
         backend: "reference", "numba" or "triton"; by default the fastest for the device.
 
     Returns:
-        A tensor of u's shape and type.
+        A tensor of u's shape and dtype.
     """
     optional = {"D": D, "z": z, "delta_bias": delta_bias}
     given = {name: tensor for name, tensor in optional.items() if tensor is not None}
@@ -81,15 +81,14 @@ def _check(tensors: dict[str, Tensor]) -> None:
 def _scan(
     inputs: list[Tensor], softplus: bool, reverse: bool, backend: str
 ) -> tuple[Tensor, Tensor]:
-    with torch.cuda.device_of(inputs[0]):
-        y, kept = backends.launch(
-            _NAME,
-            backend,
-            inputs[0].device,
-            lambda name: _kernels(name).forward(inputs, softplus, reverse),
-            # The reference's backward pass starts from the inputs, and reads no kept states.
-            lambda: (reference.scan(inputs, softplus, reverse), _empty_states(inputs)),
-        )
+    y, kept = backends.launch(
+        _NAME,
+        backend,
+        inputs[0],
+        lambda name: _kernels(name).forward(inputs, softplus, reverse),
+        # The reference's backward pass starts from the inputs, and reads no kept states.
+        lambda: (reference.scan(inputs, softplus, reverse), _empty_states(inputs)),
+    )
     return y.to(inputs[0].dtype).contiguous(), kept.contiguous()
 
 
@@ -98,14 +97,13 @@ def _scan_backward(
     inputs: list[Tensor], kept: Tensor, dy: Tensor, softplus: bool, reverse: bool, backend: str
 ) -> list[Tensor]:
     scan = partial(reference.scan, softplus=softplus, reverse=reverse)
-    with torch.cuda.device_of(dy):
-        gradients = backends.launch(
-            _NAME,
-            backend,
-            dy.device,
-            lambda name: _kernels(name).backward(inputs, kept, dy, softplus, reverse),
-            lambda: backends.reference_gradients(scan, inputs, dy),
-        )
+    gradients = backends.launch(
+        _NAME,
+        backend,
+        dy,
+        lambda name: _kernels(name).backward(inputs, kept, dy, softplus, reverse),
+        lambda: backends.reference_gradients(scan, inputs, dy),
+    )
     return backends.typed_like(gradients, inputs)
 
 
@@ -124,13 +122,13 @@ def _scan_shapes(inputs: list[Tensor], *_: Any) -> tuple[Tensor, Tensor]:
     return inputs[0].new_empty(inputs[0].shape), _empty_states(inputs)
 
 
-def _remember(ctx: Any, inputs: Any, output: Any) -> None:
+def _setup_context(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.save_for_backward(*inputs[0], output[1])
     ctx.mark_non_differentiable(output[1])
     ctx.options = inputs[1:]
 
 
-def _differentiate(ctx: Any, dy: Tensor, _dkept: Tensor) -> Any:
+def _backward(ctx: Any, dy: Tensor, _dkept: Tensor) -> Any:
     *inputs, kept = ctx.saved_tensors
     if torch.is_grad_enabled():
         scan = partial(reference.scan, softplus=ctx.options[0], reverse=ctx.options[1])
@@ -138,16 +136,16 @@ def _differentiate(ctx: Any, dy: Tensor, _dkept: Tensor) -> Any:
     return _scan_backward(inputs, kept, dy, *ctx.options), None, None, None
 
 
-def _trial(
+def _self_test(
     backend: Backend, device: torch.device, dtype: torch.dtype
 ) -> tuple[Tensor, list[Tensor]]:
     sequence, projection = (2, 9, CHUNK + 5), (2, 16, CHUNK + 5)
     shapes = (sequence, sequence, (9, 16), projection, projection, (9,), (9,))
-    inputs = u, delta, A, B, C, D, bias = backends.trial_inputs(device, dtype, *shapes)
+    inputs = u, delta, A, B, C, D, bias = backends.self_test_inputs(device, dtype, *shapes)
     scan = partial(selective_scan, u, delta, -A.abs(), B, C, D, None, bias, True, backend=backend)
     return scan() + scan(reverse=True), inputs
 
 
-_scan.register_autograd(_differentiate, setup_context=_remember)
+_scan.register_autograd(_backward, setup_context=_setup_context)
 _scan_backward.register_fake(backends.gradient_shapes)
-backends.TRIALS[_NAME] = _trial
+backends.SELF_TESTS[_NAME] = _self_test

@@ -1,4 +1,4 @@
-"""The scan in plain PyTorch: its definition, which serves MPS, export and second derivatives."""
+"""The scan in plain PyTorch: the definition, also used for MPS, export and second derivatives."""
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ def scan(inputs: list[Tensor], softplus: bool, reverse: bool) -> Tensor:
 def _by_doubling(
     steps: Tensor, u: Tensor, A: Tensor, B: Tensor, C: Tensor, reverse: bool
 ) -> Tensor:
-    """An exported graph has no loop, so it takes log2(length) rounds (Hillis and Steele, 1986)."""
+    """Scan in log2(length) rounds (Hillis and Steele, 1986), as an exported graph has no loop."""
     states, reach = (steps * u)[..., None] * B[:, :, None], 1
     decays = (steps[..., None] * A).exp()
 

@@ -28,7 +28,7 @@ class ClassificationPredictor(Predictor):
         matched = match_classes(like_model(samples, self.opened.is_multi_label), classes)
         task = (MultiLabelTask if matched.is_multi_label else Classifier)(self._normalize, columns)
         source = ImageDataset(matched.images, matched.labels, self.opened.preprocessing)
-        metrics, _, rows, _ = self._evaluate(task, source)
+        metrics, _, rows, *_ = self._evaluate(task, source)
         metrics["skipped"] += len(samples) - len(matched)
         return Evaluation(metrics, class_scores(matched, rows))
 
