@@ -1,16 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST_FLAGS := -n 2 --dist worksteal
 
-.PHONY: demo test test-slow test-gpu test-oldest lint bench experiments
+# Without cached bytecode, every process that a test starts would compile foveal again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow test-all test-gpu test-oldest lint bench experiments
 
 demo: .venv/has-foveal
 	$(BIN)/foveal train
 
 test: .venv/has-dev
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest $(PYTEST_FLAGS) -m "not slow"
 
 test-slow: .venv/has-dev
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest $(PYTEST_FLAGS) -m slow
+
+test-all: .venv/has-dev
+	$(BIN)/pytest $(PYTEST_FLAGS)
 
 # GPU_FLAGS=--pretend tries the path on a machine with no GPU.
 test-gpu: .venv/has-dev .venv/has-bench
@@ -18,7 +25,7 @@ test-gpu: .venv/has-dev .venv/has-bench
 
 # Each dependency at the lowest version that pyproject.toml allows, under today's test tools.
 test-oldest: .venv-oldest/has-dev
-	.venv-oldest/bin/pytest -n 2 -m "not slow"
+	.venv-oldest/bin/pytest $(PYTEST_FLAGS) -m "not slow"
 
 .venv-oldest/has-dev: pyproject.toml | .venv/has-dev
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest

@@ -1,3 +1,5 @@
+import gc
+import os
 from contextlib import nullcontext
 
 import pytest
@@ -18,6 +20,12 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_collection_finish():
+    # Otherwise every full collection walks the million objects that the imports have made.
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 @pytest.fixture(autouse=True)
 def _with_gpu(request):
     is_wanted = request.node.get_closest_marker("gpu")
@@ -35,6 +43,12 @@ def _in_own_folder(tmp_path, monkeypatch):
     # The suite runs on several processes, and tiny models gain nothing from threads.
     torch.set_num_threads(1)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def _without_waiting_for_the_disk(monkeypatch):
+    """Only a power cut could show the difference. Commands in real processes still wait."""
+    monkeypatch.setattr(os, "fsync", os.fstat)
 
 
 @pytest.fixture(autouse=True)

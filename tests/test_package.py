@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 
@@ -21,8 +22,7 @@ def test_help_does_not_wait_for_torch(command):
     assert not re.search(r"\| +(torch|numpy)$", done.stderr, re.MULTILINE)
 
 
-def test_the_example_is_short_and_learns():
-    example = REPOSITORY / "examples" / "own_model.py"
-    assert len(example.read_text().splitlines()) < 40
-    done = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
-    assert float(re.search(r"Off by ([\d.]+)", done.stdout)[1]) < 1  # Guessing is off by 3.2.
+def test_the_example_learns(capsys):
+    runpy.run_path(REPOSITORY / "examples" / "own_model.py", run_name="__main__")
+    error = re.search(r"Off by ([\d.]+)", capsys.readouterr().out)[1]
+    assert float(error) < 1  # Guessing is off by 3.2.

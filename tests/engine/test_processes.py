@@ -69,18 +69,19 @@ def assert_fails_plainly(done, cause):
     "flags", [[], ["--devices", 3], ["--devices", 2, *FSDP]], ids=["one", "ddp", "fsdp"]
 )
 def test_kills_at_random_moments_change_no_bit(train, flags):
-    flags = [*flags, "--steps", 60, "--save-every", 2, "--ema.decay", 0.9]
+    flags = [*flags, "--steps", 40, "--save-every", 2, "--ema.decay", 0.9]
     chance = random.Random(0)
     for during_save in (True, False):
         target = saved_step("killed") + chance.randint(3, 12)
         with started(*FOVEAL, *train("killed", *flags)) as process:
             wait_until(lambda target=target: saved_step("killed") >= target, process)
             if during_save:
-                wait_until(Path("killed/checkpoints/.partial").exists, process)
+                wait_until(Path("killed/checkpoints/.partial").exists, process, interval=0.001)
             else:
                 time.sleep(chance.uniform(0, 0.03))
         assert not Path("killed/summary.json").exists()
-    succeed("resume", "killed")
+    # A new interpreter has another hash seed and other addresses, which must not matter either.
+    succeed("resume", "killed", fresh="--devices" not in flags)
     succeed(*train("unbroken", *flags))
     assert_same_run("killed", "unbroken")
 
@@ -133,9 +134,11 @@ def test_a_signal_to_one_process_stops_all_within_a_log_interval(train, name):
     assert 7 <= summary["steps"] == saved_step("run") <= 8
 
 
-@pytest.mark.parametrize(("devices", "send"), [(1, os.killpg), (2, os.killpg), (2, os.kill)])
-def test_ctrl_c_from_outside_saves_and_a_live_run_is_locked(train, cli, devices, send):
-    flags = ["--devices", devices, "--workers", 1, "--steps", 10**6, "--save-every", 5]
+@pytest.mark.parametrize(
+    ("devices", "workers", "send"), [(1, 1, os.killpg), (2, 1, os.killpg), (2, 0, os.kill)]
+)
+def test_ctrl_c_from_outside_saves_and_a_live_run_is_locked(train, cli, devices, workers, send):
+    flags = ["--devices", devices, "--workers", workers, "--steps", 10**6, "--save-every", 5]
     with started(*FOVEAL, *train("run", *flags)) as process:
         wait_until(lambda: saved_step("run"), process)
         second = cli("resume", "run", "--devices", 1)
@@ -220,7 +223,7 @@ def test_two_torchrun_nodes_lose_one_and_finish_with_the_right_weights(train, cl
 
     def node(is_host):
         timing = (
-            f"is_host={is_host},last_call_timeout=12,keep_alive_interval=1,keep_alive_max_attempt=5"
+            f"is_host={is_host},last_call_timeout=4,keep_alive_interval=1,keep_alive_max_attempt=5"
         )
         return started(
             *(*TORCHRUN, "--nnodes", "1:2", "--max-restarts", 3, "--local-addr", "127.0.0.1"),
@@ -249,7 +252,7 @@ def test_gradients_travel_in_half_precision(train, cli, flags):
 
 
 def test_a_silent_peer_is_given_up_on(train):
-    flags = ["--devices", 2, "--parallel.timeout", 15]
+    flags = ["--devices", 2, "--parallel.timeout", 4]
     assert_fails_plainly(run(*train("run", *flags), FAULT="signal 1 9 SIGSTOP"), "Lost contact")
 
 
@@ -282,7 +285,7 @@ def test_adahessian_on_two_processes_resumes_exactly_and_agrees_with_one(train, 
 
 
 def test_the_strategy_decides_what_each_process_holds(train):
-    done = succeed(*train("run", "--devices", 2, "--parallel.strategy", "fsdp"), FAULT="show 0 1")
+    done = succeed(*train("run", "--devices", 2, *FSDP), FAULT="show 0 1", fresh=True)
     assert "holds 4 of 7 filters" in done.out
 
 

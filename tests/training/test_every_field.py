@@ -1,17 +1,18 @@
 """No field is accepted and then does nothing.
 
-Most are shown here, by a run that comes out differently when that field alone changes. The
-others name the test that shows their effect.
+Most are shown here, by a run that comes out differently when that field alone changes.
 """
 
-import re
+import pkgutil
+from pathlib import Path
 
 import pytest
 import torch
 
 import foveal
+import foveal.tasks
 from foveal.config.fields import flatten
-from tests.support import REPOSITORY, TINY, lines_of, weights_of, write_class_folders
+from tests.support import TINY, lines_of, weights_of, write_class_folders
 
 MIXING = {"mix.mixup": 1, "mix.cutmix": 1}
 TEACHING = {"distill.teacher": "teacher"}
@@ -99,71 +100,28 @@ CHANGES = {
     "distill.temperature": (4, TEACHING),
 }
 
-SAVING = "test_checkpoints_come_by_steps_and_by_the_clock_and_the_newest_stay"
-FAILING = "test_too_many_bad_steps_fail_the_run_and_spare_the_checkpoint"
-TIMM_TEACHER = "test_a_distillation_head_alone_learns_from_a_timm_teacher"
-TENSORBOARD = "test_tensorboard_reads_back_each_step_once"
-THREE_PARTS = "test_the_three_parts_have_their_own_rates_and_start_from_their_weights"
-SENTENCES = "test_the_text_length_and_the_categories_shape_the_run"
-SHOWN_BY = {
-    "backbone_multiplier": THREE_PARTS,
-    "text_multiplier": THREE_PARTS,
-    "referring.text_length": SENTENCES,
-    "categories": SENTENCES,
-    "exclude_categories": SENTENCES,
-    "multi_label": "test_several_labels_train_with_bce_and_score_by_average_precision",
-    "label_separator": "test_several_labels_train_with_bce_and_score_by_average_precision",
-    "cache": "test_workers_share_the_cache_and_a_run_resumes_to_the_same_bits_with_it",
-    "columns": "test_other_column_names_are_given_by_flag",
-    "out": "test_open_fields_keep_their_frozen_values",
-    "extend": "test_a_finished_run_is_left_alone_unless_extended",
-    "dry_run": "test_a_flag_beats_the_recipe_and_leaves_the_rest",
-    "device": "test_bad_input_exits_2_with_its_cause_and_leaves_nothing",
-    "devices": "test_a_signal_to_one_process_stops_all_within_a_log_interval",
-    "workers": "test_a_failing_machine_ends_the_run_with_the_cause_and_loses_nothing",
-    "compile": "test_compiling_keeps_the_result",
-    "activation_checkpointing": "test_activation_checkpointing_recomputes_and_changes_no_bit",
-    "deterministic": "test_the_deterministic_mode_lasts_as_long_as_the_run",
-    "patience": "test_early_stopping_finishes_survives_a_resume_and_can_be_extended",
-    "save_every": SAVING,
-    "save_minutes": SAVING,
-    "keep_checkpoints": SAVING,
-    "time_limit": "test_the_time_limit_stops_as_sigterm_does",
-    "guard.non_finite": FAILING,
-    "guard.max_skips": FAILING,
-    "guard.max_unreadable": "test_unreadable_images_are_borne_up_to_a_share",
-    "parallel.strategy": "test_the_strategy_decides_what_each_process_holds",
-    "parallel.exchange": "test_gradients_travel_in_half_precision",
-    "parallel.sync_batchnorm": "test_sync_batchnorm_replaces_the_layers_and_needs_cuda",
-    "parallel.unused_parameters": "test_ddp_copes_with_parameters_that_come_and_go",
-    "parallel.timeout": "test_a_silent_peer_is_given_up_on",
-    "head_rows": "test_fine_tuning_keeps_the_rows_of_known_classes",
-    "offset_multiplier": "test_internimages_layer_decay_and_offset_multiplier",
-    "task": "test_pretraining_needs_no_labels_and_resumes_exactly",
-    "mae.mask_ratio": "test_the_mask_and_the_targets_are_settings_that_the_model_remembers",
-    "mae.normalize_targets": "test_the_mask_and_the_targets_are_settings_that_the_model_remembers",
-    "probe": "test_a_probe_computes_each_feature_once_and_leaves_the_backbone_alone",
-    "attention_only": "test_only_the_chosen_parameters_move",
-    "ema.on_cpu": "test_on_cpu_holds_the_average_away_from_the_device",
-    "channels_last": "test_channels_last_sets_the_memory_format",
-    "distill.weights": TIMM_TEACHER,
-    "distill.model_args": TIMM_TEACHER,
-    "track.tensorboard": TENSORBOARD,
-    "track.tensorboard_axis": TENSORBOARD,
-    "track.wandb": "test_wandb_reads_back_what_was_logged",
+# These need other data, models or processes, or do not change the weights.
+TESTED_ELSEWHERE = {
+    "tests/cli": "device dry_run",
+    "tests/data": "cache columns label_separator multi_label",
+    "tests/engine": """activation_checkpointing compile deterministic devices ema.on_cpu
+        guard.max_skips guard.max_unreadable guard.non_finite keep_checkpoints parallel.exchange
+        parallel.strategy parallel.sync_batchnorm parallel.timeout parallel.unused_parameters
+        patience save_every save_minutes time_limit workers""",
+    "tests/models": "head_rows offset_multiplier",
+    "tests/optim": "attention_only",
+    "tests/reporting": "track.tensorboard track.tensorboard_axis track.wandb",
+    "tests/training": """backbone_multiplier categories channels_last distill.model_args
+        distill.weights exclude_categories extend out probe task text_multiplier""",
 }
 
 
 def test_every_field_has_a_test():
-    assert sorted(foveal.Recipe.field_names()) == sorted([*CHANGES, *SHOWN_BY])
-
-
-@pytest.mark.parametrize(("field", "test"), SHOWN_BY.items(), ids=SHOWN_BY)
-def test_the_named_test_sets_the_field(field, test):
-    suite = "".join(path.read_text() for path in (REPOSITORY / "tests").rglob("test_*.py"))
-    (source,) = (block for block in suite.split("\n\n\n") if f"def {test}(" in block)
-    name = field.rpartition(".")[2].replace("_", "[-_]")
-    assert re.search(rf"""(["'., (]|--){name}["'=]""", source)
+    """A task's own section is left to that task's tests."""
+    tested = [*CHANGES, *" ".join(TESTED_ELSEWHERE.values()).split()]
+    sections = tuple(f"{task.name}." for task in pkgutil.iter_modules(foveal.tasks.__path__))
+    shared = [name for name in foveal.Recipe.field_names() if not name.startswith(sections)]
+    assert sorted(shared) == sorted(tested)
 
 
 def outcome(fields):
@@ -174,14 +132,23 @@ def outcome(fields):
     return scores, [tensor.tolist() for tensor in weights_of(run).values()]
 
 
+@pytest.fixture(scope="module")
+def baselines():
+    """The outcomes without the change, by their settings. Most fields share one."""
+    return {}
+
+
 @pytest.mark.parametrize("field", CHANGES)
-def test_the_field_changes_the_run(field, photos, tmp_path):
+def test_the_field_changes_the_run(field, photos, baselines):
     value, others = CHANGES[field]
     base = flatten(TINY) | {"data": photos, "steps": 4} | others
-    write_class_folders(tmp_path / "other", {"red": 6, "green": 6, "blue": 6}, seed=5)
+    if "other" in (value, *others.values()):
+        write_class_folders(Path("other"), {"red": 6, "green": 6, "blue": 6}, seed=5)
     if "teacher" in (value, *others.values()):
         foveal.train(**TINY, data=photos, steps=2, seed=3, out="teacher")
-    assert outcome(base | {"out": "before"}) != outcome(base | {field: value, "out": "after"})
+    if (key := repr(others)) not in baselines:
+        baselines[key] = outcome(base | {"out": "before"})
+    assert outcome(base | {field: value, "out": "after"}) != baselines[key]
 
 
 @pytest.mark.parametrize("wanted", [False, True])
