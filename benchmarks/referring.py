@@ -6,8 +6,9 @@ foveal train cgformer-small --out runs/shapes && python benchmarks/referring.py 
 import sys
 from dataclasses import replace
 
-from foveal.config.options import InferenceOptions
 from foveal.inference.runners import open_runner
+
+from foveal.config.options import InferenceOptions
 from foveal.tasks.referring.shapes import read_shapes
 
 if __name__ == "__main__":

@@ -9,9 +9,11 @@ from foveal.data.stores.files import ImageFiles
 from foveal.data.tables.entries import find_tables, read_entries
 from foveal.data.tables.read import Columns
 from foveal.data.transforms.normalize import Normalizer
+from foveal.data.transforms.paired import View, draw_view
 from foveal.inference.inputs import PredictInputs
 from foveal.inference.pooled import PooledPredictor
 from foveal.inference.predictor import Evaluation, ExportSpec, LoadedModel, Prediction, Predictor
+from foveal.models.backbone import Backbone, create_backbone
 from foveal.reporting.pictures import as_data_uri
 from foveal.reporting.report_data import Figure, Gallery, ReportData
 from foveal.settings import Settings
@@ -21,6 +23,7 @@ from foveal.training.builder import Builder
 from foveal.training.pooled import PooledBuilder
 
 __all__ = [
+    "Backbone",
     "BatchDataset",
     "Builder",
     "Columns",
@@ -47,7 +50,10 @@ __all__ = [
     "Settings",
     "TaskDefaults",
     "TaskSpec",
+    "View",
     "as_data_uri",
+    "create_backbone",
+    "draw_view",
     "find_tables",
     "read_entries",
 ]

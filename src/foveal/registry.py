@@ -51,7 +51,7 @@ def get_spec(name: str) -> TaskSpec:
 
 
 def stored_spec(name: str, origin: object, given: str | None = None) -> TaskSpec:
-    """The task that a model folder names. Only an installed one, or the `given` one, is imported."""
+    """The task that a model folder names. It imports only an installed one, or the `given` one."""
     if given is None and name not in BUILTIN and name not in installed_tasks():
         raise InputError(
             f"{origin} is a model for the task '{name}', which is not installed. Install it, "

@@ -45,7 +45,7 @@ class TaskSpec:
     validate: Callable[[Any], None] | None = None
     """Raises ValueError for a recipe that cannot work."""
     datasets: Mapping[str, str] = field(default_factory=dict)
-    """Built-in data sets, and the function that returns each one's splits. The first is the default."""
+    """Built-in data sets, each with the function that reads it. The first is the default."""
     models: tuple[str, ...] = ()
     """Patterns of the architectures that only this task can train."""
     presets: Path | None = None

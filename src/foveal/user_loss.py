@@ -36,6 +36,7 @@ def refuse_extra_outputs(output: Any) -> Tensor:
     if not isinstance(output, Tensor):
         raise InputError(
             f"In training the model returns a {type(output).__name__}, of which only the logits "
-            "would be used. Return those alone, or use the rest with --loss package.module:function."
+            "would be used. Return those alone, or use the rest in a loss of your own: "
+            "--loss package.module:function"
         )
     return output

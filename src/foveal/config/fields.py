@@ -21,7 +21,7 @@ _RIVALS = (
 
 
 def flatten(nested: Mapping[str, Any]) -> Fields:
-    """Name each field by its dotted path. Unset ones are left out, and values are as TOML would give them."""
+    """The fields that are set, by their dotted names, with values as TOML would give them."""
     fields: Fields = {}
     for name, value in nested.items():
         if isinstance(value, Mapping) and name not in _TABLES and "." not in name:

@@ -103,7 +103,7 @@ class ImageConfig(Settings):
     """Evaluation resizes to image_size / crop_ratio and keeps the centre."""
 
     fit: Fit | None = None
-    """Whether that resizing keeps the aspect ratio (center) or not (squash)."""
+    """Fit the image by cropping it (center), stretching it (squash) or adding black (pad)."""
 
     interpolation: Interpolation | None = None
     """The filter for resizing."""

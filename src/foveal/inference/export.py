@@ -44,7 +44,9 @@ class _Deployed(nn.Module):
         self.register_buffer("pixel_std", torch.tensor(self.preprocessing.std)[:, None, None])
 
     def forward(self, inputs: list[Tensor]) -> tuple[Tensor, ...]:
-        outputs = self.spec.forward(self.model, (inputs[0] - self.pixel_mean) / self.pixel_std, *inputs[1:])
+        outputs = self.spec.forward(
+            self.model, (inputs[0] - self.pixel_mean) / self.pixel_std, *inputs[1:]
+        )
         return outputs if isinstance(outputs, tuple) else (outputs,)
 
     def examples(self, count: int) -> dict[str, Tensor]:

@@ -1,13 +1,10 @@
 """Resolves a model's name to an architecture: foveal's, timm's, Transformers' or the user's."""
 
-import importlib
 import inspect
 import logging
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, cast
 
 from torch import nn
@@ -19,6 +16,7 @@ from foveal.models.config import ModelConfig
 from foveal.models.transformers_parts import fetch_config
 from foveal.models.variants import VARIANTS
 from foveal.models.weights import create_pretrained_timm, no_pretrained_weights
+from foveal.registry import import_named
 
 log = logging.getLogger(__name__)
 
@@ -231,17 +229,7 @@ def find_architecture(name: str) -> Architecture:
 
 
 def _import_factory(name: str) -> Any:
-    module, _, attribute = name.partition(":")
-    # As under `python -m`: an installed command does not look in the working directory.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        factory = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise InputError(
-            f"The model '{name}' cannot be imported: {first_line(error)}. Name it as "
-            "package.module:factory, installed or under the working directory."
-        ) from error
+    factory = import_named(name, "model")
     if not callable(factory):
         raise InputError(f"The model '{name}' is not a function or a class.")
     return factory

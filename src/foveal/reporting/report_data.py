@@ -1,4 +1,4 @@
-"""What a report shows of a run's best model. It is stored, so that a report needs no model or data."""
+"""What a report shows of the best model. It is stored, so that a report needs no model or data."""
 
 import re
 from collections import Counter

@@ -139,7 +139,7 @@ class PooledBuilder(Builder[S]):
         return plan
 
     def head_rows(self, stored: ModelConfig | None) -> list[int] | None:
-        """The stored head's row for each output, or -1 for a new one. None if it has none of them."""
+        """The stored head's row for each output, or -1 for a new one. None if all are new."""
         names = stored.classes if stored and stored.task == self.spec.name else ()
         rows = {name: row for row, name in enumerate(names)}
         return [rows.get(n, -1) for n in self.outputs] if rows.keys() & set(self.outputs) else None

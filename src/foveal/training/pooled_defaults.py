@@ -144,7 +144,7 @@ def _choose_images(builder: Builder[Any], side: int) -> None:
         elif is_small and not (ref.architecture.size_options(side) or name.startswith("hf:")):
             # ImageNet models halve their input five times.
             fields["image_size"] = LARGEST_SMALL_IMAGE
-        if is_small:
+        if is_small or recipe.fit == "pad":
             fields["crop_ratio"] = 1.0
     if "img_size" in recipe.model_args:
         fields["image_size"] = recipe.model_args["img_size"]

@@ -187,7 +187,11 @@ def _json_rows(path: Path, text: str, columns: Columns) -> Iterator[Row]:
             yield Row(line, {}, f"it lacks one of {listing(columns.required)}")
         else:
             has_matched = True
-            yield _json_row(line, {role: values[place] for role, place in places.items()})
+            row = _json_row(line, {role: values[place] for role, place in places.items()})
+            if columns.with_others:
+                spare = (at for at in range(len(keys)) if at not in places.values())
+                row = row._replace(others={keys[at]: _json_text(values[at]) for at in spare})
+            yield row
     if not has_matched:
         raise columns.refusal(path, keys)
 

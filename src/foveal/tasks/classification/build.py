@@ -47,7 +47,7 @@ class ClassificationBuilder(PooledBuilder[LabelledSamples]):
             raise InputError("head_rows has no effect unless weights names a file or a folder.")
         smooths = recipe.loss == "ce" and recipe.distill.alpha < 1 and recipe.probe == "none"
         self.fill({"label_smoothing": 0.1 if smooths else 0.0})
-        # A masked autoencoder's authors fine-tune it with mixing, for which an image needs partners.
+        # MAE's authors fine-tune with mixing, which needs more than one image in a micro-batch.
         is_tuned = recipe.probe == "none" and recipe.weights != "none"
         has_partners = recipe.micro_batch != 1 and recipe.batch_size != self.run.processes
         is_unset = not given.keys() & {"mix.mixup", "mix.cutmix", "mix.cutmix_sides"}
@@ -67,7 +67,8 @@ class ClassificationBuilder(PooledBuilder[LabelledSamples]):
         if config.cosub and not (self.recipe.train_mode and self._is_stochastic(model)):
             raise InputError(
                 "cosub has no effect, because two passes of this model are the same. Give it "
-                "dropout or drop path, as in --model-args drop_path_rate=0.1, and leave train_mode on."
+                "dropout or drop path, as in --model-args drop_path_rate=0.1, and leave "
+                "train_mode on."
             )
         teacher = self.teacher and Teacher.of(self.teacher, self.preprocessing, self.outputs)
         if teacher and hasattr(model, "set_distilled_training"):

@@ -86,7 +86,7 @@ class ClassificationPredictor(PooledPredictor[LabelledSamples]):
             return replace(model, classes=tuple(titles), titles=titles)
         if ref.file is None:
             raise InputError(
-                f"The pretrained '{architecture.name}' has no known classes. Train it on some first."
+                f"The pretrained '{architecture.name}' has no known classes. Train it first."
             )
         return replace(model, classes=tuple(map(str, range(count))), knows_classes=False)
 
