@@ -88,7 +88,7 @@ class Validator:
 
     def run(self, evaluator: Evaluator, step: int, is_last: bool) -> dict[str, float]:
         """Validate, and return the metrics under the names that are logged."""
-        scores, line = {}, {}
+        scores, line = {}, dict[str, float]()
         for name, applied in self._applied.items():
             with applied():
                 scores[name] = evaluator(self._strategy)

@@ -36,7 +36,8 @@ class _MeanSquare(Task):
         self.normalize = normalize
 
     def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
-        return main_output(model(self.normalize(batch[0]), *batch[1:])).float().square().mean()
+        output: Tensor = main_output(model(self.normalize(batch[0]), *batch[1:]))
+        return output.float().square().mean()
 
 
 def measure_throughput(source: str, options: ThroughputOptions) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def write_records(
             if is_json_lines(path):
                 file.write(f"{to_json(record)}\n")
             else:
-                rows = [record.values()] if number else [record.keys(), record.values()]
+                rows = [[*record.values()]] if number else [[*record], [*record.values()]]
                 table.writerows([spreadsheet_cell(text(cell)) for cell in row] for row in rows)
     return path
 

@@ -62,8 +62,8 @@ def choose_run(settings: Kind, defaults: TaskDefaults, dist: DistContext, proces
     local_batch_size = batch_size // processes
     if settings.micro_batch and local_batch_size % settings.micro_batch:
         raise InputError(
-            f"A micro_batch of {settings.micro_batch} does not divide {local_batch_size} samples, "
-            "that each process has in a step. "
+            f"A micro_batch of {settings.micro_batch} does not divide the {local_batch_size} "
+            "samples that each process has in a step. "
             f"Use {largest_divisor(local_batch_size, settings.micro_batch)}."
         )
     if settings.compile and settings.optimizer == SECOND_ORDER:

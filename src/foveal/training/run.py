@@ -230,15 +230,15 @@ def _run(loop: Loop, folder: RunFolder, report: RunReport) -> dict[str, Any]:
     try:
         loop.run()
     except Exception as error:
-        if loop.dist.is_main:
+        if loop.group.is_main:
             with suppress(OSError, RunError):
                 folder.check_lock()
-                reason = str(_explained(error, out, loop.dist) or error)
+                reason = str(_explained(error, out, loop.group) or error)
                 write_json(out / SUMMARY, summary := _summary(loop, "failed", reason))
                 report.write(summary)
         raise
     summary = _ending(loop)
-    if loop.dist.is_main:
+    if loop.group.is_main:
         folder.check_lock()
         write_json(out / SUMMARY, summary)
         report.write(summary)

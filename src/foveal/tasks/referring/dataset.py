@@ -10,7 +10,7 @@ from PIL import Image
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from foveal.data.config import AugmentConfig, Preprocessing
+from foveal.data.config import AugmentConfig, Preprocessing, as_shape
 from foveal.data.images.decode import Pixels, UnreadableImage
 from foveal.data.images.masks import Bitmap
 from foveal.data.loading.dataset import BatchDataset, Loaded, Request, first_readable
@@ -97,7 +97,7 @@ class ObjectDataset(_ReferringDataset):
             pairs.append(pair)
             sentences.append(choices[int(draw * len(choices))])
         size = self.augment.size_at(request.step_key, self.preprocessing.image_size)
-        batch = self._batch(pairs, sentences, size)
+        batch = self._batch(pairs, sentences, as_shape(size)[0])
         flips = draw_flips(self.augment.flip or 0, request.keys) & [*map(can_mirror, sentences)]
         for pixels in (batch["image"].numpy(), batch["mask"].numpy()):
             mirror(pixels, flips)
@@ -132,6 +132,6 @@ class SentenceDataset(_ReferringDataset):
                 opened[owner] = Image.new("RGB", (1, 1)), np.zeros((1, 1), np.bool_)
         pairs = [opened[owner] for owner in owners.values()]
         sentences = [self.sentences[index] for index in owners]
-        batch = self._batch(pairs, sentences, self.preprocessing.image_size)
+        batch = self._batch(pairs, sentences, self.preprocessing.shape[0])
         batch["truth"] = [torch.from_numpy(mask.view(np.uint8) > 0) for _, mask in pairs]
         return Loaded(batch, {i: failures[o] for i, o in owners.items() if o in failures})
