@@ -27,8 +27,7 @@ from foveal.reporting.class_scores import accuracy_interval
 from foveal.reporting.text import tenths
 from foveal.tasks.classification.class_subset import choose_columns
 from foveal.tasks.classification.data import match_classes
-from foveal.tasks.classification.report import class_scores
-from foveal.tasks.classification.task import Classifier, MultiLabelTask
+from foveal.tasks.classification.task import Classifier, MultiLabelTask, class_scores
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from foveal.data.images.decode import as_image
 from foveal.data.samples import LabelledSamples
 from foveal.data.transforms.normalize import Normalizer
-from foveal.reporting.class_scores import ClassScore, percent
 from foveal.reporting.pictures import as_data_uri
 from foveal.reporting.report_data import (
     TRAINING_BATCH,
@@ -22,40 +21,12 @@ from foveal.reporting.report_data import (
     ReportData,
     Suspect,
 )
-from foveal.tasks.classification.task import average_precisions
+from foveal.tasks.classification.task import class_scores
 from foveal.tasks.classification.training import ClassifierTraining
 
 Rows = Mapping[str, Tensor]
 
 _PICTURES, _SUSPECTS = 12, 20
-
-
-def class_scores(samples: LabelledSamples, rows: Rows) -> list[ClassScore]:
-    """For the classes that have images, or were given as an answer."""
-    labels, count = samples.labels[rows["index"].numpy()], len(samples.classes)
-    precisions: list[float | None] = [None] * count
-    if samples.is_multi_label:
-        answers = rows["logits"].numpy() > 0
-        true, given, right = (flags.sum(0) for flags in (labels, answers, labels & answers))
-        found = average_precisions(rows["logits"], rows["labels"])
-        precisions = [None if value.isnan() else 100 * value.item() for value in found]
-    else:
-        answers = rows["answer"].numpy()
-        true, given, right = (
-            np.bincount(each, minlength=count)
-            for each in (labels, answers, labels[labels == answers])
-        )
-    return [
-        ClassScore(
-            name,
-            int(true[n]),
-            percent(right[n], given[n]),
-            percent(right[n], true[n]),
-            precisions[n],
-        )
-        for n, name in enumerate(samples.classes)
-        if true[n] or given[n]
-    ]
 
 
 def label_report(

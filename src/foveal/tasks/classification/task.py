@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from foveal.data.samples import LabelledSamples
 from foveal.heads import main_output
 from foveal.protocols import Task
+from foveal.reporting.class_scores import ClassScore, percent
 
 
 class Classifier(Task):
@@ -89,3 +92,31 @@ def average_precisions(logits: Tensor, labels: Tensor) -> Tensor:
             hits, found = (len(pool) - torch.searchsorted(pool, own) for pool in (own, every))
             result[number] = (hits.double() / found).mean()
     return result
+
+
+def class_scores(samples: LabelledSamples, rows: Mapping[str, Tensor]) -> list[ClassScore]:
+    """For the classes that have images, or were given as an answer."""
+    labels, count = samples.labels[rows["index"].numpy()], len(samples.classes)
+    precisions: list[float | None] = [None] * count
+    if samples.is_multi_label:
+        answers = rows["logits"].numpy() > 0
+        true, given, right = (flags.sum(0) for flags in (labels, answers, labels & answers))
+        found = average_precisions(rows["logits"], rows["labels"])
+        precisions = [None if value.isnan() else 100 * value.item() for value in found]
+    else:
+        answers = rows["answer"].numpy()
+        true, given, right = (
+            np.bincount(each, minlength=count)
+            for each in (labels, answers, labels[labels == answers])
+        )
+    return [
+        ClassScore(
+            name,
+            int(true[n]),
+            percent(right[n], given[n]),
+            percent(right[n], true[n]),
+            precisions[n],
+        )
+        for n, name in enumerate(samples.classes)
+        if true[n] or given[n]
+    ]
