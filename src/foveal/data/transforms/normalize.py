@@ -22,3 +22,8 @@ class Normalizer:
         rows.sub_(self.mean.repeat(width)).div_(self.std.repeat(width))
         normalized: Tensor = rows.unflatten(2, (width, 3)).permute(0, 3, 1, 2)
         return normalized if self.channels_last else normalized.contiguous()
+
+    def invert(self, images: Tensor) -> Tensor:
+        """Converts back to (n, height, width, 3) uint8, for pictures."""
+        mean, std = self.mean.to(images.device), self.std.to(images.device)
+        return (images.permute(0, 2, 3, 1) * std + mean).round().clamp(0, 255).byte()

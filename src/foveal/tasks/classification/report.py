@@ -89,11 +89,9 @@ def label_report(
 
 def _label_batch(task: ClassifierTraining, batch: Any, classes: tuple[str, ...]) -> Gallery:
     images, targets = task.prepare(batch)
-    normalize = task.normalize
-    assert isinstance(normalize, Normalizer)
-    pixels = (images.permute(0, 2, 3, 1) * normalize.std + normalize.mean).round().clamp(0, 255)
+    assert isinstance(task.normalize, Normalizer)
     figures = []
-    for image, target in zip(pixels.byte().numpy(), targets, strict=True):
+    for image, target in zip(task.normalize.invert(images).numpy(), targets, strict=True):
         present = (target > target.min()).nonzero()[:, 0].tolist()
         names = [classes[number] for number in sorted(present, key=lambda n: -target[n])]
         figures.append(Figure(as_data_uri(as_image(image)), " + ".join(names)))
