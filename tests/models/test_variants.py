@@ -74,6 +74,7 @@ def test_timm_creates_them_with_stage_features(name, sizes):
     assert [m.shape for m in backbone(images)] == [(2, c, 32 // r, 32 // r) for c, r in info]
 
 
+@pytest.mark.slow
 def test_timm_knows_them_when_it_is_imported_second():
     program = "import foveal, timm; assert timm.is_model('vim_small')"
     subprocess.run([sys.executable, "-c", program], check=True)

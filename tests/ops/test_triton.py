@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -23,6 +24,25 @@ runs_kernels = (
 GOLDENS = goldens()
 
 
+def scan_by_slices(scan, tensors):
+    """The interpreter's scan, with the same arithmetic on whole slices and not on each number."""
+    results = []
+    for index in range(tensors[0].handle.data.shape[scan.axis]):
+        now = [scan.to_tensor(t.handle.data.take([index], scan.axis), t.dtype) for t in tensors]
+        results.append(scan.combine_fn.fn(*results[-1], *now) if results else now)
+    return [
+        scan.to_tensor(
+            np.concatenate([part.handle.data for part in parts], scan.axis), tensor.dtype
+        )
+        for tensor, *parts in zip(tensors, *results, strict=True)
+    ]
+
+
+@pytest.fixture(autouse=INTERPRETED)
+def _quick_scans(monkeypatch):
+    monkeypatch.setattr("triton.runtime.interpreter.ScanOps.generic_scan", scan_by_slices)
+
+
 @pytest.mark.slow
 def test_in_the_interpreter():
     """The interpreter must be chosen before Triton is imported, so in another process."""
@@ -34,7 +54,7 @@ def test_in_the_interpreter():
 
 
 @runs_kernels
-@pytest.mark.parametrize("name", [name for name in GOLDENS if not (INTERPRETED and name == "long")])
+@pytest.mark.parametrize("name", GOLDENS)
 def test_kernels_match_the_goldens(name):
     case, expected = GOLDENS[name]
     assert_near(case.run("triton", device=DEVICE), expected, 1e-5)
