@@ -222,8 +222,9 @@ def test_two_torchrun_nodes_lose_one_and_finish_with_the_right_weights(train, cl
     endpoint = f"127.0.0.1:{free_port()}"
 
     def node(is_host):
+        # The last call must outlast a dead node's keep-alive, or torchrun counts that node in.
         timing = (
-            f"is_host={is_host},last_call_timeout=4,keep_alive_interval=1,keep_alive_max_attempt=5"
+            f"is_host={is_host},last_call_timeout=12,keep_alive_interval=1,keep_alive_max_attempt=5"
         )
         return started(
             *(*TORCHRUN, "--nnodes", "1:2", "--max-restarts", 3, "--local-addr", "127.0.0.1"),
