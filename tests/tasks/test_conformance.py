@@ -1,0 +1,213 @@
+"""What every task must do. A task joins by adding cases/<name>.py, which holds:
+
+settings(root)  Writes tiny data under root, and returns the fields for `foveal.train`. The data
+                holds PNG files, and batch_size is even.
+PREDICT_FLAGS   Optional: what `predict` needs besides the model and the images.
+PREDICT_OUT     Optional: its --out. A name without an ending is a folder. Default: a CSV file.
+"""
+
+import csv
+import html
+import json
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+import torch
+
+import foveal
+from foveal.config.fields import flatten
+from foveal.config.recipe_files import read_recipe, to_toml
+from foveal.config.run_folder import FINDINGS
+from foveal.heads import main_output
+from foveal.registry import BUILTIN, get_spec
+from tests import processes
+from tests.pretend_gpu import pretend_gpu
+from tests.support import (
+    StopAt,
+    assert_same_run,
+    assert_same_weights,
+    lines_of,
+    summary_of,
+    weights_of,
+)
+
+TASKS = {name: name for name in BUILTIN} | {"keypoints": "examples.keypoints:SPEC"}
+# Adam would blow the last bits of a near-zero gradient up into a whole step.
+RUN = {"steps": 6, "eval_every": 3, "log_every": 1, "save_every": 2, "workers": 0}
+RUN |= {"optimizer": "sgd", "lr": 0.01, "device": "cpu"}
+
+
+@dataclass
+class Case:
+    name: str
+    module: ModuleType
+    root: Path
+
+    @cached_property
+    def fields(self):
+        torch.manual_seed(0)
+        fields = self.module.settings(self.root) | RUN | {"task": TASKS[self.name]}
+        # The micro-batches of one process are then those of two.
+        return fields | {"micro_batch": fields["batch_size"] // 2}
+
+    @cached_property
+    def run(self):
+        """The uninterrupted run that the tests share. They must not change it."""
+        assert foveal.train(**self.fields, out=self.root / "run").status == "finished"
+        return self.root / "run"
+
+    @property
+    def flags(self):
+        """A stored model never imports its task, so one that is not installed is named again."""
+        return [] if self.name in BUILTIN else ["--task", TASKS[self.name]]
+
+    @property
+    def images(self):
+        data = Path(self.fields["data"])
+        return sorted((data if data.is_dir() else data.parent).rglob("*.png"))[:2]
+
+    def recipe_file(self):
+        Path("recipe.toml").write_text(to_toml(flatten(self.fields)))
+        return "recipe.toml"
+
+    def predict(self, cli, run, *images):
+        out = Path(getattr(self.module, "PREDICT_OUT", "answers.csv"))
+        flags = [*self.flags, *getattr(self.module, "PREDICT_FLAGS", ()), "--workers", 0]
+        succeeded(cli("predict", run, *images, *flags, "--out", out))
+        return out
+
+    def scores(self, cli, run):
+        return json.loads(succeeded(cli("eval", run, *self.flags, "--json", "--workers", 0)))
+
+
+@pytest.fixture(scope="module", params=TASKS)
+def case(request, tmp_path_factory):
+    name = request.param
+    assert Path(__file__).with_name("cases").joinpath(f"{name}.py").exists(), "add the task's case"
+    return Case(name, import_module(f"tests.tasks.cases.{name}"), tmp_path_factory.mktemp(name))
+
+
+def succeeded(outcome):
+    assert outcome.status == 0, outcome.err
+    return outcome.out
+
+
+def test_check_names_the_task_and_counts_the_images(case, cli):
+    data = case.fields["data"]
+    found = json.loads(succeeded(cli("check", data, "--task", TASKS[case.name], "--json")))
+    assert (found["task"], found["problems"]) == (case.name, [])
+    assert found["images"].keys() == found["splits"].keys()
+    assert found["images"]["train"] > 0
+
+
+def test_a_run_trains_and_stores_its_task(case):
+    losses = [line["loss"] for line in lines_of(case.run, "grad_norm")]
+    assert len(losses) == RUN["steps"]
+    assert all(map(math.isfinite, losses))
+    spec = get_spec(TASKS[case.name])
+    config = json.loads((case.run / "best/config.json").read_text())
+    assert (config["task"], config["format"]) == (case.name, spec.model_format)
+    assert not spec.metrics or spec.metrics[0].key in summary_of(case.run)["metrics"]
+    sections = {name.partition(".")[0] for name in read_recipe(case.run / "recipe.toml")}
+    assert sections & TASKS.keys() == ({case.name} if spec.config else set())
+
+
+@pytest.mark.slow
+def test_a_killed_run_resumes_to_the_same_bits(case, cli):
+    command = ("train", case.recipe_file(), "--out", "run", "--save-every", 1)
+    with processes.started(*processes.FOVEAL, *command) as process:
+        processes.wait_until(lambda: processes.saved_step("run"), process, interval=0.001)
+        processes.kill(process)
+    assert 0 < processes.saved_step("run") < RUN["steps"]
+    succeeded(cli("resume", "run"))
+    assert_same_run("run", case.run)
+
+
+@pytest.mark.slow
+def test_two_processes_train_as_one_does(case):
+    succeeded(processes.run("train", case.recipe_file(), "--out", "run", "--devices", 2))
+    # Each process keeps BatchNorm statistics of its own micro-batches.
+    ours, theirs = (
+        {name: tensor for name, tensor in weights_of(run).items() if not is_statistic(name)}
+        for run in ("run", case.run)
+    )
+    assert_same_weights(ours, theirs, tolerance=1e-5)
+    assert summary_of("run")["metrics"]["count"] == summary_of(case.run)["metrics"]["count"]
+
+
+def is_statistic(name):
+    return name.endswith(("running_mean", "running_var", "num_batches_tracked"))
+
+
+def test_eval_equals_the_summary(case, cli):
+    assert case.scores(cli, case.run) == pytest.approx(summary_of(case.run)["metrics"], abs=1e-6)
+
+
+def test_predict_answers_for_each_image_that_can_be_read(case, cli):
+    Path("broken.png").write_bytes(b"no image")
+    out = case.predict(cli, case.run, *case.images, "broken.png")
+    if out.is_dir():
+        assert all(any(out.glob(f"{image.stem}*")) for image in case.images)
+        assert not any(out.glob("broken*"))
+    else:
+        rows = list(csv.DictReader(out.read_text().splitlines()))
+        assert [row["path"] for row in rows] == [*map(str, case.images), "broken.png"]
+        assert [bool(row["error"]) for row in rows] == [False, False, True]
+
+
+@pytest.mark.slow
+def test_export_writes_onnx_that_names_the_task(case, cli):
+    onnx = pytest.importorskip("onnx")
+    succeeded(cli("export", case.run, *case.flags))  # It compares the file with the model itself.
+    metadata = {each.key: each.value for each in onnx.load("model.onnx").metadata_props}
+    assert metadata["task"] == case.name
+
+
+def test_the_report_states_the_result(case, cli):
+    succeeded(cli("report", case.run, "--out", "again.html"))
+    scores = summary_of(case.run)["metrics"]
+    metrics = [each for each in get_spec(TASKS[case.name]).metrics if each.key in scores]
+    for page in (case.run / "report.html", Path("again.html")):
+        text = html.unescape(page.read_text())
+        assert all(each.title in text for each in metrics)
+        for each in metrics:
+            assert each.sentence.format(value=scores[each.key], count=scores["count"]) in text
+    assert (case.run / FINDINGS).exists(), "the task's `report` has failed"
+
+
+def test_throughput_times_the_trained_model(case, cli):
+    flags = ("--passes", 1, "--batch-size", 2, "--device", "cpu", "--json")
+    speeds = json.loads(succeeded(cli("throughput", case.run, *case.flags, *flags)))
+    assert speeds["training_images_per_second"] > 0
+
+
+def marked(output, target):
+    return {"loss": main_output(output).float().square().mean(), "mark": torch.tensor(7.0)}
+
+
+def test_a_loss_of_the_users_is_used_or_refused(case):
+    fields = case.fields | {"steps": 1, "loss": "tests.tasks.test_conformance:marked"}
+    try:
+        run = foveal.train(**fields, out="run")
+    except foveal.InputError as error:
+        refusal = str(error)
+    else:
+        assert [line["mark"] for line in lines_of(run, "grad_norm")] == [7]
+        return
+    assert "has no effect" in refusal
+
+
+@pytest.mark.filterwarnings("ignore:The Triton form")
+def test_a_run_trains_resumes_scores_and_predicts_on_a_pretend_gpu(case, cli):
+    fields = case.fields | {"device": None, "micro_batch": None, "steps": 2}
+    with pretend_gpu():
+        run = foveal.train(**fields, out="run", hooks=[StopAt(1)])
+        assert (run.settings["device"], run.status) == ("cuda", "stopped")
+        run = foveal.train(out="run")
+        assert case.scores(cli, "run") == pytest.approx(run.metrics, abs=1e-4)
+        case.predict(cli, "run", case.images[0])
