@@ -29,7 +29,7 @@ from foveal.training.run import Run, RunContext, TrainSetup, interruptible, run_
 
 _TEACHER = ("distill.teacher", "distill.weights")
 # The fields that are needed before a stored run is opened. The others may lean on stored ones.
-_EARLY = ("out", "dry_run", "data", "val_data", "model", "weights", "devices", "device", "task")
+_EARLY = {"out", "dry_run", "data", "val_data", "model", "weights", "devices", "device", "task"}
 
 
 def train(
@@ -61,8 +61,9 @@ def train(
     # The fields are hashed into the default folder's name, which never held the default task.
     given |= {} if task.name == DEFAULT_TASK else {"task": task.name}
     kind = recipe_class(task.name)
-    deferred = set(kind.field_names()) - set(_EARLY) if stored else ()
+    deferred = set(kind.field_names()) - _EARLY - {"image_size"} if stored else ()
     asked = to_settings(kind, {k: v for k, v in given.items() if k not in deferred})
+    given |= flatten({"image_size": asked.image_size})  # As it is stored: 32, not "32".
     given |= {name: absolute_name(given[name]) for name in ("data", "val_data") if name in given}
     given |= {name: locate_if_path(given[name]) for name in _TEACHER if name in given}
     # A run folder may bear its model's name, which must not then be taken for the folder.
