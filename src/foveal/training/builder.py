@@ -214,7 +214,8 @@ def build_run(
     task = builder.task(model)
     eval_batch = import_named(spec.predictor).batch_size(config.preprocessing, dist.device)
     eval_workers = 0 if getattr(val_set, "fits_in_memory", False) else resolved(recipe.workers)
-    is_format_1 = spec.model_format == 1 and isinstance(recipe.image_size, int)
+    # The first release knows neither HxW nor padding.
+    is_format_1 = spec.model_format == 1 and type(recipe.image_size) is int and recipe.fit != "pad"
     plain_job = TrainJob(
         model,
         task,
