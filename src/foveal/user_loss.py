@@ -1,9 +1,11 @@
 """The function that `--loss package.module:function` names."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from inspect import signature
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from foveal.errors import InputError
 from foveal.registry import import_named
@@ -15,8 +17,13 @@ class UserLoss:
     def __init__(self, name: str) -> None:
         self._name, function = name, import_named(name, "loss")
         self._function = function() if isinstance(function, type) else function  # As nn.L1Loss.
-        if not callable(self._function):
-            raise InputError(f"The loss '{name}' is not a function.")
+        try:
+            with suppress(ValueError):  # Some built-in functions have no signature.
+                signature(self._function).bind("output", "target")
+        except TypeError:
+            raise InputError(
+                f"The loss '{name}' is not a function of the model's output and the targets."
+            ) from None
 
     def __call__(self, output: Any, target: Any) -> dict[str, Tensor]:
         result = self._function(output, target)
@@ -28,6 +35,8 @@ class UserLoss:
                 f"The loss '{self._name}' must return the batch's mean loss as a scalar tensor, or "
                 'a dictionary with that under "loss" and other scalars to log.'
             )
+        if is_grad_enabled() and not parts["loss"].requires_grad:
+            raise InputError(f"The loss '{self._name}' has no gradient. Is the output detached?")
         return parts
 
 
