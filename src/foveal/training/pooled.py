@@ -96,8 +96,8 @@ class PooledBuilder(Builder[S]):
             raise InputError(
                 f"'{name}' gives {found} outputs, not {count}. Let it take num_classes."
             )
-        for scale in recipe.augment.scales:
-            count_outputs(model, name, scale)
+        for key in range(len(recipe.augment.scales)):
+            count_outputs(model, name, recipe.augment.size_at(key, size))
         if recipe.channels_last:
             use_channels_last(model)
         return model
