@@ -25,7 +25,9 @@ Stds = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 
 def _parse_size(size: object) -> object:
     """Reads "224" and "HxW". A square is one number, as the first release stored it."""
-    if isinstance(size, str) and re.fullmatch(r"\d+([xX]\d+)?", size):
+    if isinstance(size, str):
+        if not re.fullmatch(r"[1-9]\d*([xX][1-9]\d*)?", size):
+            raise ValueError(f"give it in pixels, as in 224 or 192x256, not '{size}'")
         size = [int(side) for side in size.lower().split("x")]
     is_square = isinstance(size, list | tuple) and len(size) in (1, 2) and size[0] == size[-1]
     return size[0] if is_square else size  # type: ignore[index]
