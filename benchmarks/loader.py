@@ -16,17 +16,18 @@ import tempfile
 import time
 from pathlib import Path
 
+import timm.data
 import torch
 from PIL import Image
-from timm.data import create_loader
 
 from foveal.data.config import AugmentConfig, Preprocessing
 from foveal.data.images.cache import ImageCache
-from foveal.data.layouts import read_splits
 from foveal.data.loading.image_dataset import ImageDataset
 from foveal.data.loading.sampler import StepSampler
+from foveal.data.reader import open_reader
 from foveal.data.transforms.erasing import erase
 from foveal.data.transforms.normalize import Normalizer
+from foveal.registry import get_spec
 
 POLICY, BATCH, ROUNDS = "rand-m9-mstd0.5-inc1", 32, 7
 
@@ -50,7 +51,7 @@ def write_jpegs(folder, photos, count, size, kilobytes):
 
 
 def epochs_of_timm(folder):
-    loader = create_loader(
+    loader = timm.data.create_loader(
         timm.data.ImageDataset(str(folder)),
         (3, 224, 224),
         BATCH,
@@ -68,7 +69,8 @@ def epochs_of_timm(folder):
 
 
 def epochs_of_foveal(folder, cache=None):
-    samples, preprocessing = read_splits(str(folder))["train"], Preprocessing()
+    samples = open_reader(get_spec("classification"), {}).splits(str(folder))["train"]
+    preprocessing = Preprocessing()
     augment = AugmentConfig(crop="resized", min_area=0.08, flip=0.5, policy=POLICY, erase=0.25)
     source = ImageDataset(samples.images, samples.labels, preprocessing, augment, cache)
     requests = StepSampler(len(samples), 0).requests(range(10**6), BATCH, range(1), BATCH)

@@ -24,7 +24,8 @@ def plain_loop(folder):
 
     from foveal.distributed import DistContext
     from foveal.engine.precision import autocast
-    from foveal.training.auto import choose_workers, fast_precision
+    from foveal.inference.resources import choose_workers
+    from foveal.training.auto import fast_precision
 
     torch.manual_seed(0)
     train, val = (ImageFolder(folder / split) for split in ("train", "val"))

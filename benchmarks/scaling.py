@@ -11,7 +11,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-LISTING = "import sys; from foveal.data.layouts import read_splits; read_splits(sys.argv[1])"
+LISTING = """
+import sys
+from foveal.data.reader import open_reader
+from foveal.registry import get_spec
+open_reader(get_spec("classification"), {}).splits(sys.argv[1])
+"""
 
 
 def write_images(folder, count):

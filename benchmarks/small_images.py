@@ -22,7 +22,8 @@ from timm.optim import muon
 from torch.nn import functional
 
 import foveal
-from foveal.data.layouts import read_splits
+from foveal.data.reader import open_reader
+from foveal.registry import get_spec
 
 ADAMW = partial(timm.optim.create_optimizer_v2, opt="adamw", weight_decay=0.05, fused=True)
 MUON = partial(timm.optim.create_optimizer_v2, opt="muon", weight_decay=0.05)
@@ -92,7 +93,7 @@ def best_of_timm(folder, seconds):
     if DEVICE == "cpu":  # As foveal does: many CPUs only emulate the bf16 that Muon asks for.
         exact = partial(muon.zeropower_via_newtonschulz, dtype=torch.float32)
         muon.zeropower_via_newtonschulz = exact
-    splits = read_splits(folder)
+    splits = open_reader(get_spec("classification"), {}).splits(folder)
     train, test = tensors(splits["train"]), tensors(splits["test"])
     most, rest = zip(*(tensor.split(54_000) for tensor in train), strict=True)
     scores = {}
