@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from foveal.config.fields import Fields, flatten, to_settings
-from foveal.config.recipe import Recipe
+from foveal.config.recipe import recipe_class
 from foveal.errors import InputError
 from foveal.migration import cgformer, internimage, mae, vim
 from foveal.migration.legacy_args import LegacyArgs
@@ -23,7 +23,7 @@ def migrate(source: str, flags: Sequence[str], processes: int = 1) -> Migration:
     legacy, fields = _translate(source, list(flags), processes)
     fields = flatten(fields)
     try:
-        to_settings(Recipe, fields)
+        to_settings(recipe_class(), fields)
     except InputError as error:
         raise InputError(f"These settings make no valid recipe. {error}") from None
     return Migration(fields, legacy.notices())
