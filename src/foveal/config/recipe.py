@@ -142,10 +142,8 @@ class Recipe(InputConfig, DataConfig, RunSettings, ImageConfig, LabelConfig):
     def _check_task(self) -> Self:
         spec = get_spec(self.task)
         refuse_foreign_fields(self, spec)
-        if (
-            self.loss not in (*spec.losses, Recipe.model_fields["loss"].default)
-            and ":" not in self.loss
-        ):
+        known = (*spec.losses, Recipe.model_fields["loss"].default)
+        if self.loss not in known and ":" not in self.loss:
             own = listing([*spec.losses, "package.module:function"], 9)
             raise ValueError(f"the loss '{self.loss}' has no effect in {spec.title}; give {own}")
         if spec.validate is not None:
@@ -184,7 +182,8 @@ def refuse_foreign_fields(settings: Settings, spec: TaskSpec) -> None:
     for name in sorted(foreign_fields(spec)):
         section, _, inner = name.partition(".")
         if section in changed and (not inner or inner in changed[section]):
-            raise InputError(f"{name} has no effect in {spec.title}.")
+            where = f"unless task is {name}" if name in BUILTIN else f"in {spec.title}"
+            raise InputError(f"{name} has no effect {where}.")
     if spec.is_square and isinstance(changed.get("image_size"), tuple):
         raise InputError(f"image_size must be one number in {spec.title}, which sees squares.")
 
