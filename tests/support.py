@@ -14,6 +14,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import foveal
+from foveal.data.reader import open_reader
+from foveal.registry import get_spec
 
 REPOSITORY = Path(__file__).parent.parent
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
@@ -64,6 +66,10 @@ def points(count, seed=0):
 def fit(model, task=None, train=None, val=None, **settings):
     settings = {"steps": 12, "batch_size": 8, "device": "cpu", **settings}
     return foveal.Trainer(model, task or Regression(), train or points(50), val, **settings).fit()
+
+
+def reader_of(task="classification", **fields):
+    return open_reader(get_spec(task), fields)
 
 
 def write_class_folders(root, counts, seed=0, size=(24, 20), suffix=".png"):

@@ -12,12 +12,11 @@ from PIL import Image
 
 import foveal
 from foveal.data import directories as listing
-from foveal.data.layouts import read_splits
 from foveal.data.names import Names
 from foveal.data.stores import files
 from tests.processes import run
 from tests.referring_support import write_mask_table
-from tests.support import TINY, write_class_folders
+from tests.support import TINY, reader_of, write_class_folders
 
 # Older kernels stamp files with a clock that moves every few milliseconds.
 FILE_CLOCK_TICK = 0.02
@@ -103,15 +102,15 @@ def test_a_listing_is_remembered_until_its_folder_changes(monkeypatch):
     monkeypatch.setattr(listing, "_WORTH_REMEMBERING", 3)
     monkeypatch.setattr(listing, "_SETTLED_SECONDS", -1)
     write_class_folders(Path("data"), {"red": 3, "blue": 4})
-    first, scanned, scan = read_splits("data")["train"].fingerprint(), [], listing._scan
+    first, scanned, scan = reader_of().splits("data")["train"].fingerprint(), [], listing._scan
     monkeypatch.setattr(listing, "_scan", lambda path: scanned.append(path.name) or scan(path))
-    assert read_splits("data")["train"].fingerprint() == first
+    assert reader_of().splits("data")["train"].fingerprint() == first
     assert not {"red", "blue"} & set(scanned)
     time.sleep(FILE_CLOCK_TICK)
     Path("data/red/0.png").unlink()
     for path in list(Path(".cache/listings").iterdir())[:1]:
         path.write_bytes(path.read_bytes()[:-4])
-    assert read_splits("data")["train"].counts() == {"blue": 4, "red": 2}
+    assert reader_of().splits("data")["train"].counts() == {"blue": 4, "red": 2}
 
 
 def test_remembered_identities_notice_a_changed_file(monkeypatch):

@@ -19,10 +19,8 @@ from PIL import Image
 
 import foveal
 from foveal import InputError
-from foveal.data.config import DataConfig
-from foveal.data.layouts import find_data, read_splits
 from tests.data.test_tables import QUICK
-from tests.support import TINY, write_idx
+from tests.support import TINY, reader_of, write_idx
 
 PIXELS = np.random.default_rng(0).integers(256, size=(8, 32, 32, 3), dtype=np.uint8)
 LABELS = np.arange(8) % 2
@@ -122,12 +120,12 @@ def test_every_image_comes_back_with_its_label_and_trains(write, tmp_path):
     (folder := tmp_path / "data").mkdir()
     data = str(write(folder) or folder)
     before = sorted(folder.rglob("*"))
-    found = find_data(data, "classification", DataConfig())
+    found = reader_of().find(data)
     assert (found.splits.keys(), found.problems) == ({"train", "test"}, [])
     for split in found.splits.values():
         pairs = {split.images.open(n).tobytes(): split.label_of(n) for n in range(len(split))}
         assert pairs == {PIXELS[n].tobytes(): NAMES[n % 2] for n in range(8)}
-    assert len(read_splits(data, "mae")["train"]) == 8
+    assert len(reader_of("mae").splits(data)["train"]) == 8
     run = foveal.train(**TINY, data=data, steps=2, workers=1, augment={"crop": "resized"})
     assert foveal.load(run).evaluate(data)["count"] == 8
     assert sorted(folder.rglob("*")) == before
@@ -137,7 +135,7 @@ def test_every_image_comes_back_with_its_label_and_trains(write, tmp_path):
 def test_no_member_leads_outside_its_archive(write, tmp_path):
     path = tmp_path / ("a.zip" if write is write_zip else "a.tar")
     write(path, class_folders("") | {"../up.png": png(PIXELS[0]), "/dog/root.png": png(PIXELS[0])})
-    found = find_data(str(path), "classification", DataConfig())
+    found = reader_of().find(str(path))
     assert (len(found.splits["train"]), len(found.problems)) == (8, 2)
     assert not (tmp_path.parent / "up.png").exists()
 
@@ -146,11 +144,11 @@ def test_a_member_expands_no_further_than_it_says_or_than_the_limit(monkeypatch)
     write_zip("a.zip", class_folders("") | {"dog/z.png": bytes(10**7)})
     monkeypatch.setattr("foveal.data.stores.archives.IMAGE_BYTES", 10**6)
     with pytest.raises(InputError, match="the limit is"):
-        read_splits("a.zip")["train"].images.open(8)
+        reader_of().splits("a.zip")["train"].images.open(8)
     content = Path("a.zip").read_bytes().replace(struct.pack("<I", 10**7), struct.pack("<I", 99))
     Path("a.zip").write_bytes(content)
     with pytest.raises(InputError, match="damaged in its archive"):
-        read_splits("a.zip")["train"].images.open(8)
+        reader_of().splits("a.zip")["train"].images.open(8)
 
 
 @pytest.mark.parametrize("write", [tarred, parquet, cifar_10, torch_style_npz, zipped])
@@ -160,7 +158,7 @@ def test_a_download_that_broke_off_is_refused(write, tmp_path):
     for path in filter(Path.is_file, folder.rglob("*")):
         path.write_bytes(path.read_bytes()[: path.stat().st_size // 2048 * 1024])
     with pytest.raises(InputError, match=r"damaged|does not hold CIFAR"):
-        read_splits(str(folder))
+        reader_of().splits(str(folder))
 
 
 def test_no_batch_or_array_runs_code(tmp_path):
@@ -173,18 +171,18 @@ def test_no_batch_or_array_runs_code(tmp_path):
     np.savez("a.npz", images=np.array([Touch()]), labels=[0])
     for data in ("cifar", "a.npz"):
         with pytest.raises(InputError, match=r"would run|holds objects"):
-            read_splits(data)
+            reader_of().splits(data)
     assert not Path("touched").exists()
 
 
 def test_compressed_files_that_cannot_be_read_in_place_or_would_be_too_large_say_so():
     Path("a.tar.gz").touch()
     with pytest.raises(InputError, match="Unpack it"):
-        read_splits("a.tar.gz")
+        reader_of().splits("a.tar.gz")
     header = b"\0\0\x08\x03" + struct.pack(">3I", 2**30, 28, 28)
     Path("train-images-idx3-ubyte.gz").write_bytes(gzip.compress(header))
     with pytest.raises(InputError, match="the limit is 16"):
-        read_splits(".", "mae")
+        reader_of("mae").splits(".")
 
 
 @QUICK
@@ -198,32 +196,34 @@ def test_an_idx_file_comes_back_whole_or_is_refused(shape, is_packed, cut, junk)
     content = whole[:cut] + (junk if cut >= len(whole) else b"")
     path.write_bytes(gzip.compress(content) if is_packed else content)
     if content == whole:
-        np.testing.assert_array_equal(read_splits(".", "mae")["train"].images.pixels[..., 0], array)
+        np.testing.assert_array_equal(
+            reader_of("mae").splits(".")["train"].images.pixels[..., 0], array
+        )
     else:
         with pytest.raises(InputError, match="ubyte"):
-            read_splits(".", "mae")
+            reader_of("mae").splits(".")
 
 
 def test_an_archives_folders_are_not_classes_if_its_labels_lie_elsewhere():
     images = {f"{split}/{n}.png": png(PIXELS[n]) for split in ("train", "test") for n in range(2)}
     write_zip("a.zip", images | {name.replace("png", "cls"): name[-5] for name in images})
-    assert {name: len(split) for name, split in read_splits("a.zip").items()} == {
+    assert {name: len(split) for name, split in reader_of().splits("a.zip").items()} == {
         "train": 2,
         "test": 2,
     }
     write_zip("a.zip", images | {"train.csv": "id,label"})
     with pytest.raises(InputError, match="Unpack it"):
-        read_splits("a.zip")
+        reader_of().splits("a.zip")
 
 
 @pytest.mark.parametrize("zeroed", [slice(30 * 1024, None), slice(38 * 1024, 39 * 1024)], ids=str)
 def test_images_lost_to_zeros_in_a_tar_are_reported(zeroed):
     write_tar("a.tar", {f"{n % 2}/{n}.png": png(PIXELS[0, :4, :4]) for n in range(40)})
-    assert find_data("a.tar", "classification", DataConfig()).problems == []
+    assert reader_of().find("a.tar").problems == []
     content = np.fromfile("a.tar", np.uint8)
     content[zeroed] = 0
     content.tofile("a.tar")
-    (problem,) = find_data("a.tar", "classification", DataConfig()).problems
+    (problem,) = reader_of().find("a.tar").problems
     assert "ends at a block of zeros" in problem.reason
 
 
@@ -245,7 +245,7 @@ def in_struct(values):
 def test_a_parquet_value_repeated_beyond_the_limit_is_refused(value, options):
     write_repeated(value * 2**20, 23 * 1024, **options)
     with pytest.raises(InputError, match=r"holds 23\.0 GiB"):
-        read_splits("a.parquet")
+        reader_of().splits("a.parquet")
 
 
 def test_a_parquet_value_repeated_by_its_prefix_is_refused(monkeypatch):
@@ -253,12 +253,12 @@ def test_a_parquet_value_repeated_by_its_prefix_is_refused(monkeypatch):
     table = pa.table({"image": [bytes(2**16)] * 64})
     pq.write_table(table, "a.parquet", use_dictionary=False, column_encoding="DELTA_BYTE_ARRAY")
     with pytest.raises(InputError, match="the limit is"):
-        read_splits("a.parquet", "mae")
+        reader_of("mae").splits("a.parquet")
 
 
 def test_a_parquet_value_repeated_within_the_limit_is_held_once():
     write_repeated(bytes(2**20), 256, in_struct)
-    images, before = read_splits("a.parquet")["train"].images, pa.total_allocated_bytes()
+    images, before = reader_of().splits("a.parquet")["train"].images, pa.total_allocated_bytes()
     assert images.content(255) == bytes(2**20)
     assert pa.total_allocated_bytes() - before < 2**23
 
@@ -271,7 +271,7 @@ def write_described(description, labels=LABELS):
 def test_parquet_classes_of_the_same_name_stay_apart():
     features = {"label": {"names": ["crane", "crane", "b"]}}
     write_described(json.dumps({"info": {"features": features}}), np.arange(8) % 3)
-    found = find_data("a.parquet", "classification", DataConfig())
+    found = reader_of().find("a.parquet")
     assert found.splits["train"].counts() == {"b": 2, "crane (0)": 3, "crane (1)": 3}
     assert "kept apart as crane (0), crane (1)" in found.problems[0].reason
 
@@ -280,7 +280,7 @@ def test_parquet_classes_of_the_same_name_stay_apart():
 def test_a_parquet_files_damaged_description_is_refused(description):
     write_described(description)
     with pytest.raises(InputError, match="damaged Hugging Face metadata"):
-        read_splits("a.parquet")
+        reader_of().splits("a.parquet")
 
 
 @pytest.mark.parametrize("kind", [pa.binary(), pa.null(), None], ids=str)
@@ -303,7 +303,7 @@ def test_arrays_too_large_for_memory_are_not_called_damaged(monkeypatch):
     monkeypatch.setattr("foveal.data.layouts.idx.require_size", out_of_memory)
     for data in ("a.npz", "."):
         with pytest.raises(InputError, match="Out of memory while reading"):
-            read_splits(data, "mae")
+            reader_of("mae").splits(data)
 
 
 def test_an_array_that_announces_more_than_it_holds_is_damaged():
@@ -311,4 +311,4 @@ def test_an_array_that_announces_more_than_it_holds_is_damaged():
     np.lib.format.write_array_header_1_0(file := io.BytesIO(), header)
     write_zip("a.npz", {"images.npy": file.getvalue()})
     with pytest.raises(InputError, match="damaged"):
-        read_splits("a.npz", "mae")
+        reader_of("mae").splits("a.npz")

@@ -11,10 +11,8 @@ import pytest
 
 import foveal
 from foveal import InputError
-from foveal.data.config import DataConfig
-from foveal.data.layouts import find_data, read_splits
 from tests.data.test_containers import PIXELS, class_folders, parquet, png, write_tar, write_zip
-from tests.support import TINY, write_class_folders
+from tests.support import TINY, reader_of, write_class_folders
 
 DEPTH = 1100
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such paths")
@@ -28,8 +26,8 @@ def test_folders_on_disk_can_be_nested_deeper_than_python_recurses():
             (folder := folder / "a").mkdir()
             made.append(folder)
         (folder / "deep.png").write_bytes(png(PIXELS[0]))
-        assert read_splits("data")["train"].counts() == {"blue": 1, "red": 2}
-        assert len(read_splits("data", "mae")["train"]) == 3
+        assert reader_of().splits("data")["train"].counts() == {"blue": 1, "red": 2}
+        assert len(reader_of("mae").splits("data")["train"]) == 3
     finally:  # pytest's own cleaning recurses.
         (folder / "deep.png").unlink(missing_ok=True)
         for folder in reversed(made):
@@ -40,13 +38,15 @@ def test_folders_on_disk_can_be_nested_deeper_than_python_recurses():
 def test_folders_in_an_archive_can_be_nested_as_deep(write, name):
     deep = "a/" * DEPTH
     write(name, class_folders(deep) | {f"{deep}dog/{deep}9.png": png(PIXELS[0])})
-    assert len(read_splits(name)["train"]) == len(read_splits(name, "mae")["train"]) == 9
+    assert (
+        len(reader_of().splits(name)["train"]) == len(reader_of("mae").splits(name)["train"]) == 9
+    )
 
 
 def test_a_label_file_nested_too_deep_is_no_label():
     members = {f"{n}.png": png(PIXELS[n]) for n in range(3)}
     write_tar("a.tar", members | {"0.cls": b"a", "1.cls": b"b", "2.json": b"[" * 10**5})
-    found = find_data("a.tar", "classification", DataConfig())
+    found = reader_of().find("a.tar")
     assert (len(found.splits["train"]), len(found.problems)) == (2, 1)
 
 
@@ -55,7 +55,7 @@ def test_a_row_with_nested_lists_is_left_out(depth):
     Path("a.png").write_bytes(png(PIXELS[0]))
     labels = ['"cat"', "[" * depth + "]" * depth]
     Path("a.jsonl").write_text("\n".join(f'{{"image": "a.png", "label": {x}}}' for x in labels))
-    (problem,) = find_data("a.jsonl", "classification", DataConfig()).problems
+    (problem,) = reader_of().find("a.jsonl").problems
     assert problem.reason == "line 2 is left out: its label is a list of lists"
 
 
@@ -67,7 +67,7 @@ def test_refs_nested_too_deep_are_refused():
     deep = b"]" * 10**5 + b"a" * (10**5 - 1)
     Path("refs(unc).p").write_bytes(b"](Vsentences\n]Vann_id\nK\1Vref_id\n" + deep + b"da.")
     with pytest.raises(InputError, match="does not hold a list of refs"):
-        read_splits("refs(unc).p", "referring")
+        reader_of("referring").splits("refs(unc).p")
 
 
 @on_linux
@@ -83,7 +83,7 @@ def test_a_path_that_is_not_utf8_can_be_checked_but_is_refused_for_a_run(cli):
 
 def test_a_name_too_long_for_the_file_system_is_refused():
     with pytest.raises(InputError, match="The data 'aaa"):
-        read_splits("a" * 5000)
+        reader_of().splits("a" * 5000)
 
 
 def test_check_lists_every_problem_of_unusable_data(cli):
@@ -92,7 +92,7 @@ def test_check_lists_every_problem_of_unusable_data(cli):
     assert "19.png" in outcome.err
     assert "foveal check" not in outcome.err
     with pytest.raises(InputError, match="12 more, which `foveal check` lists"):
-        read_splits("a.csv")
+        reader_of().splits("a.csv")
 
 
 def test_only_long_passes_over_the_data_show_progress(cli, monkeypatch, caplog):
@@ -104,7 +104,7 @@ def test_only_long_passes_over_the_data_show_progress(cli, monkeypatch, caplog):
     assert "finding images: 101 so far" in lines
     assert 3 < sum(line.startswith("decoding images") for line in lines) < 10
     with caplog.at_level(logging.INFO, "foveal"):
-        images = read_splits("data")["train"].images
+        images = reader_of().splits("data")["train"].images
         images.identities()
         images.digest()
     assert "listing data" in caplog.text

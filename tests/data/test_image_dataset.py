@@ -8,7 +8,6 @@ from torchvision.transforms import RandomResizedCrop
 
 from foveal.data.config import AugmentConfig, Preprocessing
 from foveal.data.images.lazy import open_lazily
-from foveal.data.layouts import read_splits
 from foveal.data.loading.dataset import Request
 from foveal.data.loading.image_dataset import ImageDataset
 from foveal.data.stores.arrays import ImageArray
@@ -16,7 +15,7 @@ from foveal.data.transforms.geometry import resized_crop_box
 from foveal.data.transforms.normalize import Normalizer
 from foveal.data.transforms.paired import draw_view
 from foveal.rng import derive_each
-from tests.support import write_class_folders
+from tests.support import reader_of, write_class_folders
 
 
 def request(indices):
@@ -69,7 +68,7 @@ def test_shifts_and_flips_reach_every_place_they_should():
 def test_memory_changes_no_pixel_and_a_bad_file_gives_way_with_its_label(tmp_path):
     write_class_folders(tmp_path, {"blue": 1, "red": 4})
     (tmp_path / "blue" / "0.png").write_bytes(b"")
-    samples = read_splits(str(tmp_path))["train"]
+    samples = reader_of().splits(str(tmp_path))["train"]
     augment = AugmentConfig(crop="shift", shift=2, flip=0.5)
     dataset = ImageDataset(samples.images, samples.labels, Preprocessing(image_size=12), augment)
     streamed = dataset.load(request([0, 1, 0, 2]))

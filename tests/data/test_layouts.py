@@ -5,14 +5,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from foveal.data.layouts import read_splits
-from foveal.data.splits import cut_validation, match_classes
+from foveal.data.splits import cut_validation
 from foveal.errors import InputError
-from tests.support import write_class_folders, write_idx
+from foveal.tasks.classification.data import match_classes
+from tests.support import reader_of, write_class_folders, write_idx
 
 
 def counts(root):
-    return {name: samples.counts() for name, samples in read_splits(str(root)).items()}
+    return {name: samples.counts() for name, samples in reader_of().splits(str(root)).items()}
 
 
 def test_split_folders_are_found_in_any_spelling(tmp_path):
@@ -45,12 +45,12 @@ def test_a_folder_of_links_to_images_elsewhere_is_read(tmp_path):
 def test_a_flat_validation_folder_is_refused(tmp_path):
     write_class_folders(tmp_path, {"train/a": 1, "train/b": 1, "val": 2})
     with pytest.raises(InputError, match="none in a class folder"):
-        read_splits(str(tmp_path))
+        reader_of().splits(str(tmp_path))
 
 
 def test_classes_match_by_name_in_either_unicode_form(tmp_path, caplog):
     write_class_folders(tmp_path, {unicodedata.normalize("NFD", "é"): 1, "10": 2, "new": 1})
-    matched = match_classes(read_splits(str(tmp_path))["train"], ["é", "2", "10"])
+    matched = match_classes(reader_of().splits(str(tmp_path))["train"], ["é", "2", "10"])
     assert matched.labels.tolist() == [2, 2, 0]
     assert "their class: new" in caplog.text
 
@@ -61,7 +61,7 @@ def test_idx_files_are_read_in_place(tmp_path, suffix):
     for split in ("train", "t10k"):
         write_idx(tmp_path / f"{split}-images-idx3-ubyte{suffix}", pixels)
         write_idx(tmp_path / f"{split}-labels-idx1-ubyte{suffix}", np.array([2, 10, 2]))
-    splits = read_splits(str(tmp_path))
+    splits = reader_of().splits(str(tmp_path))
     assert splits.keys() == {"train", "test"}
     assert [splits["test"].classes[label] for label in splits["test"].labels] == ["2", "10", "2"]
     assert np.array_equal(np.asarray(splits["train"].images.open(1))[..., 2], pixels[1])
@@ -76,14 +76,14 @@ def test_an_idx_file_cut_anywhere_is_refused(tmp_path, suffix):
     for length in range(len(content)):
         images.write_bytes(content[:length])
         with pytest.raises(InputError, match="train-images"):
-            read_splits(str(tmp_path))
+            reader_of().splits(str(tmp_path))
 
 
 def test_the_cut_is_stratified_ignores_order_and_keeps_copies_together(tmp_path):
     write_class_folders(tmp_path, {"a": 20, "b": 10, "lonely": 1})
     for index in range(10):
         shutil.copy(tmp_path / "b" / f"{index}.png", tmp_path / "b" / f"copy{index}.png")
-    samples = read_splits(str(tmp_path))["train"]
+    samples = reader_of().splits(str(tmp_path))["train"]
 
     def names(part):
         return {part.images.name(index) for index in range(len(part))}

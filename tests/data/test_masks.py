@@ -9,22 +9,22 @@ from pycocotools import mask as coco
 from pycocotools.coco import COCO
 
 from foveal import InputError
-from foveal.data.config import AugmentConfig, DataConfig, Preprocessing
+from foveal.data.config import AugmentConfig, Preprocessing
 from foveal.data.images.masks import MaskFile
-from foveal.data.layouts import find_data, read_splits
 from foveal.data.loading.dataset import Request
 from foveal.data.splits import cut_validation, split_to_score
 from foveal.models.text import fetch_tokenizer
 from foveal.rng import derive_each
 from foveal.tasks.referring.dataset import ObjectDataset, can_mirror, tokenize
 from tests.referring_support import POLYGONS, WORDS, coco_file, write_mask_table, write_refer
+from tests.support import reader_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__")
 BOX = np.pad(np.ones((4, 6), bool), ((2, 6), (1, 9)))
 
 
 def read(path, **config):
-    return read_splits(str(path), "referring", DataConfig(**config))
+    return reader_of("referring", **config).splits(str(path))
 
 
 def test_polygons_and_both_kinds_of_run_lengths_equal_pycocotools(tmp_path):
@@ -44,7 +44,7 @@ def test_polygons_and_both_kinds_of_run_lengths_equal_pycocotools(tmp_path):
 
 @pytest.mark.parametrize("part", [[1, 1, 9, 9], [], [0, 0, 1e12, 0, 5, 5]])
 def test_a_part_that_cannot_be_drawn_is_dropped_with_a_notice(tmp_path, part):
-    found = find_data(str(write_refer(tmp_path, [[part, *POLYGONS]])), "referring", DataConfig())
+    found = reader_of("referring").find(str(write_refer(tmp_path, [[part, *POLYGONS]])))
     expected = coco.decode(coco.merge(coco.frPyObjects(POLYGONS, 20, 30)))
     np.testing.assert_array_equal(found.splits["train"].open(0)[1], expected)
     assert "annotation 0 has a polygon" in found.problems[0].reason

@@ -15,7 +15,7 @@ IMPORTS = """
 import multiprocessing, torch
 from torch.utils.data import Dataset, get_worker_info
 from foveal.data.loading.loader import load_batches
-from foveal.data.loading.dataset import DatasetSource, in_order
+from foveal.data.loading.dataset import UserDataset, in_order
 """
 DATASET = """
 class Own(Dataset):
@@ -23,7 +23,7 @@ class Own(Dataset):
     def __getitem__(self, index): return get_worker_info() is not None
 """
 LOAD = """
-source = DatasetSource(dataset)
+source = UserDataset(dataset)
 for _ in range(passes):
     batches = load_batches(source, in_order(2, 2), 1, torch.device("cpu"))
     print("in a worker:", [loaded.batch.tolist() for loaded in batches])

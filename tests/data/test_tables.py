@@ -10,11 +10,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from foveal import InputError
-from foveal.data.config import DataConfig
-from foveal.data.layouts import find_data
 from foveal.data.tables import read as tables
 from foveal.data.tables.read import Columns, read_table
 from foveal.inference.inputs import find_inputs
+from tests.support import reader_of
 
 LABELS = {"img/a 1.jpg": "NA", "img/é.jpg": "01", "img/000123.png": "None", "img/d.JPG": "NA"}
 CLEAN = "path,label\n" + "".join(f"{path},{label}\n" for path, label in LABELS.items())
@@ -32,7 +31,7 @@ def _images():
 
 def read(text, name="t.csv", **config):
     Path("data", name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return find_data(f"data/{name}", "classification", DataConfig(**config))
+    return reader_of(**config).find(f"data/{name}")
 
 
 def labels_of(samples):
@@ -88,7 +87,7 @@ def test_splits_come_from_a_column_or_from_the_tables_names():
     read(CLEAN, "train.csv")
     read(CLEAN.replace("None", "01"), "val.csv")
     Path("data/test.csv").write_text("path\nimg/d.JPG")
-    found = find_data("data", "classification", DataConfig())
+    found = reader_of().find("data")
     assert [len(split.classes) for split in found.splits.values()] == [3, 2]
     assert "test split" in found.problems[0].reason
 
@@ -159,7 +158,7 @@ def test_a_table_past_the_limit_is_refused_unread():
     with Path("data/t.csv").open("wb") as file:
         file.truncate(tables.TABLE_BYTES + 1)
     with pytest.raises(InputError, match="the limit is 1"):
-        find_data("data/t.csv", "classification", DataConfig())
+        reader_of().find("data/t.csv")
 
 
 CELLS = st.text("ab 0é;,|\"'=猫\t", min_size=1, max_size=8).map(str.strip).filter(bool)
@@ -204,7 +203,7 @@ def lay_out(files, task="classification"):
     for name, text in files.items():
         Path("set", name).parent.mkdir(parents=True, exist_ok=True)
         Path("set", name).write_text(text)
-    return find_data("set", task, DataConfig())
+    return reader_of(task).find("set")
 
 
 def classes_of(found):

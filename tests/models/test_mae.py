@@ -9,7 +9,7 @@ from foveal.data.config import Preprocessing
 from foveal.data.transforms.normalize import Normalizer
 from foveal.optim.config import OptimConfig
 from foveal.optim.groups import parameter_groups
-from foveal.tasks.mae.config import MaeConfig
+from foveal.tasks.mae import MaeConfig
 from foveal.tasks.mae.task import MaskedModelling
 from tests.models.golden import Golden, drawn
 from tests.support import assert_same_weights

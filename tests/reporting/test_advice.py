@@ -8,6 +8,7 @@ import pytest
 
 import foveal
 from foveal.config.recipe_files import read_recipe
+from foveal.registry import get_spec
 from foveal.reporting.charts import draw_chart
 from foveal.reporting.terminal import show_ending
 from tests.reporting.stored import commands_in, edit_summary, page_of, rewrite
@@ -107,7 +108,7 @@ def test_starting_weights_that_stay_the_best_are_named(run, cli, paste, caplog):
     page = page_of(cli, run)
     assert (said in page, "More data" in page) == (True, False)
     with caplog.at_level(logging.INFO, "foveal"):
-        show_ending(run, summary_of(run), "classification")
+        show_ending(run, summary_of(run), get_spec("classification"), "classification")
     assert said in caplog.text
     paste(run, "--lr")
     assert new_recipe()["lr"] == 0.001

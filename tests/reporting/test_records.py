@@ -25,7 +25,7 @@ def run():
 def test_each_line_is_parsed_once_and_the_live_report_equals_the_offline_one(run, cli, monkeypatch):
     parsed, loads = [], json.loads
     monkeypatch.setattr(json, "loads", lambda text: parsed.append(text) or loads(text))
-    report, summary = RunReport(run, {"model": "", "data": ""}, dict), summary_of(run)
+    report, summary = RunReport(run, {"model": "", "data": ""}, None, dict), summary_of(run)
     lines = [{"step": n, "epoch": n / 9, "loss": 1 + (n == 2000) * 1e4} for n in range(5000)]
     text = "".join(f"{json.dumps(line)}\n" for line in lines)
     for tenth in range(1, 11):  # Most of these end halfway through a line.

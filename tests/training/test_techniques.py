@@ -5,9 +5,8 @@ import pytest
 import torch
 
 import foveal
-from foveal.data.layouts import read_splits
-from foveal.tasks.classification.objective import _class_weights
-from tests.support import TINY, StopAt, lines_of, weights_of, write_class_folders
+from foveal.tasks.classification.build import class_weights
+from tests.support import TINY, StopAt, lines_of, reader_of, weights_of, write_class_folders
 
 
 def test_a_student_learns_its_classes_from_a_teacher_that_has_more(photos, tmp_path):
@@ -56,10 +55,11 @@ def test_a_distillation_head_alone_learns_from_a_timm_teacher(photos):
 def test_balanced_loss_weights_are_scikit_learns(tmp_path):
     from sklearn.utils.class_weight import compute_class_weight
 
-    samples = read_splits(str(write_class_folders(tmp_path, {"a": 1, "b": 2, "c": 7})))["train"]
+    write_class_folders(tmp_path, {"a": 1, "b": 2, "c": 7})
+    samples = reader_of().splits(str(tmp_path))["train"]
     expected = compute_class_weight("balanced", classes=torch.arange(3).numpy(), y=samples.labels)
     recipe = foveal.Recipe(balance="loss", class_weights={"b": 2})
-    assert _class_weights(recipe, samples).tolist() == pytest.approx(expected * [1, 2, 1])
+    assert class_weights(recipe, samples).tolist() == pytest.approx(expected * [1, 2, 1])
 
 
 def test_a_model_is_scored_on_a_subset_of_its_classes(cli, photos, tmp_path):
