@@ -45,6 +45,7 @@ def test_check_counts_what_is_usable_and_names_every_problem(cli, spoilt):
         "train": {"blue": 13, "green": 12, "red": 13},
         "val": {"blue": 4, "green": 5, "pink": 1, "red": 4},
     }
+    assert (found["task"], found["images"]) == ("classification", {"train": 38, "val": 14})
     assert found["sizes"] == {"smallest": [24, 20], "median": [24, 20], "largest": [60, 50]}
     reasons = {each["path"].removeprefix("photos/"): each["reason"] for each in found["problems"]}
     expected = {
@@ -135,3 +136,13 @@ def test_very_little_or_very_uneven_data_trains(counts):
     write_class_folders(Path("data"), counts)
     run = foveal.train(**TINY, data="data", epochs=1)
     assert (run.status, run.steps > 0, run.metrics["count"] > 0) == ("finished", True, True)
+
+
+@pytest.mark.parametrize(
+    ("split", "counts", "cause"),
+    [("train", {"red": 4}, "single class"), ("test", {"red": 2, "blue": 2}, "no training split")],
+)
+def test_check_refuses_what_train_would(cli, split, counts, cause):
+    write_class_folders(Path("data", split), counts)
+    for done in (cli("check", "data"), cli("train", "--data", "data")):
+        assert (done.status, cause in done.err) == (2, True)

@@ -112,7 +112,7 @@ def test_in_a_browser_names_stay_text_and_nothing_is_fetched(
 def test_in_a_browser_flags_stay_whole_and_a_command_is_copied_exactly(browser, photos):
     run = foveal.train(**TINY, data=photos, steps=2, out="it's  <b>")
     rewrite(run.path, [(1, 50, 1), (2, 60, 1), (3, 70, 1)])
-    write_report([read_record(run.path)], None)
+    write_report([read_record(run.path)], run.path / "report.html")
     page = browser.new_page()
     page.goto((run.path / "report.html").resolve().as_uri())
     for width in range(300, 700, 9):
