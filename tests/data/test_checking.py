@@ -12,12 +12,11 @@ from PIL import Image
 
 import foveal
 from foveal.data import directories as listing
-from foveal.data.layouts import read_splits
 from foveal.data.names import Names
 from foveal.data.stores import files
 from tests.processes import run
 from tests.referring_support import write_mask_table
-from tests.support import TINY, write_class_folders
+from tests.support import TINY, reader_of, write_class_folders
 
 # Older kernels stamp files with a clock that moves every few milliseconds.
 FILE_CLOCK_TICK = 0.02
@@ -46,6 +45,7 @@ def test_check_counts_what_is_usable_and_names_every_problem(cli, spoilt):
         "train": {"blue": 13, "green": 12, "red": 13},
         "val": {"blue": 4, "green": 5, "pink": 1, "red": 4},
     }
+    assert (found["task"], found["images"]) == ("classification", {"train": 38, "val": 14})
     assert found["sizes"] == {"smallest": [24, 20], "median": [24, 20], "largest": [60, 50]}
     reasons = {each["path"].removeprefix("photos/"): each["reason"] for each in found["problems"]}
     expected = {
@@ -103,15 +103,15 @@ def test_a_listing_is_remembered_until_its_folder_changes(monkeypatch):
     monkeypatch.setattr(listing, "_WORTH_REMEMBERING", 3)
     monkeypatch.setattr(listing, "_SETTLED_SECONDS", -1)
     write_class_folders(Path("data"), {"red": 3, "blue": 4})
-    first, scanned, scan = read_splits("data")["train"].fingerprint(), [], listing._scan
+    first, scanned, scan = reader_of().splits("data")["train"].fingerprint(), [], listing._scan
     monkeypatch.setattr(listing, "_scan", lambda path: scanned.append(path.name) or scan(path))
-    assert read_splits("data")["train"].fingerprint() == first
+    assert reader_of().splits("data")["train"].fingerprint() == first
     assert not {"red", "blue"} & set(scanned)
     time.sleep(FILE_CLOCK_TICK)
     Path("data/red/0.png").unlink()
     for path in list(Path(".cache/listings").iterdir())[:1]:
         path.write_bytes(path.read_bytes()[:-4])
-    assert read_splits("data")["train"].counts() == {"blue": 4, "red": 2}
+    assert reader_of().splits("data")["train"].counts() == {"blue": 4, "red": 2}
 
 
 def test_remembered_identities_notice_a_changed_file(monkeypatch):
@@ -136,3 +136,13 @@ def test_very_little_or_very_uneven_data_trains(counts):
     write_class_folders(Path("data"), counts)
     run = foveal.train(**TINY, data="data", epochs=1)
     assert (run.status, run.steps > 0, run.metrics["count"] > 0) == ("finished", True, True)
+
+
+@pytest.mark.parametrize(
+    ("split", "counts", "cause"),
+    [("train", {"red": 4}, "single class"), ("test", {"red": 2, "blue": 2}, "no training split")],
+)
+def test_check_refuses_what_train_would(cli, split, counts, cause):
+    write_class_folders(Path("data", split), counts)
+    for done in (cli("check", "data"), cli("train", "--data", "data")):
+        assert (done.status, cause in done.err) == (2, True)
