@@ -1,5 +1,7 @@
 """What a task of your own is made from. Provisional: it may change between releases."""
 
+from foveal.config.options import ModelOptions
+from foveal.data.config import Preprocessing
 from foveal.data.loading.dataset import BatchDataset
 from foveal.data.loading.image_dataset import ImageDataset
 from foveal.data.problems import Problems
@@ -10,10 +12,13 @@ from foveal.data.tables.entries import find_tables, read_entries
 from foveal.data.tables.read import Columns
 from foveal.data.transforms.normalize import Normalizer
 from foveal.data.transforms.paired import View, draw_view
+from foveal.engine.loop import TrainJob
 from foveal.inference.inputs import PredictInputs
 from foveal.inference.pooled import PooledPredictor
 from foveal.inference.predictor import Evaluation, ExportSpec, LoadedModel, Prediction, Predictor
 from foveal.models.backbone import Backbone, create_backbone
+from foveal.models.config import ModelConfig
+from foveal.models.ref import ModelRef
 from foveal.reporting.pictures import as_data_uri
 from foveal.reporting.report_data import Figure, Gallery, ReportData
 from foveal.settings import Settings
@@ -37,12 +42,16 @@ __all__ = [
     "LoadedModel",
     "Match",
     "Metric",
+    "ModelConfig",
+    "ModelOptions",
+    "ModelRef",
     "Normalizer",
     "PooledBuilder",
     "PooledPredictor",
     "PredictInputs",
     "Prediction",
     "Predictor",
+    "Preprocessing",
     "Problems",
     "Reader",
     "ReportData",
@@ -50,6 +59,7 @@ __all__ = [
     "Settings",
     "TaskDefaults",
     "TaskSpec",
+    "TrainJob",
     "View",
     "as_data_uri",
     "create_backbone",

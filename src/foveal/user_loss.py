@@ -5,7 +5,8 @@ from contextlib import suppress
 from inspect import signature
 from typing import Any
 
-from torch import Tensor, is_grad_enabled
+import torch
+from torch import Tensor, nn
 
 from foveal.errors import InputError
 from foveal.registry import import_named
@@ -14,9 +15,11 @@ from foveal.registry import import_named
 class UserLoss:
     """Calls it with the model's whole output and the targets, and checks what it returns."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, device: torch.device) -> None:
         self._name, function = name, import_named(name, "loss")
         self._function = function() if isinstance(function, type) else function  # As nn.L1Loss.
+        if isinstance(self._function, nn.Module):
+            self._function.to(device)
         try:
             with suppress(ValueError):  # Some built-in functions have no signature.
                 signature(self._function).bind("output", "target")
@@ -35,7 +38,7 @@ class UserLoss:
                 f"The loss '{self._name}' must return the batch's mean loss as a scalar tensor, or "
                 'a dictionary with that under "loss" and other scalars to log.'
             )
-        if is_grad_enabled() and not parts["loss"].requires_grad:
+        if torch.is_grad_enabled() and not parts["loss"].requires_grad:
             raise InputError(f"The loss '{self._name}' has no gradient. Is the output detached?")
         return parts
 

@@ -146,3 +146,11 @@ def test_check_refuses_what_train_would(cli, split, counts, cause):
     write_class_folders(Path("data", split), counts)
     for done in (cli("check", "data"), cli("train", "--data", "data")):
         assert (done.status, cause in done.err) == (2, True)
+
+
+def test_check_refuses_a_validation_split_that_train_would(cli):
+    write_class_folders(Path("data/train"), {"red": 2, "green": 2})
+    write_class_folders(Path("data/val"), {"cat": 1, "dog": 1})
+    outcome = cli("check", "data")
+    assert outcome.status == 2
+    assert "None of the classes to score" in outcome.err

@@ -56,4 +56,4 @@ def run(arguments: Sequence[str]) -> None:
     if not sizes:
         raise InputError("The data cannot be used, because none of its images can be read.")
     run_data = RunData.of(reader, data, found.splits)  # This and the split refuse what train would.
-    run_data.split(run_data.choose_val_share(None))
+    run_data.split_to_train(run_data.choose_val_share(None))

@@ -51,6 +51,13 @@ class RunData(Generic[S]):
             raise InputError("val_share has no effect, because the data has a validation split.")
         return None
 
+    def split_to_train(self, val_share: float | None) -> tuple[S, S]:
+        """Split, and refuse validation samples that the trained model could not be scored on."""
+        train, val = self.split(val_share)
+        val = self.reader.align(val, train)
+        sample_images(val.images)
+        return train, val
+
     def split(self, val_share: float | None) -> tuple[S, S]:
         if self.val is not None:
             return self.train, self.val

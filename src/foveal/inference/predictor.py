@@ -174,10 +174,10 @@ class Predictor(ABC, Generic[S]):
                 raise RunError(f"{path} has no embedding: {self._why_not_finite()}.")
         return found
 
-    def dataset(self, images: Images, targets: Any = None) -> ImageDataset:
+    def dataset(self, images: Images, targets: Any = None, ragged: bool = False) -> ImageDataset:
         """The images as validation saw them. Each one's "label" is its target, or its index."""
         targets = np.arange(len(images)) if targets is None else targets
-        return ImageDataset(images, targets, self.model.preprocessing)
+        return ImageDataset(images, targets, self.model.preprocessing, ragged=ragged)
 
     def run_evaluation(self, task: Task, dataset: BatchDataset) -> Scores:
         evaluator = Evaluator(

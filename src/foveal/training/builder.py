@@ -18,7 +18,7 @@ from foveal.data.loading.image_dataset import ImageDataset
 from foveal.data.loading.loader import to_device
 from foveal.data.loading.sampler import StepSampler
 from foveal.data.reader import S
-from foveal.data.run_data import RunData, sample_images
+from foveal.data.run_data import RunData
 from foveal.data.stores.base import EncodedImages
 from foveal.distributed import DistContext
 from foveal.engine.checkpoints import list_checkpoints
@@ -124,15 +124,17 @@ class Builder(ABC, Generic[S]):
         fields = {"task": self.spec.name, "architecture": name, "model_args": model_args}
         return ModelConfig.parse(fields | {"classes": (), "preprocessing": preprocessing} | more)
 
-    def image_datasets(self, train: Any, val: Any) -> tuple[ImageDataset, ImageDataset]:
+    def image_datasets(
+        self, train: Any, val: Any, ragged: bool = False
+    ) -> tuple[ImageDataset, ImageDataset]:
         """The two splits with these targets: an array, or a function of an index and a `View`."""
         recipe, preprocessing = self.recipe, self.preprocessing
         cache = ImageCache(resolved(recipe.data), recipe.cache) if recipe.cache else None
         if cache and not isinstance(self.train.images, EncodedImages):
             raise InputError("cache has no effect, because this data needs no decoding.")
         datasets = (
-            ImageDataset(self.train.images, train, preprocessing, recipe.augment, cache),
-            ImageDataset(self.val.images, val, preprocessing, cache=cache),
+            ImageDataset(self.train.images, train, preprocessing, recipe.augment, cache, ragged),
+            ImageDataset(self.val.images, val, preprocessing, None, cache, ragged),
         )
         if not recipe.dry_run:
             # Each machine may have a disk of its own, and no rank may write before it is ready.
@@ -168,7 +170,7 @@ class Builder(ABC, Generic[S]):
 
     @cached_property
     def user_loss(self) -> UserLoss | None:
-        return UserLoss(self.recipe.loss) if ":" in self.recipe.loss else None
+        return UserLoss(self.recipe.loss, self.dist.device) if ":" in self.recipe.loss else None
 
     def first_batch(self, job: TrainJob) -> Any:
         """The run's first few training samples, on the CPU, for the report."""
@@ -192,9 +194,7 @@ def build_run(
     found = read(resolved(recipe.data), recipe.val_data)
     run.check_data(found.fingerprint)
     recipe = fill(recipe, {"val_share": found.choose_val_share(recipe.val_share)})
-    train, val = found.split(recipe.val_share)
-    val = found.reader.align(val, train)
-    sample_images(val.images)
+    train, val = found.split_to_train(recipe.val_share)
 
     builder: Builder[Any] = import_named(spec.builder)(
         spec, train, val, run._replace(settings=recipe), dist
@@ -212,6 +212,8 @@ def build_run(
     recipe = builder.recipe = choose_run(builder.recipe, defaults, dist, run.processes)
 
     task = builder.task(model)
+    if ":" in recipe.loss and "user_loss" not in vars(builder):  # It is cached once it is read.
+        raise InputError(f"A loss of your own has no effect in {spec.title}.")
     eval_batch = import_named(spec.predictor).batch_size(config.preprocessing, dist.device)
     eval_workers = 0 if getattr(val_set, "fits_in_memory", False) else resolved(recipe.workers)
     # The first release knows neither HxW nor padding.
