@@ -19,7 +19,7 @@ def test_sync_batchnorm_replaces_the_layers_and_needs_cuda(photos, monkeypatch):
     config = ParallelConfig(sync_batchnorm=True)
     model, images = foveal.create_model("test_efficientnet").eval(), torch.randn(2, 3, 32, 32)
     before = model(images)
-    placed = distribute(model, config, DistContext(size=2), by_hand=False)
+    placed = distribute(model, config, DistContext(size=2), second_order=False)
     assert isinstance(placed.model.bn1, nn.SyncBatchNorm)
     torch.testing.assert_close(placed.model(images), before)
     with pytest.raises(foveal.InputError, match="needs CUDA"):
