@@ -220,3 +220,9 @@ def test_a_hub_that_cannot_be_reached_exits_2(photos, tmp_path):
     assert "--weights none" in done.stderr
     assert "Traceback" not in done.stderr
     assert not Path("runs").exists()
+
+
+def test_the_same_image_size_flag_continues_a_run(cli, photos):
+    for _ in range(2):
+        done = cli("train", *TINY_FLAGS, "--data", photos, "--steps", 2, "--out", "run")
+        assert done.status == 0, done.err
