@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias, TypeVar, get_origin
 
 from foveal.config.recipe import Recipe
-from foveal.data.config import parse_size
 from foveal.settings import Settings
 
 Fields: TypeAlias = dict[str, Any]
@@ -28,7 +27,7 @@ def flatten(nested: Mapping[str, Any]) -> Fields:
         if isinstance(value, Mapping) and name not in _TABLES and "." not in name:
             fields |= flatten({f"{name}.{inner}": item for inner, item in value.items()})
         elif value is not None:
-            fields[name] = _plain(parse_size(value) if name == "image_size" else value)
+            fields[name] = _plain(value)
     return fields
 
 

@@ -23,7 +23,7 @@ Means = tuple[float, float, float]
 Stds = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 
 
-def parse_size(size: object) -> object:
+def _parse_size(size: object) -> object:
     """Reads "224" and "HxW". A square is one number, as the first release stored it."""
     if isinstance(size, str):
         if not re.fullmatch(r"[1-9]\d*([xX][1-9]\d*)?", size):
@@ -33,7 +33,7 @@ def parse_size(size: object) -> object:
     return size[0] if is_square else size  # type: ignore[index]
 
 
-ImageSize = Annotated[PositiveInt | tuple[PositiveInt, PositiveInt], BeforeValidator(parse_size)]
+ImageSize = Annotated[PositiveInt | tuple[PositiveInt, PositiveInt], BeforeValidator(_parse_size)]
 """A square's side, or a height and a width."""
 
 
