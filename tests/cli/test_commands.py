@@ -18,6 +18,7 @@ def rows_of(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_no_arguments_train_the_digits(cli):
     done = cli("train")
     (run,) = Path("runs").iterdir()
@@ -209,6 +210,7 @@ def test_bad_input_exits_2_with_its_cause_and_leaves_nothing(cli, photos, flags,
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_a_hub_that_cannot_be_reached_exits_2(photos, tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "foveal", "train", "--data", photos, "--model", "resnet18"],
