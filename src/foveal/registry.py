@@ -15,6 +15,7 @@ BUILTIN = {
     "classification": "foveal.tasks.classification:SPEC",
     "mae": "foveal.tasks.mae:SPEC",
     "referring": "foveal.tasks.referring:SPEC",
+    "regression": "foveal.tasks.regression:SPEC",
 }
 DEFAULT_TASK = next(iter(BUILTIN))
 
