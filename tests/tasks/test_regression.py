@@ -152,6 +152,11 @@ def test_targets_that_pile_up_at_a_limit_are_predicted_within_it(cli):
         run = foveal.train(**fields, regression={"clip": clip}, out=str(clip))
         lowest[clip] = min(foveal.load(run).predict(data), key=lambda each: each.values["count"])
     assert lowest[False].values["count"] != lowest[True].values["count"] == 0
+    above = [f"{data}/{row}" for row, count in zip(rows, counts, strict=True) if count]
+    Path("above.csv").write_text("\n".join(["image,count", *above]))
+    tuned = foveal.train(model="True", data="above.csv", steps=1, device="cpu")
+    assert foveal.load(tuned).predict(lowest[True].path)[0].values["count"] >= 0
+    assert json.loads(Path(tuned, "best/config.json").read_text())["task_args"]["low"] == [0]
     assert cli("export", "True").status == 0
     image = np.asarray(Image.open(lowest[True].path), np.float32).transpose(2, 0, 1)[None] / 255
     assert onnxruntime.InferenceSession("model.onnx").run(None, {"image": image})[0] == 0

@@ -13,6 +13,7 @@ from foveal.data.reader import open_reader
 from foveal.data.splits import cut_validation
 from foveal.registry import get_spec
 from foveal.tasks.regression.numbers import parse_column
+from foveal.tasks.regression.scaling import Scaling
 from tests.support import write_class_folders
 from tests.tasks.cases.regression import write_shades
 
@@ -44,12 +45,20 @@ def read(data="data", **fields):
         ("image,label / a.png,1 / b.png,2 / c.png,0.25", "regression", False),
         ("image;label / a.png;1,5 / b.png;2 / c.png;3", "regression", False),
         ("a.png,1.5 / b.png,2 / c.png,3", "regression", False),
-        ("image,x,y / a.png,1,9 / b.png,2,8 / c.png,3,7", "regression", False),
+        ("image,u,v / a.png,1,9 / b.png,2,8 / c.png,3,7", "regression", False),
+        ("image,age,sex / a.png,31,0 / b.png,2,1 / c.png,70,0", "regression", False),
+        ("image,x,y / a.png,0.5,0.2 / b.png,0.7,0 / c.png,0.1,1", "regression", False),
+        ("image,label / a.png,NA / b.png,NA / c.png,0.5", "regression", False),
+        ("image,x,y / a.png,1,9 / b.png,2,8 / c.png,3,7", "classification", True),
+        ("image,x,y / a.png,1.5,cat / b.png,2,dog / c.png,3,cat", "classification", True),
+        ("image,category / a.png,250.1 / b.png,401.9 / c.png,V10", "classification", True),
+        ("image,label / a.png,1.1 / b.png,1.10 / c.png,1.2", "classification", True),
+        ("image,label / " + "a.png,1 / b.png,2 / " * 9 + "c.png,1.5", "classification", True),
+        ("image_id,idx,cat,dog / a.png,7,0,1 / b.png,8,1,1 / c.png,9,0,0", "classification", False),
         ("image,age / a.png,31 / b.png,2 / c.png,70", "classification", True),
         ("image,label / a.png,0.0 / b.png,1.0 / c.png,2.0", "classification", True),
         ("image,label,weight / a.png,cat,1.5 / b.png,dog,2 / c.png,cat,3", "classification", True),
-        ("image,label,weight / a.png,0,1.5 / b.png,1,2 / c.png,0,3", "classification", False),
-        ("image,x,y / a.png,0.5,1 / b.png,0.7,0 / c.png,0.1,1", "regression", False),
+        ("image,label,weight / a.png,0,1.5 / b.png,1,2 / c.png,0,3", "classification", True),
         ("image,cat,dog / a.png,0,1.0 / b.png,1,1 / c.png,0.0,0", "classification", False),
         ("image,label / a.png,1;2 / b.png,3 / c.png,4;5", "classification", False),
         ("image,label / a.png,cat / b.png,dog / c.png,1.5", "classification", False),
@@ -61,7 +70,7 @@ def test_the_table_chooses_the_task(text, task, is_offered):
 
 
 def test_a_fraction_late_in_a_sorted_table_is_found():
-    table = write_table("image,label / " + "a.png,0 / " * 1000 + "b.png,0.5")
+    table = write_table("image,label / " + "a.png,0 / " * 1000 + "b.png,0.5 / " * 3)
     assert task_of_data(table, {}).name == "regression"
 
 
@@ -71,6 +80,50 @@ def test_class_folders_stay_classes_beside_a_table_of_numbers(name):
     Path("data", name).write_text("file_name,blur\nred/0.png,0.5\nblue/0.png,0.7\n")
     assert task_of_data("data", {}).name == "classification"
     assert task_of_data(f"data/{name}", {}).name == "regression"
+
+
+def test_stray_files_of_numbers_do_not_change_the_task():
+    write_table("image,label / a.png,cat / b.png,dog", "train.csv")
+    Path("data/classes.txt").write_text("0\n1\n")
+    pq.write_table(pa.table({"path": ["a.png"], "blur": [0.5]}), "data/features.parquet")
+    assert task_of_data("data", {}).name == "classification"
+    folders = write_class_folders(Path("folders"), {"red": 2, "blue": 2})
+    (folders / "train_log.csv").write_text("id,loss\n1,0.5\n2,0.3\n")
+    assert task_of_data("folders", {}).name == "classification"
+    (arrays := Path("arrays")).mkdir()
+    np.savez(arrays / "data.npz", images=np.zeros((2, 4, 4), np.uint8), labels=[0, 1])
+    (arrays / "results.csv").write_text("image,score\n1.png,0.5\n2.png,0.3\n")
+    assert task_of_data("arrays", {}).name == "classification"
+
+
+@pytest.mark.parametrize(
+    ("header", "targets"),
+    [
+        ("image,species,weight", ("weight",)),
+        ("image,label,weight", ("weight",)),
+        ("image,age,target", ("target",)),
+        ("image,y,z", ("y", "z")),
+        ("path,patient_id,score", ("score",)),
+        ("path,patientId,grid", ("grid",)),
+    ],
+)
+def test_classes_and_ids_are_not_targets(header, targets):
+    assert read(write_table(f"{header} / a.png,0,1.5 / b.png,1,2 / c.png,2,3"))[1] == targets
+
+
+def test_the_splits_may_spell_a_target_differently():
+    write_table("image,mass / a.png,1.5 / b.png,2", "train.csv")
+    write_table("image,Mass / c.png,7", "val.csv")
+    assert open_reader(get_spec("regression"), {}).splits("data")["val"].targets == [[7]]
+
+
+def test_one_wild_target_is_named_and_does_not_set_the_scale(cli):
+    data = write_shades(Path("data"), 40)
+    values = np.append(np.linspace(0, 1, 39), 9999)
+    rows = [f"{number:02}.png,{value}" for number, value in enumerate(values)]
+    (data / "labels.csv").write_text("\n".join(["image,mass", *rows]))
+    assert "39.png: its mass, 9999, is far from the rest" in cli("check", data).out
+    assert Scaling.fit(values[:, None], clip=True).scale[0] < 1
 
 
 @pytest.mark.parametrize(
@@ -94,6 +147,8 @@ def test_an_ambiguous_comma_is_refused_until_it_is_named():
     table = write_table("image;mass / a.png;1,234 / b.png;2,500 / c.png;3")
     with pytest.raises(InputError, match=r"'1,234' in mass could be 1234 or 1\.234.*decimal"):
         read(table)
+    with pytest.raises(InputError, match=r"'1\.100' in mass could be 1\.1 or 1100"):
+        parse_column("mass", ["950", "1.100"], None)
     assert read(table, **{"regression.decimal": "comma"})[0]["a.png"] == [1.234]
     assert read(table, **{"regression.decimal": "point"})[0]["a.png"] == [1234]
 

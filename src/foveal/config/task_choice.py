@@ -41,7 +41,8 @@ def task_of_data(
         best == Match.DEFAULT and found.get(preferred or "", Evidence()).match == Match.ON_REQUEST
     ):
         name = preferred or DEFAULT_TASK
-        return TaskChoice(name, "the task of the starting weights")
+        hint = f"; --task {winners[0]} would work too" * (name not in winners)
+        return TaskChoice(name, f"the task of the starting weights{hint}")
     if len(winners) > 1:
         raise InputError(f"{data} suits {' and '.join(winners)} equally. Choose one with --task.")
     hints = [

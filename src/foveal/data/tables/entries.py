@@ -13,7 +13,7 @@ from foveal.data.tables.file_finder import FileFinder
 from foveal.data.tables.read import TABLE_SUFFIXES, Columns, Row, is_table, read_table
 from foveal.errors import InputError, listing
 
-_FILE_ROLES = {"image": ("im", "photo", "jp"), "mask": ("mask", "seg", "label", "ann")}
+FILE_ROLES = {"image": ("im", "photo", "jp"), "mask": ("mask", "seg", "label", "ann")}
 _LONE_TABLES = ("labels", "metadata", "annotations", "data", "_classes")
 
 
@@ -112,7 +112,7 @@ def _with_files(
 ) -> Iterator[Entry]:
     finders = {
         role: FileFinder(table, [row.text(role) for row in rows], (split, *hints))
-        for role, hints in _FILE_ROLES.items()
+        for role, hints in FILE_ROLES.items()
         if role in columns.required
     }
     for row in with_progress(rows, f"finding the files of {table.name}", len(rows)):

@@ -76,7 +76,14 @@ class RegressionBuilder(PooledBuilder[RegressionSamples]):
             return own
         stored = Scaling.stored(config.task_args, len(config.classes))
         for at, row in enumerate(self.head_rows(config) or ()):
-            deviation = np.abs(self.train.targets[:, at] - stored.center[row]).mean()
-            if row >= 0 and 1 / _COMPARABLE < deviation / stored.scale[row] < _COMPARABLE:
-                own.center[at], own.scale[at] = stored.center[row], stored.scale[row]
+            deviation = np.hypot(own.scale[at], own.center[at] - stored.center[row])
+            if row < 0 or not 1 / _COMPARABLE < deviation / stored.scale[row] < _COMPARABLE:
+                continue
+            own.center[at], own.scale[at] = stored.center[row], stored.scale[row]
+            # It has learnt to overshoot its limits, so they stay unless a new target passes them.
+            (low, high), column = stored.limits[:, row], self.train.targets[:, at]
+            if self.options.clip and -np.inf < low <= column.min():
+                own.low[at] = stored.low[row]
+            if self.options.clip and column.max() <= high < np.inf:
+                own.high[at] = stored.high[row]
         return own

@@ -1,6 +1,6 @@
 """Recognises data with numbers, chooses its targets, and reads them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from itertools import chain, islice
 from pathlib import Path
@@ -8,22 +8,22 @@ from typing import Self
 
 import numpy as np
 
-from foveal.data.directories import subfolders
-from foveal.data.layouts.shards import find_shards
+from foveal.data.directories import is_image_name, subfolders
 from foveal.data.problems import Problems
 from foveal.data.progress import with_progress
 from foveal.data.reader import Evidence, Match, Reader
 from foveal.data.split_names import SPLIT_NAMES
-from foveal.data.tables.entries import find_tables, is_named_for_labels
-from foveal.data.tables.read import USUAL_NAMES, column_key, read_table
-from foveal.errors import InputError, listing, suggestion
+from foveal.data.tables.entries import FILE_ROLES, find_tables, is_named_for_labels
+from foveal.data.tables.file_finder import FileFinder
+from foveal.data.tables.read import Row, column_key, read_table
+from foveal.errors import InputError, listing
 from foveal.tasks.regression import sources
-from foveal.tasks.regression.numbers import is_number, parse_column, parse_number
+from foveal.tasks.regression.columns import choose_targets, has_label_column, is_numeric, judge
+from foveal.tasks.regression.numbers import is_number, parse_column
 from foveal.tasks.regression.samples import RegressionSamples
+from foveal.tasks.regression.scaling import fences
 from foveal.tasks.regression.sources import Cells, Sheet
 
-_LABELS = ("finelabel", *USUAL_NAMES["label"].split())
-_NUMBERINGS = ("id", "index", "unnamed0", "fold", "kfold")
 _RESERVED = ("path", "error")
 _FIRST_ROWS = 200
 
@@ -33,8 +33,9 @@ class RegressionReader(Reader[RegressionSamples]):
     """A model's targets, which are read wherever the data has them all."""
 
     def detect(self, path: Path) -> Evidence:
-        if self.options.model_dump(exclude_none=True) or "target" in self.config.columns:
-            return Evidence(Match.CERTAIN, "the targets are named as numbers")
+        has_options = any(name.startswith(f"{self.spec.name}.") for name in self._fields)
+        if has_options or "target" in self.config.columns:
+            return Evidence(Match.CERTAIN, "its options are given")
         if self.config.multi_label is not None or self.config.label_separator:
             return Evidence()
         try:
@@ -51,7 +52,11 @@ class RegressionReader(Reader[RegressionSamples]):
         )
         if train is None:
             return layout, {}
-        names = self._choose(train.cells) if "table" in layout else [*train.cells]
+        names = [*train.cells]
+        if "table" in layout:
+            names = choose_targets(train.cells, self._given, self.wanted)
+            if empty := [n for n in names if not any(map(is_number, train.cells[n]))]:
+                raise InputError(f"The column '{empty[0]}' of {path} is not one of numbers.")
         if not names:
             raise InputError(f"{path} has no column of numbers, only {listing(train.cells)}.")
         return layout, self._samples(sheets, names, problems)
@@ -65,6 +70,15 @@ class RegressionReader(Reader[RegressionSamples]):
                     f"Every training image of {data} has {column[0]:g} as its {name}, so there is "
                     "nothing to learn. Choose the targets with --columns target=NAME."
                 )
+
+    def check(self, usable: Mapping[str, RegressionSamples], problems: Problems) -> None:
+        if not usable.get("train"):
+            return
+        low, high = fences(usable["train"].targets)
+        for split in usable.values():
+            for at, column in np.argwhere((split.targets < low) | (split.targets > high)):
+                name, value = split.names[column], split.targets[at, column]
+                problems.note(split.images.name(at), f"its {name}, {value:g}, is far from the rest")
 
     def like(self, train: RegressionSamples) -> Self:
         return self.wanting(train.names)
@@ -88,7 +102,7 @@ class RegressionReader(Reader[RegressionSamples]):
                 f"{file} holds numbers, but does not say whose they are. If they follow the "
                 f"images' sorted order, give --regression.values {file.name}"
             )
-        if find_shards(path, (".parquet",)):
+        if sources.find_parquet(path):
             return "Parquet tables", sources.from_parquet(path, named, problems)
         if tables := find_tables(path):
             return "a table", sources.from_tables(tables, named, problems)
@@ -97,66 +111,39 @@ class RegressionReader(Reader[RegressionSamples]):
             "numbers, or read them from the files' names with --regression.pattern."
         )
 
-    def _choose(self, cells: Cells) -> list[str]:
-        """The named columns, else the model's, else the label column, else all with numbers."""
-        keys = {column_key(name): name for name in cells}
-        if given := self.config.columns.get("target") or self.config.columns.get("label"):
-            names = [given] if given in cells else [name.strip() for name in given.split(",")]
-            for name in names:
-                if column_key(name) not in keys:
-                    hint = suggestion(name, cells) or f" It has {listing(cells, 12)}."
-                    raise InputError(f"The table has no column '{name}'.{hint}")
-            return [*dict.fromkeys(keys[column_key(name)] for name in names)]
-        if self.wanted and all(column_key(name) in keys for name in self.wanted):
-            return [keys[column_key(name)] for name in self.wanted]
-        numeric = [n for n in cells if _is_numeric(cells[n]) and column_key(n) not in _NUMBERINGS]
-        label = _label_column(cells)
-        return [label] if label in numeric else numeric
-
     def _judge(self, path: Path) -> Evidence:
-        """Whatever the labels' reader makes sense of stays with it, unless it holds fractions."""
-        shards, tables = find_shards(path, (".parquet",)), find_tables(path)
-        if shards:
-            cells = sources.parquet_cells(next(iter(shards.values())))
-        elif table := next((t for t in tables if tables[t] == "train"), next(iter(tables), None)):
-            rows = read_table(table, sources.table_columns(self.config.columns))
-            first = list(islice(rows, _FIRST_ROWS))
-            cells = sources.table_cells(first)
-            if self._is_beside_classes(path, table, cells) or not self._choose(cells):
-                return Evidence()
-            # In a sorted table the first fraction may come late.
-            cells = sources.table_cells(chain(first, with_progress(rows, f"reading {table.name}")))
-        else:
+        if shards := sources.find_parquet(path):
+            found = judge(sources.parquet_cells(next(iter(shards.values()))), self._given)
+            # Parquet numbers its classes, so whole numbers there deserve no hint.
+            is_likely = found.match == Match.LIKELY and not _has_class_folders(path, path)
+            return found if is_likely else Evidence()
+        if not (tables := find_tables(path)):
             return Evidence()
-        names = self._choose(cells)
-        if not (names and all(_is_numeric(cells[name]) for name in names)):
+        table = next((table for table in tables if tables[table] == "train"), next(iter(tables)))
+        rows = read_table(table, sources.table_columns(self.config.columns))
+        first = list(islice(rows, _FIRST_ROWS))
+        cells = sources.table_cells(first)
+        if not any(map(is_numeric, cells.values())):
             return Evidence()
-        reason = f"there are numbers in {listing(names)}"
-        if "label" not in self.config.columns and _label_column(cells) not in (None, *names):
-            return Evidence(Match.ON_REQUEST, reason)
-        spellings = {cell for name in names for cell in cells[name] if is_number(cell)}
-        distinct = {parse_number(cell, max(".,", key=cell.rfind)) for cell in spellings}
-        has_fractions = any(value % 1 > 0 for value in distinct)
-        # Several columns of 0 and 1 are labels, and so is one with a usual name and whole numbers.
-        are_amounts = len(names) > 1 and len(distinct) > 2 and not _label_column(cells)
-        if has_fractions or are_amounts:
-            return Evidence(Match.LIKELY, reason)
-        is_offered = len(distinct) > 2 and not shards
-        return Evidence(Match.ON_REQUEST, "they are whole numbers") if is_offered else Evidence()
+        if path != table and not self.config.columns and _is_stray(path, table, first, cells):
+            return Evidence()
+        # In a sorted table the first fraction may come late.
+        rest = with_progress(rows, f"reading {table.name}")
+        return judge(sources.table_cells(chain(first, rest)), self._given)
 
-    def _is_beside_classes(self, path: Path, table: Path, cells: Cells) -> bool:
-        """Class folders outrank a stray table, and metadata with no label column."""
-        is_metadata = table.stem.lower() == "metadata" and not _label_column(cells)
-        if path == table or self.config.columns or (is_named_for_labels(table) and not is_metadata):
-            return False
-        roots = [table.parent, *(path / n for n in subfolders(path) if n.lower() in SPLIT_NAMES)]
-        return any(len({n.lower() for n in subfolders(r)} - SPLIT_NAMES.keys()) > 1 for r in roots)
+    @property
+    def _given(self) -> str | None:
+        return self.config.columns.get("target") or self.config.columns.get("label")
 
     def _samples(
         self, sheets: Mapping[str, Sheet], names: Sequence[str], problems: Problems
     ) -> dict[str, RegressionSamples]:
         usable = {}
-        for split, sheet in sheets.items():
+        for split, found in sheets.items():
+            # Each table may spell the names in its own way.
+            by_key = {column_key(name): cells for name, cells in found.cells.items()}
+            cells = {n: by_key[column_key(n)] for n in names if column_key(n) in by_key}
+            sheet = found._replace(cells=cells | found.cells)
             lacking = [name for name in names if len(sheet.images) and name not in sheet.cells]
             if lacking and split != "test":
                 raise InputError(f"The {split} split has no column '{lacking[0]}'.")
@@ -205,14 +192,18 @@ def _without_bad_rows(
     return samples.take(np.flatnonzero(is_kept))
 
 
-def _label_column(names: Iterable[str]) -> str | None:
-    keys = {column_key(name): name for name in names}
-    if "x" in keys:  # Beside it, "y" is a coordinate.
-        keys.pop("y", None)
-    return next((keys[key] for key in _LABELS if key in keys), None)
+def _is_stray(path: Path, table: Path, rows: Sequence[Row], cells: Cells) -> bool:
+    """Whether a table in the data folder is about something other than the images' targets."""
+    names = [row.text("image") for row in rows]
+    finder = FileFinder(table, names, ("train", *FILE_ROLES["image"]))
+    is_metadata = table.stem.lower() == "metadata" and not has_label_column(cells)
+    if is_named_for_labels(table) and not is_metadata:
+        return not any(is_image_name(name) or finder.find(name) for name in names)
+    return not any(map(finder.find, names)) or _has_class_folders(path, table.parent)
 
 
-def _is_numeric(cells: Iterable[str]) -> bool:
-    """Most of its first filled cells are numbers."""
-    filled = list(islice(filter(None, cells), _FIRST_ROWS))
-    return 2 * sum(map(is_number, filled)) > len(filled)
+def _has_class_folders(path: Path, beside: Path) -> bool:
+    if not path.is_dir():
+        return False
+    roots = [beside, *(path / name for name in subfolders(path) if name.lower() in SPLIT_NAMES)]
+    return any(len({n.lower() for n in subfolders(r)} - SPLIT_NAMES.keys()) > 1 for r in roots)

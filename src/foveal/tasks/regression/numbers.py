@@ -38,7 +38,7 @@ def is_number(cell: str) -> bool:
 
 def parse_column(name: str, cells: Sequence[str], decimal: str | None) -> NDArray[np.float64]:
     """Without `decimal`, the cells that can be read in only one way decide for the others."""
-    if decimal is not None or not any("," in cell for cell in cells):
+    if decimal is not None or not (any("," in c for c in cells) or _may_be_thousands(cells)):
         return np.array([parse_number(cell, _MARKS[decimal or "point"]) for cell in cells])
     point, comma = (parse_column(name, cells, decimal) for decimal in _MARKS)
     lead = int(np.isnan(point).sum() - np.isnan(comma).sum())
@@ -50,3 +50,9 @@ def parse_column(name: str, cells: Sequence[str], decimal: str | None) -> NDArra
         )
     first, second = (comma, point) if lead > 0 else (point, comma)
     return np.where(np.isnan(first), second, first)
+
+
+def _may_be_thousands(cells: Sequence[str]) -> bool:
+    """As 1.100 may be beside 950."""
+    are_groups = all(re.fullmatch(r"-?[1-9]\d?(\.\d{3})+", cell) for cell in cells if "." in cell)
+    return are_groups and any(re.fullmatch(r"-?[1-9]\d\d", cell) for cell in cells)

@@ -16,6 +16,14 @@ Values: TypeAlias = NDArray[np.float64]
 _SHARE_AT_LIMIT, _IMAGES_AT_LIMIT = 0.05, 5
 
 
+def fences(targets: Values) -> tuple[Values, Values]:
+    """Ten times the central 90%'s width away from it. What lies beyond is probably a slip."""
+    low = np.quantile(targets, 0.05, 0, method="higher")
+    high = np.quantile(targets, 0.95, 0, method="lower")
+    reach = np.where(high > low, 10 * (high - low), np.inf)
+    return low - reach, high + reach
+
+
 class Scaling(Settings):
     """An entry for each target, in the user's units. config.json stores it as `task_args`."""
 
@@ -27,8 +35,9 @@ class Scaling(Settings):
     @classmethod
     def fit(cls, targets: Values, clip: bool) -> Self:
         """The mean absolute deviation is less swayed by a long tail than the standard one is."""
-        center = targets.mean(0)
-        scale = np.abs(targets - center).mean(0)
+        usual = targets.clip(*fences(targets))
+        center = usual.mean(0)
+        scale = np.abs(usual - center).mean(0)
         enough = max(_IMAGES_AT_LIMIT, _SHARE_AT_LIMIT * len(targets)) if clip else np.inf
 
         def limits(extremes: Values) -> list[float | None]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -15,7 +16,7 @@ from foveal.data.problems import Problems
 from foveal.data.stores.base import Images
 from foveal.data.stores.files import ImageFiles
 from foveal.data.stores.row_groups import open_parquet, require_column_size
-from foveal.data.tables.entries import Entry, read_entries
+from foveal.data.tables.entries import Entry, find_tables, is_named_for_labels, read_entries
 from foveal.data.tables.read import Columns, Row, is_table
 from foveal.errors import InputError, first_line
 from foveal.files import read_text
@@ -58,6 +59,19 @@ def from_tables(
 
     splits = read_entries(tables, table_columns(named), problems)
     return {name: sheet(entries) for name, entries in splits.items()}
+
+
+def find_parquet(path: Path) -> dict[str, list[Path]]:
+    """Each split's Parquet files, if they hold images and no table is named for the labels."""
+    shards = find_shards(path, (".parquet",))
+    if not shards or any(map(is_named_for_labels, find_tables(path))):
+        return {}
+    from pyarrow import ArrowException
+
+    with suppress(ArrowException, OSError), open_parquet(next(iter(shards.values()))[0]) as opened:
+        if not any("binary" in str(field.type) for field in opened.schema_arrow):
+            return {}
+    return shards  # A damaged file is named when it is read.
 
 
 def parquet_cells(files: Sequence[Path]) -> Cells:
@@ -129,10 +143,10 @@ def from_list(folder: Path, file: str, order: str | None) -> dict[str, Sheet]:
 
 
 def find_list(folder: Path) -> Path | None:
-    """A file of bare numbers in a flat folder of images."""
+    """A file of bare numbers in a flat folder of images that has no other table."""
     if not folder.is_dir() or subfolders(folder) or not _loose_images(folder):
         return None
-    for path in filter(is_table, (folder / name for name in files_in(folder))):
+    for path in find_tables(folder) or filter(is_table, (folder / n for n in files_in(folder))):
         if len(lines := _lines(path)) > 1 and all(map(is_number, lines)):
             return path
     return None
