@@ -115,9 +115,7 @@ def test_a_run_trains_validates_resumes_and_predicts(gpu, recipe, cli):
 
 @SLOW
 @pytest.mark.filterwarnings("ignore:The Triton form")
-@pytest.mark.parametrize(
-    "recipe", ["default probe", "default fine-tuning", "mae", "referring"], indirect=True
-)
+@pytest.mark.parametrize("recipe", ["default probe", "default fine-tuning", "mae"], indirect=True)
 def test_a_model_from_a_gpu_exports(gpu, recipe, cli):
     with gpu():
         foveal.train(**recipe | {"steps": 1}, out="run")

@@ -161,9 +161,12 @@ def test_predict_answers_for_each_image_that_can_be_read(case, cli):
 
 
 @pytest.mark.slow
-def test_export_writes_onnx_that_names_the_task(case, cli):
+@pytest.mark.filterwarnings("ignore:The Triton form")
+def test_a_model_from_a_pretend_gpu_exports_and_names_its_task(case, cli):
     onnx = pytest.importorskip("onnx")
-    succeeded(cli("export", case.run, *case.flags))  # It compares the file with the model itself.
+    with pretend_gpu():
+        foveal.train(**case.fields | {"device": None, "steps": 2}, out="run")
+    succeeded(cli("export", "run", *case.flags))  # It compares the file with the model itself.
     metadata = {each.key: each.value for each in onnx.load("model.onnx").metadata_props}
     assert metadata["task"] == case.name
 

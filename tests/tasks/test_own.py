@@ -273,7 +273,7 @@ def test_an_unknown_task_is_refused(photos, cli, task, message):
 )
 def test_a_task_refuses_the_settings_that_it_would_ignore(points, cli, flags):
     done = cli("train", "--task", KEYPOINTS, "--data", points, *TINY_FLAGS, *flags.split())
-    assert "has no effect in keypoints" in refused(done)
+    assert re.search("has no effect (in keypoints|unless task is mae)", refused(done))
 
 
 @pytest.mark.parametrize(

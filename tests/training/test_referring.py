@@ -14,6 +14,7 @@ from foveal.data.config import Preprocessing
 from foveal.data.transforms.normalize import Normalizer
 from foveal.models.cgformer.model import Segmentation
 from foveal.tasks.referring.task import Referring
+from tests import processes
 from tests.referring_support import SWIN, tiny_cgformer, write_mask_table
 from tests.support import StopAt, assert_same_run, lines_of, weights_of
 
@@ -67,14 +68,14 @@ def test_a_stored_text_encoder_is_not_swapped_in_silence(segmenter, settings):
 def test_three_processes_score_as_one_and_resume_to_the_same_bits(segmenter, settings, cli):
     run, table = segmenter
     flags = ("eval", run.path, "--batch-size", 2, "--json")
-    scores = json.loads(cli(*flags, "--devices", 3).out)
+    scores = json.loads(processes.run(*flags, "--devices", 3).out)
     assert scores == json.loads(cli(*flags).out)
     assert scores == pytest.approx(scores_in_numpy(run, table) | {"loss": scores["loss"]})
-    settings |= {"steps": 4, "micro_batch": 2, "devices": 3}
-    foveal.train(**settings, out="broken", log_every=1, hooks=[StopAt(2)])
-    assert_same_run(
-        *(foveal.train(**settings, out=out, log_every=1) for out in ("whole", "broken"))
-    )
+    settings |= {"steps": 4, "micro_batch": 2, "devices": 3, "log_every": 1}
+    foveal.train(**settings, out="broken", hooks=[StopAt(2)])
+    assert processes.run("train", "broken/recipe.toml", "--out", "whole").status == 0
+    assert processes.run("resume", "broken").status == 0
+    assert_same_run("whole", "broken")
 
 
 def test_a_resumed_run_has_the_same_bits_and_needs_no_hub(settings, text_encoder):
