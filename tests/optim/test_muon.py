@@ -34,6 +34,8 @@ def step(model, optimizer, seed):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_muon_has_the_bits_and_the_state_of_timms_in_fp32(name, monkeypatch):
+    if "adamuon" in name and timm.__version__ == "1.0.26":
+        pytest.skip("this timm scales a convolution's update by the wrong shape")
     config = OptimConfig(optimizer=name, weight_decay=0.1, momentum=0.9)
     ours, theirs = (model := weights()), copy.deepcopy(model)
     optimizer = build_optimizer(ours, config, 0.02)

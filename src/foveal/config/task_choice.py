@@ -48,7 +48,7 @@ def task_of_data(
     hints = [
         f"{reason}, so --task {name} would work too"
         for name, (match, reason) in found.items()
-        if match == Match.ON_REQUEST
+        if match == Match.ON_REQUEST and best == Match.DEFAULT
     ]
     return TaskChoice(winners[0], "; ".join([found[winners[0]].reason, *hints]))
 
