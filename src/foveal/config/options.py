@@ -2,7 +2,15 @@
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt
 
-from foveal.data.config import CropRatio, DataConfig, ImageSize, Interpolation, Means, Stds
+from foveal.data.config import (
+    CropRatio,
+    DataConfig,
+    Encoding,
+    ImageSize,
+    Interpolation,
+    Means,
+    Stds,
+)
 from foveal.engine.config import Precision
 from foveal.registry import BUILTIN
 from foveal.settings import Location, Settings
@@ -21,6 +29,9 @@ class ModelOptions(Settings):
 
     weights: str | None = None
     """With a model's name: pretrained, a file, a folder or hf:ORG/NAME."""
+
+    weights_key: str | None = None
+    """The entry to load from a checkpoint that holds several sets of weights, as in model_ema."""
 
     model: str | None = None
     """Your own architecture, named again as package.module:factory."""
@@ -95,6 +106,8 @@ class AnswerConfig(Settings):
 
     columns: dict[str, str] = {}  # noqa: RUF012
     """A table's own names for its image and text columns, as in image=file."""
+    encoding: Encoding | None = None
+    """A table's encoding, such as gbk. Default: detected."""
     top_k: PositiveInt = 1
     """How many of the likeliest labels to give."""
 

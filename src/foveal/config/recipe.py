@@ -33,7 +33,7 @@ _OPTIONAL = {
     *(LabelConfig.model_fields.keys() - {"loss"}),
     *("probe", "head_rows", "channels_last", "cache", "backbone_multiplier"),
     *("augment.erase", "augment.scales"),
-    *("multi_label", "label_separator", "categories", "exclude_categories"),
+    *("multi_label", "label_separator", "label_pattern", "categories", "exclude_categories"),
     *("classes", "top_k", "mask_ratio", "normalize_targets"),
 }
 
@@ -65,6 +65,9 @@ class InputConfig(Settings):
     val_share: float | None = Field(default=None, gt=0, lt=1)
     """The fraction of the training data to hold out if there is no validation data."""
 
+    val_by_group: bool | None = None
+    """Hold out whole groups, such as patients. Default: whether the data has a group column."""
+
     model: Location | None = None
     """One of foveal's models, a timm name, hf:ORG/NAME, package.module:factory, or a folder."""
 
@@ -73,6 +76,9 @@ class InputConfig(Settings):
 
     weights: Location | None = None
     """pretrained, none, a file, a folder or hf:ORG/NAME."""
+
+    weights_key: str | None = None
+    """The entry to load from a checkpoint that holds several sets of weights, as in model_ema."""
 
     probe: Literal["none", "linear", "attentive"] = "none"
     """Freeze the model and train only such a head on its features."""

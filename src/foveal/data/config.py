@@ -4,6 +4,7 @@ import re
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -33,6 +34,15 @@ def _parse_size(size: object) -> object:
     return size[0] if is_square else size  # type: ignore[index]
 
 
+def _check_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f"'{name}' is no text encoding; give one such as gbk or cp1252") from None
+    return name
+
+
+Encoding = Annotated[str, AfterValidator(_check_encoding)]
 ImageSize = Annotated[PositiveInt | tuple[PositiveInt, PositiveInt], BeforeValidator(_parse_size)]
 """A square's side, or a height and a width."""
 
@@ -44,8 +54,14 @@ def as_shape(size: ImageSize) -> tuple[int, int]:
 class DataConfig(Settings):
     """How to read the data."""
 
+    layout: str | None = Field(default=None, min_length=1)
+    """Which reading to take where there are several: folders, or a table's name, as in '*.csv'."""
     columns: dict[str, str] = {}  # noqa: RUF012
-    """Column names for image, label, target, split, text, mask or category, as in label=species."""
+    """Column names for image, label, target, split, group, text, mask or category: label=breed."""
+    encoding: Encoding | None = None
+    """The encoding of tables and of the names in a zip, such as gbk. Default: detected."""
+    label_pattern: str | None = None
+    r"""A regular expression whose group finds the label in a file's name, as in '^(.+)_\d+'."""
     multi_label: bool | None = None
     """Whether an image can have several labels. Default: whether a cell lists several."""
     label_separator: str | None = Field(default=None, min_length=1)
@@ -59,6 +75,12 @@ class DataConfig(Settings):
     def _check_labels(self) -> Self:
         if self.multi_label is False:
             self.refuse_unused("unless multi_label is on", "label_separator")
+        self.refuse_both("label_pattern", "layout")
+        try:
+            if self.label_pattern is not None and not re.compile(self.label_pattern).groups:
+                raise ValueError(r"label_pattern needs a group for the label, as in '^(.+)_\d+'")
+        except re.error as error:
+            raise ValueError(f"label_pattern is not a regular expression: {error}") from error
         return self
 
 

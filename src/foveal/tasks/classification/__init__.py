@@ -25,7 +25,7 @@ SPEC = TaskSpec(
     uses=frozenset(
         {"label_smoothing", "cosub", "class_weights", "balance", "mix", "distill", "head_rows"}
         | {"probe", "channels_last", "cache", "augment.erase", "augment.scales"}
-        | {"multi_label", "label_separator", "classes", "top_k"}
+        | {"multi_label", "label_separator", "label_pattern", "classes", "top_k"}
     ),
     losses=("ce", "bce"),
     datasets={"builtin:digits": "foveal.data.layouts.digits:read_digits"},
