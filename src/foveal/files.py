@@ -1,16 +1,16 @@
 """Reads text and JSON with clear errors, and writes files atomically."""
 
-import codecs
 import json
 import math
 import os
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from foveal.decoding import decode
 from foveal.errors import InputError
 
 _MAX_NESTING = 50
@@ -73,17 +73,13 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def read_text(path: Path) -> str:
-    """Read UTF-8, or the UTF-16 and cp1252 that Notepad, PowerShell and spreadsheets write."""
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Read a text file. Its encoding is detected unless it is given."""
     try:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ["utf-16"] if is_wide else ["utf-8-sig", "cp1252"]:
-        with suppress(UnicodeDecodeError):
-            return content.decode(encoding)
-    raise InputError(f"{path} is not a text file.")
+    return decode(content, path, encoding).text
 
 
 def write_text(path: Path, text: str) -> None:
