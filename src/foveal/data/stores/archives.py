@@ -7,7 +7,6 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple, Self
@@ -19,6 +18,7 @@ from foveal.data.limits import IMAGE_BYTES, too_large
 from foveal.data.names import Names, is_hidden, normal_name
 from foveal.data.problems import Problems
 from foveal.data.stores.base import EncodedImages, Indices
+from foveal.decoding import DOS_CODE_PAGES, decode
 from foveal.errors import InputError, first_line
 
 _IN_TAR = -1
@@ -97,11 +97,17 @@ def read_member(archive: Path, place: Place) -> bytes:
     return content
 
 
-def list_members(archives: Sequence[Path], problems: Problems) -> Iterator[Member]:
+def list_members(
+    archives: Sequence[Path], problems: Problems, encoding: str | None = None
+) -> Iterator[Member]:
+    """`encoding` is that of a zip's names, where the zip does not say that they are Unicode."""
     for number, archive in enumerate(archives):
-        is_zip = archive.suffix.lower() == ".zip"
         try:
-            for name, place in _zip_members(archive) if is_zip else _tar_members(archive, problems):
+            if archive.suffix.lower() == ".zip":
+                members = _zip_members(archive, problems, encoding)
+            else:
+                members = _tar_members(archive, problems)
+            for name, place in members:
                 parts = [part for part in name.replace("\\", "/").split("/") if part != "."]
                 if (
                     place is None
@@ -119,20 +125,52 @@ def list_members(archives: Sequence[Path], problems: Problems) -> Iterator[Membe
             raise InputError(f"{archive} is damaged: {first_line(error)}.") from error
 
 
-def _zip_members(archive: Path) -> Iterable[tuple[str, Place | None]]:
+def _zip_members(
+    archive: Path, problems: Problems, encoding: str | None
+) -> Iterable[tuple[str, Place | None]]:
     with zipfile.ZipFile(archive) as opened:
-        entries = [entry for entry in opened.infolist() if not entry.is_dir()]
-    for entry in entries:
+        entries = opened.infolist()
+    for entry, name in zip(entries, _zip_names(archive, entries, problems, encoding), strict=True):
+        if name.endswith(("/", "\\")):
+            continue
         is_plain = entry.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
         if entry.flag_bits & _IS_ENCRYPTED or not is_plain:
             raise InputError(f"{archive} is encrypted, or not in the usual compression. Unpack it.")
-        name = entry.filename
-        if not entry.flag_bits & _IS_UTF8:
-            with suppress(UnicodeError):  # macOS writes UTF-8 without saying so.
-                name = name.encode("cp437").decode("utf-8")
         sizes = entry.compress_size, entry.file_size
         place = Place(entry.header_offset, *sizes, entry.compress_type, entry.CRC)
         yield name, None if stat.S_ISLNK(entry.external_attr >> 16) else place
+
+
+def _zip_names(
+    archive: Path, entries: Sequence[zipfile.ZipInfo], problems: Problems, encoding: str | None
+) -> list[str]:
+    """Decodes the names together, since one name is too short to tell its encoding."""
+    names = [entry.filename for entry in entries]
+    encoded = {index: name for index, entry in enumerate(entries) if (name := _undecoded(entry))}
+    if not encoded:
+        return names
+    origin = f"The list of names in {archive}"
+    taken = decode(b"\n".join(encoded.values()), origin, encoding, DOS_CODE_PAGES).encoding
+    if taken != "utf-8" and encoding is None:
+        example = next(iter(encoded.values())).decode(taken)
+        problems.note(
+            archive,
+            f"its names are not in UTF-8, and are read as {taken}, as in '{example}'. "
+            "If that is wrong, name their encoding with --encoding",
+        )
+    for index, name in encoded.items():
+        names[index] = name.decode(taken)
+    return names
+
+
+def _undecoded(entry: zipfile.ZipInfo) -> bytes | None:
+    """Returns the bytes of a name that zipfile took for cp437 for want of an encoding."""
+    # On Windows `filename` has lost its backslashes, which may be halves of Shift-JIS characters.
+    name = entry.orig_filename
+    if entry.flag_bits & _IS_UTF8 or name.isascii():
+        return None
+    # From Python 3.12, zipfile prefers the Unicode name that some tools put in an extra field.
+    return name.encode("cp437") if entry.filename == name.replace(os.sep, "/") else None
 
 
 def _tar_members(archive: Path, problems: Problems) -> Iterable[tuple[str, Place | None]]:
