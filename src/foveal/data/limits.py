@@ -9,6 +9,9 @@ IMAGE_BYTES = 2**31
 TABLE_BYTES = 2**30
 ARRAY_BYTES = 2**34
 """What a compressed file of arrays, which is read whole, may expand to."""
+WORKBOOK_MEMORY = 2**30
+WORKBOOK_SECONDS = 60
+"""What the process that reads a workbook may take."""
 
 
 def too_large(size: int, limit: int) -> str:

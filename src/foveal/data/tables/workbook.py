@@ -1,0 +1,48 @@
+"""Reads Excel and OpenDocument workbooks as rows of text."""
+
+import json
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from foveal.data.limits import TABLE_BYTES, WORKBOOK_MEMORY, WORKBOOK_SECONDS
+from foveal.errors import InputError, how_it_ended
+
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+_SCRIPT = Path(__file__).with_name("workbook_process.py")
+
+
+def read_workbook(path: Path) -> dict[str, list[tuple[int, list[str]]]]:
+    """Read each visible sheet that has cells: its rows that are not blank, numbered from 1.
+
+    calamine allocates a sheet's whole rectangle, and aborts its process where that fails. So it
+    runs in a process of its own, with limits on memory and time.
+    """
+    if find_spec("python_calamine") is None:
+        raise InputError(
+            f"{path} is a workbook, which needs a library: pip install python-calamine, "
+            "or save it as CSV."
+        )
+    limits = map(str, (TABLE_BYTES, WORKBOOK_MEMORY))
+    command = [sys.executable, "-P", str(_SCRIPT), str(path), *limits]
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=WORKBOOK_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise _refusal(path, f"it takes more than {WORKBOOK_SECONDS} seconds") from None
+    if b"memory allocation of" in done.stderr or b"MemoryError" in done.stderr:
+        raise _refusal(
+            path,
+            f"it needs more than {WORKBOOK_MEMORY // 2**30} GiB of memory, "
+            "which one cell far from the others can cause",
+        )
+    if done.returncode:
+        raise _refusal(path, f"it may be damaged, as its reader {how_it_ended(done.returncode)}")
+    answer = json.loads(done.stdout)
+    if "refusal" in answer:
+        raise _refusal(path, answer["refusal"])
+    return {name: list(map(tuple, rows)) for name, rows in answer["sheets"].items()}
+
+
+def _refusal(path: Path, reason: str) -> InputError:
+    return InputError(f"{path} cannot be read: {reason}. Open it and save it as CSV.")
