@@ -1,0 +1,193 @@
+"""One COCO file of instances, as annotation tools write it, and the masks that it holds."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from PIL import ExifTags
+
+from foveal.data.images.decode import UnreadableImage, opening
+from foveal.data.images.masks import CocoMask, coco_fault
+from foveal.data.limits import TABLE_BYTES, require_size
+from foveal.data.names import normal_name
+from foveal.data.problems import Problems
+from foveal.data.stores.files import ImageFiles
+from foveal.errors import InputError, listing
+from foveal.files import read_json
+from foveal.tasks.referring.samples import Referent, ReferringSamples
+
+_SIDEWAYS = (5, 6, 7, 8)
+
+
+class CocoImage(NamedTuple):
+    id: str
+    file: str
+    size: tuple[int, int] | None
+    """Height and width, where the file records them."""
+
+
+class Instance(NamedTuple):
+    """An annotation, with the image and the category that it names."""
+
+    title: str
+    image: CocoImage
+    category: str
+    outline: Any
+
+
+class _ById:
+    """Looks up by id, whether that is written 7, 7.0 or "7". A record that repeats counts once."""
+
+    def __init__(self, path: Path, kind: str, pairs: Iterable[tuple[Any, Any]]) -> None:
+        self._path, self._kind = path, kind
+        self._records: dict[str, Any] = {}
+        self._ambiguous: set[str] = set()
+        for name, record in pairs:
+            key = _text(name)
+            if key and self._records.setdefault(key, record) != record:
+                self._ambiguous.add(key)
+
+    def get(self, name: Any) -> Any:
+        key = _text(name)
+        if key in self._ambiguous:
+            raise InputError(
+                f"{self._path} has different {self._kind} with the id {key}, so it is unclear "
+                "which one is meant. Give each an id of its own."
+            )
+        return self._records.get(key)
+
+    def is_repeat(self, name: Any, record: Any) -> bool:
+        first = self._records.get(_text(name))
+        return first is not record and first == record
+
+
+class CocoFile:
+    def __init__(self, path: Path, folders: Sequence[Path], problems: Problems) -> None:
+        self._path, self._problems = path, problems
+        if path.exists():
+            require_size(path, TABLE_BYTES)
+        content = read_json(path)
+        images = list(map(_image, self._section(content, "images")))
+        self._annotations = self._section(content, "annotations")
+        categories = self._section(content, "categories")
+        self._require_outlines()
+        names = ((each.get("id"), normal_name(_text(each.get("name")))) for each in categories)
+        self._categories = _ById(path, "categories", names)
+        self._images = _ById(path, "images", ((each.id, each) for each in images))
+        self._by_id = _ById(path, "annotations", ((a.get("id"), a) for a in self._annotations))
+        files = [image.file for image in images[:50]]
+        folder = next((f for f in folders if any((f / name).is_file() for name in files)), None)
+        if folder is None:
+            raise InputError(f"The images of {path} are in none of: {listing(folders, 8)}.")
+        self._folder = folder
+
+    def instances(self) -> Iterator[Instance]:
+        """Yield every object in the file's order, also those that share an id."""
+        for number, annotation in enumerate(self._annotations, 1):
+            is_repeat = self._by_id.is_repeat(annotation.get("id"), annotation)
+            if not is_repeat and (instance := self._instance(annotation, f"number {number}")):
+                yield instance
+
+    def instance(self, annotation_id: Any) -> Instance | None:
+        annotation = self._by_id.get(annotation_id)
+        return None if annotation is None else self._instance(annotation, annotation_id)
+
+    def referent(self, members: Sequence[Instance], sentences: tuple[str, ...]) -> Referent | None:
+        """Unite the outlines of objects in one image."""
+        image, parts = members[0].image, []
+        size = image.size or self._measure(image)
+        if size is None:
+            return None
+        for member in members:
+            for written in _parts(member.outline):
+                try:
+                    part = _with_numbers(written)
+                    fault = coco_fault(part, *size)
+                except (TypeError, ValueError, OverflowError):
+                    fault = "an outline that is neither a polygon nor run lengths"
+                if fault:
+                    fault = fault if member.outline else "no outline"
+                    self._problems.note(self._path, f"{member.title} has {fault}, which is dropped")
+                else:
+                    parts.append(part)
+        if not parts:
+            return None
+        return Referent(CocoMask.of(*size, parts), sentences, members[0].category)
+
+    def samples(self, found: Sequence[tuple[CocoImage, Referent]]) -> ReferringSamples:
+        images = ImageFiles.of(self._folder, [image.file for image, _ in found])
+        return ReferringSamples.of(images, [referent for _, referent in found])
+
+    def _section(self, content: dict[str, Any], name: str) -> list[dict[str, Any]]:
+        records = content.get(name)
+        if not isinstance(records, list) or not all(isinstance(each, dict) for each in records):
+            fault = "is missing" if records is None else "is not a list of objects"
+            raise InputError(f"{self._path} does not hold COCO's instances: '{name}' {fault}.")
+        return records
+
+    def _require_outlines(self) -> None:
+        has_outlines = any(any(_parts(each.get("segmentation"))) for each in self._annotations)
+        if not has_outlines and any(each.get("bbox") for each in self._annotations):
+            raise InputError(
+                f"{self._path} holds boxes and no outlines, and referring segmentation cannot "
+                "train on boxes. Export the annotations with their polygons or masks."
+            )
+
+    def _instance(self, annotation: dict[str, Any], untitled: object) -> Instance | None:
+        title = f"annotation {_text(annotation.get('id')) or untitled}"
+        image = self._images.get(annotation.get("image_id"))
+        category = self._categories.get(annotation.get("category_id"))
+        if image and image.file and category:
+            return Instance(title, image, category, annotation.get("segmentation"))
+        field, section = ("image_id", "images") if category else ("category_id", "categories")
+        if value := _text(annotation.get(field)):
+            fault = f"the {field} {value}, for which '{section}' gives no name"
+        else:
+            fault = f"no {field}"
+        self._problems.note(self._path, f"{title} has {fault}, and is left out")
+        return None
+
+    def _measure(self, image: CocoImage) -> tuple[int, int] | None:
+        """Read the upright height and width from the image's header."""
+        try:
+            with opening(self._folder / image.file) as opened:
+                is_sideways = opened.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
+                return opened.size if is_sideways else (opened.height, opened.width)
+        except UnreadableImage:
+            reason = f"it cannot be read and {self._path.name} gives no size, so is left out"
+            self._problems.note(self._folder / image.file, reason)
+            return None
+
+
+def _text(value: Any) -> str:
+    """Spell an id or a name in one way. Null is the empty text."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return "" if value is None else str(value)
+
+
+def _image(record: dict[str, Any]) -> CocoImage:
+    size = None
+    with suppress(KeyError, TypeError, ValueError, OverflowError):
+        height, width = (int(float(record[side])) for side in ("height", "width"))
+        size = (height, width) if min(height, width) > 0 else None
+    file = _text(record.get("file_name")).replace("\\", "/")
+    return CocoImage(_text(record.get("id")), file, size)
+
+
+def _parts(outline: Any) -> list[Any]:
+    """List an outline's parts. Some tools write a single polygon without the list around it."""
+    if isinstance(outline, list) and any(isinstance(part, list | dict) for part in outline):
+        return outline
+    return [outline or []]
+
+
+def _with_numbers(part: Any) -> Any:
+    """Give a part the types that pycocotools needs. One that has them stays as it is written."""
+    if isinstance(part, list):
+        return [float(value) if isinstance(value, str) else value for value in part]
+    if not isinstance(part, dict):
+        raise TypeError(part)
+    lists = {key: part[key] for key in ("size", "counts") if isinstance(part.get(key), list)}
+    return part | {key: [int(float(value)) for value in values] for key, values in lists.items()}
