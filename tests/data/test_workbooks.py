@@ -113,6 +113,16 @@ def test_a_damaged_workbook_is_refused(write):
         read_workbook(BOOK)
 
 
+def test_an_encrypted_workbook_is_refused():
+    with zipfile.ZipFile("labels.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        entry = "<manifest:file-entry><manifest:encryption-data/></manifest:file-entry>"
+        archive.writestr("META-INF/manifest.xml", entry)
+        archive.writestr("content.xml", bytes(range(256)))
+    with pytest.raises(InputError, match=r"labels\.ods.*encrypted.*save it as CSV"):
+        read_workbook(Path("labels.ods"))
+
+
 def test_without_the_library_the_refusal_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "python_calamine", None)
     with pytest.raises(InputError, match=r"labels\.xlsx.*pip install python-calamine.*as CSV"):

@@ -13,16 +13,14 @@ from typing import Any
 
 
 def _answer(path: str, most_bytes: int) -> dict[str, Any]:
-    from python_calamine import CalamineError, PasswordError
+    from python_calamine import CalamineError
 
     try:
         if _unpacked_size(path) > most_bytes:
             return {"refusal": f"it unpacks to more than {most_bytes // 2**30} GiB"}
         return {"sheets": _sheets(path)}
-    except PasswordError:
-        return {"refusal": "it is encrypted"}
     except (CalamineError, zipfile.BadZipFile) as error:
-        return {"refusal": f"it is damaged, or not an ordinary workbook ({error})"}
+        return {"refusal": f"it is damaged, encrypted or not an ordinary workbook ({error})"}
     except OSError as error:
         return {"refusal": error.strerror or str(error)}
 
