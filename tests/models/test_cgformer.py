@@ -96,7 +96,7 @@ def test_swin_equals_timms_when_it_ignores_the_words(tmp_path):
     for parameter in theirs.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
     ours = tiny().backbone
-    load_weights(ours, ours.from_classifier(theirs.state_dict()), "timm")
+    load_weights(ours, theirs.state_dict(), "timm")
     for stage in ours.layers:
         torch.nn.init.zeros_(stage.pwam_gate[2].weight)
     seen = []

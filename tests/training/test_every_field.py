@@ -104,11 +104,12 @@ CHANGES = {
 TESTED_ELSEWHERE = {
     "tests/cli": "device dry_run",
     "tests/data": "cache columns label_separator multi_label",
+    "tests/data/test_survey.py": "encoding label_pattern layout val_by_group",
     "tests/engine": """activation_checkpointing compile deterministic devices ema.on_cpu
         guard.max_skips guard.max_unreadable guard.non_finite keep_checkpoints parallel.exchange
         parallel.strategy parallel.sync_batchnorm parallel.timeout parallel.unused_parameters
         patience save_every save_minutes time_limit workers""",
-    "tests/models": "head_rows offset_multiplier",
+    "tests/models": "head_rows offset_multiplier weights_key",
     "tests/optim": "attention_only",
     "tests/reporting": "track.tensorboard track.tensorboard_axis track.wandb",
     "tests/training": """backbone_multiplier categories channels_last distill.model_args

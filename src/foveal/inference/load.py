@@ -2,6 +2,7 @@
 
 import logging
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -62,18 +63,19 @@ def task_of_model(ref: ModelRef, given: str | None) -> TaskSpec:
 
 def _find_model(source: str, options: ModelOptions) -> ModelRef:
     path = Path(source).expanduser()
+    find = partial(ModelRef.of, weights_key=options.weights_key)
     if source.startswith("hf:") and options.weights is None:
-        return ModelRef.of(options.model, source)
+        return find(options.model, source)
     if is_model_folder(source) or (path / CONFIG).is_file() or path.is_file():
         if options.weights is not None:
             raise InputError(f"{source} has its own weights. With --weights, name an architecture.")
-        return ModelRef.of(options.model, str(path))
+        return find(options.model, str(path))
     if options.weights in (None, "none") and (path.exists() or os.sep in source or "/" in source):
         state = "holds no trained model" if path.exists() else "does not exist"
         raise InputError(f"{source} {state}. Give a model folder or a run folder.")
     if options.model is not None:
         raise InputError(f"The model is named twice: '{source}' and '{options.model}'.")
-    ref = ModelRef.of(source, options.weights)
+    ref = find(source, options.weights)
     if ref.weights == "none":
         raise InputError(f"'{source}' is an untrained architecture. Give it --weights.")
     return ref

@@ -63,7 +63,7 @@ def load(source: PathLike, /, **options: Any) -> Model:
 
     Args:
         source: The folder or the name.
-        **options: The flags that `eval` and `predict` share: `weights`, `model` and `task` (to
-            name your own again), `device`, `precision`, `batch_size`, `workers`, and so on.
+        **options: The flags that `eval` and `predict` share: `weights`, `weights_key`, `model`
+            and `task` (to name your own again), `device`, `precision`, `batch_size`, and so on.
     """
     return Model(load_predictor(os.fspath(source), InferenceOptions.parse(flatten(options))))

@@ -16,7 +16,13 @@ from foveal.models.architectures import Architecture, find_architecture, is_user
 from foveal.models.config import ModelConfig
 from foveal.models.hub import download_config, is_cached
 from foveal.models.variants import VARIANTS
-from foveal.models.weight_files import WeightFile, describe_folder, find_weights, read_tensors
+from foveal.models.weight_files import (
+    WeightFile,
+    describe_folder,
+    find_weights,
+    read_tensors,
+    refuse_key,
+)
 from foveal.settings import resolved
 
 NAMED_WEIGHTS = ("pretrained", "none")
@@ -56,6 +62,7 @@ class ModelRef:
     architecture: Architecture
     weights: str
     file: WeightFile | None
+    weights_key: str | None = None
 
     @classmethod
     def of(
@@ -64,6 +71,7 @@ class ModelRef:
         weights: str | None,
         fallback: str | None = None,
         dry_run: bool = False,
+        weights_key: str | None = None,
     ) -> Self:
         """A dry run downloads no weights, so its `file` may have a card and no tensors."""
         if weights is None or weights in NAMED_WEIGHTS:
@@ -71,18 +79,22 @@ class ModelRef:
         elif dry_run and weights.startswith("hf:") and not is_cached(weights.removeprefix("hf:")):
             file = _without_tensors(weights)
         else:
-            file = find_weights(weights)
+            file = find_weights(weights, weights_key)
         if model is None and file is not None:
             model = _stored_architecture(file)
         architecture = find_architecture(model or fallback or "")
-        return cls(architecture, weights or NAMED_WEIGHTS[not architecture.has_pretrained], file)
+        weights = weights or NAMED_WEIGHTS[not architecture.has_pretrained]
+        ref = cls(architecture, weights, file, weights_key)
+        if ref.source in (None, "none"):
+            refuse_key(weights_key)
+        return ref
 
     def fetched(self) -> Self:
         """With foveal's published weights downloaded, to be loaded like any other file."""
         location = self.architecture.weights_location
         if self.weights != "pretrained" or location is None:
             return self
-        return replace(self, weights=location, file=find_weights(location))
+        return replace(self, weights=location, file=find_weights(location, self.weights_key))
 
     @property
     def card(self) -> ModelConfig | None:
@@ -95,7 +107,7 @@ class ModelRef:
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        return read_tensors(resolved(self.file).path)
+        return read_tensors(resolved(self.file).path, self.weights_key)
 
     @property
     def source(self) -> str | None:

@@ -2,35 +2,45 @@
 
 import logging
 import pickle
-import zipfile
-from collections import OrderedDict
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from foveal.errors import InputError, first_line, listing, suggestion
+from foveal.errors import InputError, first_line, suggestion
 from foveal.files import read_json, require_shallow
 from foveal.model_folder import CONFIG, WEIGHTS, find_model_folder, read_weights
 from foveal.models.config import ModelConfig
 from foveal.models.hub import WEIGHT_FILES, download
 from foveal.models.mae.key_maps import card_from_transformers
+from foveal.models.pickles import unpickle
 from foveal.models.probe import backbone_tensors
+from foveal.models.weight_sets import choose_set
 
 log = logging.getLogger(__name__)
-
-_WRAPPERS = ("model", "state_dict", "model_state_dict", "module", "model_ema", "state_dict_ema")
 
 
 class WeightFile(NamedTuple):
     path: Path
     card: ModelConfig | None
+    key: str | None = None
+    """The set of weights to take, if the file holds several."""
 
 
-def find_weights(weights: str) -> WeightFile:
+def find_weights(weights: str, key: str | None = None) -> WeightFile:
     """`weights` is a file, a model folder, a run folder, another folder, or hf:ORG/NAME."""
+    file = _locate(weights)
+    if file.card is not None:
+        refuse_key(key, f"on {weights}, which holds one set of weights")
+    return file._replace(key=key)
+
+
+def refuse_key(key: str | None, condition: str = "unless weights names a checkpoint") -> None:
+    if key is not None:
+        raise InputError(f"weights_key has no effect {condition}.")
+
+
+def _locate(weights: str) -> WeightFile:
     is_remote = weights.startswith("hf:")
     path = download(weights.removeprefix("hf:")) if is_remote else Path(weights).expanduser()
     if path.is_file():
@@ -54,9 +64,9 @@ def find_weights(weights: str) -> WeightFile:
     raise InputError(f"{folder or path} holds no {WEIGHT_FILES[0]}. Name the weights file itself.")
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
+def read_tensors(path: Path, key: str | None = None) -> dict[str, Tensor]:
     try:
-        content = read_weights(path) if _is_safetensors(path) else _unpickle(path)
+        content = read_weights(path) if _is_safetensors(path) else unpickle(path)
     except InputError:
         raise
     except (
@@ -66,26 +76,17 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         EOFError,
         LookupError,
         ValueError,
+        TypeError,
     ) as error:
         raise InputError(
             f"{path} is damaged, or holds more than plain tensors: {_reason(error)}"
         ) from error
-    while isinstance(content, Mapping) and (
-        key := next((key for key in _WRAPPERS if isinstance(content.get(key), Mapping)), None)
-    ):
-        content = content[key]
-    entries = content if isinstance(content, Mapping) else {}
-    tensors = {str(name): value for name, value in entries.items() if isinstance(value, Tensor)}
-    if not tensors:
-        raise InputError(
-            f"{path} holds no state dictionary, only: {listing(entries) or 'an object'}."
-        )
-    return tensors
+    return choose_set(content, key, str(path))
 
 
 def read_backbone(file: WeightFile) -> dict[str, Tensor]:
     """The tensors to start a new model from. A probe's head is of no use to one."""
-    tensors = read_tensors(file.path)
+    tensors = read_tensors(file.path, file.key)
     return backbone_tensors(tensors) if file.card and file.card.probe != "none" else tensors
 
 
@@ -102,28 +103,9 @@ def describe_folder(folder: Path) -> ModelConfig | None:
     )
 
 
-class _Inert:
-    """Stands in for a class or function that a pickle names, and does nothing."""
-
-    def __init__(self, *_: object) -> None: ...
-
-    def __setstate__(self, _: object) -> None: ...
-
-
 def _is_safetensors(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(9)[8:] == b"{" or path.suffix == ".safetensors"
-
-
-def _unpickle(path: Path) -> Any:
-    """torch's restricted unpickler, told to read the settings saved beside weights as nothing."""
-    names = ["argparse.Namespace", "yacs.config.CfgNode"]
-    if zipfile.is_zipfile(path):
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    # The unpickler fills only real dictionaries, and a yacs node is filled like one.
-    stand_ins: list[Any] = [(OrderedDict if "yacs" in name else _Inert, name) for name in names]
-    with torch.serialization.safe_globals(stand_ins):
-        return torch.load(path, map_location="cpu", weights_only=True)
 
 
 def _reason(error: Exception) -> str:

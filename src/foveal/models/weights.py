@@ -11,7 +11,7 @@ from foveal.errors import InputError, listing
 from foveal.heads import head_keys, head_layers
 from foveal.models.hub import fetch, reaching_hub
 from foveal.models.layers import resize_grid
-from foveal.models.stored_names import with_own_names
+from foveal.models.renaming import in_own_layout
 from foveal.models.weight_files import read_tensors
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,6 @@ Head = Literal["required", "if it fits", "fresh"]
 
 # Buffers that some versions of a model store and others compute.
 _DERIVED = ("mask", "index", "_idxs", "coords_table", "position_ids", "num_batches_tracked")
-_PREFIXES = ("module.", "_orig_mod.", "model.")
 
 
 class StateDictMismatch(InputError):
@@ -35,7 +34,7 @@ def load_weights(
     Only the head may be left fresh, and only a position table may be resized.
     """
     wanted = model.state_dict()
-    stored = in_own_layout(model, stored)
+    stored = in_own_layout(model, stored, origin)
     own_head = head_keys(model)
     fits = all(key in stored and stored[key].shape == wanted[key].shape for key in own_head)
     is_fresh = bool(own_head) and (head == "fresh" or (head == "if it fits" and not fits))
@@ -104,11 +103,11 @@ def create_pretrained_timm(name: str, options: dict[str, Any]) -> nn.Module:
 
 
 def with_head_rows(
-    model: nn.Module, stored: dict[str, Tensor], rows: list[int]
+    model: nn.Module, stored: dict[str, Tensor], origin: str, rows: list[int]
 ) -> dict[str, Tensor]:
     """Cuts the stored head down to these rows. A row of -1 keeps the model's initial values."""
     wanted = model.state_dict()
-    stored = in_own_layout(model, stored)
+    stored = in_own_layout(model, stored, origin)
     for key in head_keys(model):
         if key in stored and stored[key].shape[1:] == wanted[key].shape[1:]:
             if max(rows) >= len(stored[key]):
@@ -128,19 +127,6 @@ def stored_class_count(model: nn.Module, stored: dict[str, Tensor]) -> int | Non
     """Counts the stored head's classes, if `model` is of the same architecture."""
     stored = in_own_layout(model, stored)
     return next((len(stored[key]) for key in reversed(head_keys(model)) if key in stored), None)
-
-
-def in_own_layout(model: nn.Module, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Renames stored keys to the model's, and applies its `adapt_weights` if it has one."""
-    wanted = model.state_dict()
-
-    def strip(key: str) -> str:
-        while key not in wanted and key.startswith(_PREFIXES):
-            key = key.partition(".")[2]
-        return key
-
-    stripped = {strip(key): tensor for key, tensor in stored.items()}
-    return getattr(model, "adapt_weights", dict)(with_own_names(model, stripped))
 
 
 def _resized_table(table: Tensor, wanted: Tensor, model: nn.Module, origin: str) -> Tensor:

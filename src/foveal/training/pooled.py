@@ -21,7 +21,7 @@ from foveal.models.probe import Probe, as_plain_head
 from foveal.models.ref import count_outputs, use_channels_last
 from foveal.models.resizing import resize_deterministically
 from foveal.models.weight_files import WeightFile, read_backbone, read_tensors
-from foveal.models.weights import Head, with_head_rows
+from foveal.models.weights import Head
 from foveal.models.whitened_cnn import WhitenedCNN
 from foveal.settings import resolved
 from foveal.training.auto import TaskDefaults
@@ -170,10 +170,9 @@ class PooledBuilder(Builder[S]):
             return False
         if stored and stored.probe == "linear":
             tensors |= as_plain_head(read_tensors(file.path), head_keys(model))
-        if (rows := self.head_rows(stored)) is not None:
-            tensors = with_head_rows(model, tensors, rows)
+        rows = self.head_rows(stored)
         head: Head = "fresh" if stored and rows is None else "if it fits"
-        has_head = load_into(model, name, tensors, origin, head)
+        has_head = load_into(model, name, tensors, origin, head, rows)
         new = [output for output, row in zip(self.outputs, rows or (), strict=False) if row < 0]
         if has_head and new:
             kept = [output for output in self.outputs if output not in new]

@@ -38,7 +38,7 @@ class LanguageAwareConvNet(nn.Module):
                 x = x.permute(0, 3, 1, 2)
         return features
 
-    def from_classifier(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    def adapt_weights(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
         """Renames timm's weights, and adds the fusion layers' initial ones."""
         own = self.state_dict()
         # timm flattens the outermost Sequential, so that "stages.0" becomes "stages_0".

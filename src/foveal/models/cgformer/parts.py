@@ -19,7 +19,7 @@ from foveal.models.text import (
 )
 from foveal.models.variants import VARIANTS
 from foveal.models.weight_files import WeightFile, find_weights, read_tensors
-from foveal.models.weights import create_pretrained_timm, in_own_layout, load_weights
+from foveal.models.weights import create_pretrained_timm, load_weights
 
 
 class Text(NamedTuple):
@@ -48,7 +48,7 @@ def load_pretrained_parts(
     name = _text_encoder(variant, args)
     model.text_encoder.load_state_dict(pretrained_text_tensors(name, model.text_encoder))
     if backbone is not None:
-        origin, tensors = str(backbone.path), read_tensors(backbone.path)
+        origin, tensors = str(backbone.path), read_tensors(backbone.path, backbone.key)
     elif model.backbone_name != "swin":
         origin = model.backbone_name
         tensors = create_pretrained_timm(origin, {}).state_dict()
@@ -57,8 +57,7 @@ def load_pretrained_parts(
         if not origin:
             raise InputError("Name this Swin's weights with --weights.")
         tensors = read_tensors(find_weights(origin).path)
-    tensors = in_own_layout(model.backbone, tensors)
-    load_weights(model.backbone, model.backbone.from_classifier(tensors), origin, "required")
+    load_weights(model.backbone, tensors, origin, "required")
 
 
 def part_sources(variant: str, args: Mapping[str, Any], is_pretrained: bool) -> list[str | None]:

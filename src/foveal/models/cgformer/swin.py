@@ -49,7 +49,7 @@ class LanguageAwareSwin(nn.Module):
             features.append(self.get_submodule(f"norm{number}")(feature).permute(0, 3, 1, 2))
         return features
 
-    def from_classifier(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    def adapt_weights(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
         """Renames Microsoft's or timm's Swin weights, and adds the fusion layers' initial ones."""
         if "layers.3.downsample.norm.weight" in stored:  # timm merges at the next stage's start.
             stored = {
