@@ -1,5 +1,6 @@
 """Assembles a classification run."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,13 @@ from foveal.data.loading.sampler import StepSampler
 from foveal.data.names import normal_name
 from foveal.data.samples import LabelledSamples
 from foveal.engine.loop import TrainJob
-from foveal.errors import InputError, suggestion
+from foveal.errors import InputError, listing, suggestion
+from foveal.heads import head_keys
 from foveal.models.config import ModelConfig
 from foveal.models.hub_backbone import HubClassifier
 from foveal.models.ref import is_autoencoder
 from foveal.reporting.report_data import ReportData
+from foveal.tasks.classification.class_order import name_rows, order_for_run
 from foveal.tasks.classification.class_subset import read_rows
 from foveal.tasks.classification.predict import LoadedClassifier
 from foveal.tasks.classification.report import label_report
@@ -25,6 +28,8 @@ from foveal.tasks.classification.training import ClassifierTraining, MultiLabelT
 from foveal.tasks.classification.warm_start import fit_head
 from foveal.training.builder import Rows
 from foveal.training.pooled import PooledBuilder
+
+log = logging.getLogger(__name__)
 
 
 class ClassificationBuilder(PooledBuilder[LabelledSamples]):
@@ -39,6 +44,9 @@ class ClassificationBuilder(PooledBuilder[LabelledSamples]):
         return {"teacher": {"digest": teacher_digest(self.teacher)}} if self.teacher else {}
 
     def choose(self) -> None:
+        # Not in the reader, whose order the fingerprint and the held-out split depend on.
+        if (order := order_for_run(self.train.classes, self.run.out)) != self.train.classes:
+            self.train, self.val = self.train.matched_to(order), self.val.matched_to(order)
         if self.train.is_multi_label:
             self._choose_multi_label_loss()
         super().choose()
@@ -60,7 +68,18 @@ class ClassificationBuilder(PooledBuilder[LabelledSamples]):
     def head_rows(self, stored: ModelConfig | None) -> list[int] | None:
         if self.recipe.head_rows is None:
             return super().head_rows(stored)
-        return read_rows(Path(self.recipe.head_rows).expanduser(), len(self.outputs))
+        path, names = Path(self.recipe.head_rows).expanduser(), sorted(self.outputs)
+        rows = dict(zip(names, read_rows(path, len(names)), strict=True))
+        if names != list(self.outputs):
+            log.info(f"The lines of {path} are for the classes in text order: {listing(names)}.")
+        return [rows[name] for name in self.outputs]
+
+    def model(self, config: ModelConfig) -> nn.Module:
+        model = super().model(config)
+        is_unnamed = self.is_trained and not (self.ref.card or self.recipe.head_rows)
+        if is_unnamed and list(self.outputs) != sorted(self.outputs):
+            self._match_unnamed_rows(model)
+        return model
 
     def task(self, model: nn.Module) -> ClassifierTraining:
         config, device = self.recipe.part(LabelConfig), self.dist.device
@@ -111,6 +130,17 @@ class ClassificationBuilder(PooledBuilder[LabelledSamples]):
     def report(self, job: TrainJob, model: nn.Module, rows: Rows) -> ReportData:
         assert isinstance(job.task, ClassifierTraining)
         return label_report(job.task, self.first_batch(job), self.val, rows)
+
+    @torch.no_grad()
+    def _match_unnamed_rows(self, model: nn.Module) -> None:
+        """Give each row of a head that names no classes the class that `eval` would give it."""
+        count = len(self.outputs)
+        is_imagenet = len(self.ref.architecture.pretrained_classes()) == count
+        flag = "--head-rows" if self.ref.file else None
+        row = {name: n for n, name in enumerate(name_rows(count, self.outputs, flag, is_imagenet))}
+        for parameter in map(model.get_parameter, head_keys(model)):
+            if len(parameter) == count:
+                parameter.copy_(parameter[[row[name] for name in self.outputs]])
 
     def _choose_multi_label_loss(self) -> None:
         recipe = self.recipe

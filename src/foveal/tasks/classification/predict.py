@@ -1,7 +1,6 @@
 """Loads a classifier, scores it and labels images."""
 
 import json
-import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -25,11 +24,10 @@ from foveal.models.ref import ModelRef, count_outputs, is_autoencoder, use_chann
 from foveal.models.weights import stored_class_count
 from foveal.reporting.class_scores import accuracy_interval
 from foveal.reporting.text import tenths
+from foveal.tasks.classification.class_order import are_row_numbers, name_rows
 from foveal.tasks.classification.class_subset import choose_columns
 from foveal.tasks.classification.data import match_classes
 from foveal.tasks.classification.task import Classifier, MultiLabelTask, class_scores
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,12 +44,15 @@ class LoadedClassifier(LoadedModel):
     def title(self, label: int) -> str:
         return self.titles.get(self.classes[label], self.classes[label])
 
-    def classes_for(self, found: tuple[str, ...]) -> tuple[str, ...]:
+    def classes_for(self, found: tuple[str, ...], is_scoring: bool = False) -> tuple[str, ...]:
         """The names to match the data's classes against."""
-        if self.knows_classes or set(found) <= set(self.classes) or len(found) != len(self.classes):
-            return self.classes
-        log.warning("The weights name no classes, so the data's are taken in alphabetical order.")
-        return found
+        count, flag = len(self.classes), "--classes" if is_scoring else None
+        if not self.knows_classes:
+            return name_rows(count, found, flag)
+        # A few numbers are more often digits than ImageNet's classes, and would teach nonsense.
+        if self.titles and are_row_numbers(found, count) and (is_scoring or len(found) == count):
+            return name_rows(count, found, flag, is_imagenet=True)
+        return self.classes
 
 
 class ClassificationPredictor(PooledPredictor[LabelledSamples]):
@@ -99,16 +100,15 @@ class ClassificationPredictor(PooledPredictor[LabelledSamples]):
 
     def evaluate(self, samples: LabelledSamples, classes: str | None = None) -> Evaluation:
         """With `classes`, only some of the model's classes compete."""
-        names, columns = None, None
+        model, columns = self.model, None
+        is_by_name = classes in (None, "data")
+        names = model.classes_for(samples.classes, True) if is_by_name else model.classes
         if classes is not None:
-            model = self.model
-            own = model.classes_for(samples.classes) if classes == "data" else model.classes
-            chosen = choose_columns(classes, own, model.knows_classes, samples.classes)
+            chosen = choose_columns(classes, names, model.knows_classes, samples.classes)
             names, columns = (
                 tuple(chosen),
                 torch.tensor([*chosen.values()], device=self.dist.device),
             )
-        names = self.model.classes_for(samples.classes) if names is None else names
         matched = match_classes(samples, names, self.model.is_multi_label)
         task = (MultiLabelTask if matched.is_multi_label else Classifier)(self.normalize, columns)
         scores = self.run_evaluation(task, self.dataset(matched.images, matched.labels))
