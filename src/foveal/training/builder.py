@@ -114,7 +114,8 @@ class Builder(ABC, Generic[S]):
     def find_model(self, default: str | None = None) -> None:
         # A checkpoint holds all weights, so those that the run began from need not still exist.
         weights = "none" if self.run.has_checkpoint else self.recipe.weights
-        self.ref = ModelRef.of(self.recipe.model, weights, default, self.recipe.dry_run)
+        key = None if self.run.has_checkpoint else self.recipe.weights_key
+        self.ref = ModelRef.of(self.recipe.model, weights, default, self.recipe.dry_run, key)
         owner = spec_of_model(name := self.ref.architecture.name)
         if owner not in (None, self.spec):
             raise InputError(f"'{name}' is a model for {resolved(owner).title}. Change --task.")
