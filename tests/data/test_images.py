@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -65,3 +67,28 @@ def test_floats_from_zero_to_one_are_not_black():
 def test_scans_in_wider_ranges_are_rescaled_and_never_clipped(values, expected):
     Image.fromarray(values[None]).save("scan.tif")
     assert foveal.read_image("scan.tif")[0, :, 0].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [("JPEG", "CMYK"), ("JPEG", "L"), ("PNG", "1"), ("BMP", "P"), ("TIFF", "CMYK")],
+)
+@pytest.mark.parametrize("pixel_range", [None, (0, 9)])
+def test_every_mode_becomes_rgb_and_ignores_the_pixel_range(kind, mode, pixel_range):
+    Image.new("RGB", (8, 8), "white").convert(mode).save("a.jpg", kind)
+    assert (foveal.read_image("a.jpg", pixel_range=pixel_range) == np.full((8, 8, 3), 255)).all()
+
+
+@pytest.mark.parametrize("kind", ["GIF", "TIFF", "WEBP", "MPO", "PNG"])
+def test_the_first_frame_is_taken(kind):
+    first, second = (Image.new("RGB", (8, 8), colour) for colour in ("white", "black"))
+    first.save("a.jpg", kind, save_all=True, append_images=[second])
+    assert foveal.read_image("a.jpg").min() > 250
+
+
+def test_heic_names_its_plug_in(tmp_path):
+    if find_spec("pillow_heif"):
+        pytest.skip("it is installed")
+    (tmp_path / "a.jpg").write_bytes(b"\0\0\0\x18ftypheic" + bytes(40))
+    with pytest.raises(foveal.InputError, match="pip install pillow-heif"):
+        foveal.read_image("a.jpg")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from tyro.conf import FlagCreatePairsOff, Positional
 
 from foveal.cli.flags import named_task, parse
-from foveal.config.fields import to_settings
+from foveal.config.fields import to_fields, to_settings
 from foveal.config.options import CheckOptions
 from foveal.config.recipe import refuse_foreign_fields, with_data_sections
 from foveal.errors import InputError
@@ -28,6 +28,7 @@ def run(arguments: Sequence[str]) -> None:
 
     from foveal.config.task_choice import TaskChoice, task_of_data
     from foveal.data.check import check
+    from foveal.data.pixel_range import choose_decoding, describe_decoding
     from foveal.data.reader import open_reader
     from foveal.data.run_data import RunData
 
@@ -35,13 +36,22 @@ def run(arguments: Sequence[str]) -> None:
     refuse_foreign_fields(options, spec := get_spec(task.name))
     reader = open_reader(spec, fields)
     found = reader.find(data)
-    images, counts, sizes, problems = check(found, reader)
+    decoding, refusal = options.decoding, None
+    try:  # These steps refuse what train would, which is said after the findings.
+        run_data = RunData.of(reader, data, found.splits)
+        train, _ = run_data.split_to_train(run_data.choose_val_share(None))
+        decoding = choose_decoding(train.images, decoding)
+    except InputError as error:
+        refusal = error
+    images, counts, sizes, problems = check(found, reader, decoding)
     if command.json:
         listed = [{"path": each.path, "reason": each.reason} for each in problems]
         result = {"splits": counts, "problems": listed, "layout": found.layout, "sizes": sizes}
-        print(to_json(result | {"task": spec.name, "images": images}))
+        print(to_json(result | {"task": spec.name, "images": images} | to_fields(decoding)))
     else:
         print(f"layout: {found.layout}", one_line(f"task: {spec.name} ({task.reason})"), sep="\n")
+        if decoding.has_decoding:
+            print("pixels:", describe_decoding(decoding))
         print(
             "sizes:", ", ".join(f"{name} {w} x {h}" for name, (w, h) in sizes.items()), end="\n\n"
         )
@@ -54,6 +64,7 @@ def run(arguments: Sequence[str]) -> None:
     if fatal := [problem for problem in problems if problem.is_fatal]:
         raise InputError(f"The data cannot be used until this is mended. {fatal[0]}")
     if not sizes:
-        raise InputError("The data cannot be used, because none of its images can be read.")
-    run_data = RunData.of(reader, data, found.splits)  # This and the split refuse what train would.
-    run_data.split_to_train(run_data.choose_val_share(None))
+        cause = f" {problems[-1]}" if problems else ""
+        raise InputError(f"The data cannot be used, because none of its images can be read.{cause}")
+    if refusal is not None:
+        raise refusal

@@ -5,6 +5,7 @@ from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt
 from foveal.data.config import (
     CropRatio,
     DataConfig,
+    Decoding,
     Encoding,
     ImageSize,
     Interpolation,
@@ -21,7 +22,7 @@ TASK_HELP = (
 )
 
 
-class ModelOptions(Settings):
+class ModelOptions(Decoding):
     """The model."""
 
     task: str | None = None
@@ -95,7 +96,7 @@ class EvalOptions(ScoringConfig, DataConfig, InferenceOptions):
     pass
 
 
-class CheckOptions(DataConfig):
+class CheckOptions(DataConfig, Decoding):
     """What to check the data for."""
 
     task: str | None = Field(default=None, description=TASK_HELP)

@@ -11,6 +11,7 @@ from foveal.data.config import (
     AugmentConfig,
     CropRatio,
     DataConfig,
+    Decoding,
     Fit,
     ImageSize,
     Interpolation,
@@ -99,7 +100,7 @@ class InputConfig(Settings):
         return self
 
 
-class ImageConfig(Settings):
+class ImageConfig(Decoding):
     """How the model sees images."""
 
     image_size: ImageSize | None = None

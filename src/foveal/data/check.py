@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from foveal.data.config import Decoding
 from foveal.data.images.decode import UnreadableImage
 from foveal.data.problems import Problem, Problems
 from foveal.data.progress import with_progress
@@ -35,12 +37,16 @@ class Checked(NamedTuple):
     problems: Problems
 
 
-def check(found: Found[S], reader: Reader[S]) -> Checked:
+def check(found: Found[S], reader: Reader[S], decoding: Decoding | None = None) -> Checked:
     """Decode every image, so that a copy is known by its pixels in whatever format it is."""
     problems = Problems(found.problems)
-    seen = {name: _look(samples, problems) for name, samples in found.splits.items()}
-    usable = {n: found.splits[n].take(np.flatnonzero(rows["width"])) for n, rows in seen.items()}
-    _note_copies(found.splits, seen, problems)
+    splits = {
+        name: replace(samples, images=samples.images.with_decoding(decoding or Decoding()))
+        for name, samples in found.splits.items()
+    }
+    seen = {name: _look(samples, problems) for name, samples in splits.items()}
+    usable = {n: splits[n].take(np.flatnonzero(rows["width"])) for n, rows in seen.items()}
+    _note_copies(splits, seen, problems)
     reader.check(usable, problems)
     every = np.concatenate([rows[rows["width"] > 0] for rows in seen.values()])
     order = np.argsort(every["width"].astype(np.int64) * every["height"])

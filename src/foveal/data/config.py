@@ -1,7 +1,7 @@
 """Settings for reading data, preprocessing and augmentation."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -11,6 +11,8 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
     model_validator,
 )
 
@@ -20,6 +22,7 @@ Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 CropRatio = Annotated[float, Field(ge=0.25, le=1.5)]
 Fit = Literal["center", "squash", "pad"]
 EraseFill = Literal["noise", "colour", "mean"]
+Bands = tuple[PositiveInt, ...]
 Means = tuple[float, float, float]
 Stds = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 
@@ -84,7 +87,35 @@ class DataConfig(Settings):
         return self
 
 
-class Preprocessing(Settings):
+class Decoding(Settings):
+    """How to read images that are not 8-bit pictures."""
+
+    pixel_range: tuple[float, float] | None = None
+    """Black and white in images of more than 8 bits. Default: measured on the training images."""
+
+    bands: Bands | None = None
+    """A TIFF's bands to read as red, green and blue, or one as grey, counted from 1."""
+
+    @model_validator(mode="after")
+    def _check_decoding(self) -> Self:
+        if self.pixel_range and not self.pixel_range[0] < self.pixel_range[1]:
+            raise ValueError("pixel_range takes the lower value first, as in 0 4095")
+        if self.bands is not None and len(self.bands) not in (1, 3):
+            raise ValueError("bands takes three numbers or one, as in 4 3 2")
+        return self
+
+    @property
+    def decoding(self) -> "Decoding":
+        """These two fields of a larger config."""
+        return Decoding(pixel_range=self.pixel_range, bands=self.bands)
+
+    @property
+    def has_decoding(self) -> bool:
+        """Without any, images are read as the first release's models were trained on them."""
+        return bool(self.pixel_range or self.bands)
+
+
+class Preprocessing(Decoding):
     """Stored with a model, so that it always sees images the way it was validated on them."""
 
     image_size: ImageSize = 224
@@ -98,6 +129,11 @@ class Preprocessing(Settings):
     def shape(self) -> tuple[int, int]:
         """The input's height and width."""
         return as_shape(self.image_size)
+
+    @model_serializer(mode="wrap")
+    def _without_unset(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """The first release refuses fields that it does not know, and runs hash their teacher's."""
+        return {name: value for name, value in dump(self).items() if value is not None}
 
 
 class AugmentConfig(Settings):

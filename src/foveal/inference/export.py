@@ -123,10 +123,24 @@ def _metadata(module: _Deployed) -> dict[str, str]:
         "input": "float32 (batch, 3, {}, {}), RGB from 0 to 1; it is normalised inside".format(
             *own.shape
         ),
+        **({"pixels": _decoding_rule(own)} if own.has_decoding else {}),
         "resize": _resizing_rule(own),
         "preprocessing": json.dumps(own.model_dump(exclude={"mean", "std"})),
         **module.spec.metadata,
     }
+
+
+def _decoding_rule(own: Preprocessing) -> str:
+    steps = []
+    if own.bands:
+        steps.append(f"of a TIFF with several bands take {list(own.bands)}, counted from 1")
+    if own.pixel_range:
+        low, high = own.pixel_range
+        steps.append(
+            f"in an image of more than 8 bits map {low} to 0 and {high} to 255, clip and round, "
+            "with 0 for no data"
+        )
+    return f"before resizing, {'; '.join(steps)}"
 
 
 def _resizing_rule(own: Preprocessing) -> str:

@@ -38,4 +38,5 @@ def inputs_for(
 ) -> PredictInputs:
     refuse_foreign_fields(config, predictor.spec)
     inputs = find_inputs(paths, texts, "text" in predictor.spec.uses, config.columns)
-    return inputs._replace(top_k=config.top_k)
+    images = inputs.images.with_decoding(predictor.model.preprocessing.decoding)
+    return inputs._replace(images=images, top_k=config.top_k)

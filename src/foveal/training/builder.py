@@ -3,20 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Generic, TypeAlias
 
 import numpy as np
 from torch import Tensor, nn
 
-from foveal.config.fields import Fields, fill, prefer
+from foveal.config.fields import Fields, fill, prefer, to_fields
 from foveal.config.recipe import Recipe
-from foveal.data.config import Preprocessing
+from foveal.data.config import Decoding, Preprocessing
 from foveal.data.images.cache import ImageCache
 from foveal.data.loading.dataset import BatchDataset, Request
 from foveal.data.loading.image_dataset import ImageDataset
 from foveal.data.loading.loader import to_device
 from foveal.data.loading.sampler import StepSampler
+from foveal.data.pixel_range import choose_decoding, describe_decoding
 from foveal.data.reader import S
 from foveal.data.run_data import RunData
 from foveal.data.stores.base import EncodedImages
@@ -65,6 +67,10 @@ class Builder(ABC, Generic[S]):
         """Inputs besides the data that must not change while the run lasts."""
         return {}
 
+    def teacher_decoding(self) -> Decoding | None:
+        """The pixel range and bands of another model that is shown this run's batches."""
+        return None
+
     @abstractmethod
     def choose(self) -> None:
         """Call `find_model`, and fill the unset fields for the model and the images."""
@@ -104,20 +110,28 @@ class Builder(ABC, Generic[S]):
         return ReportData()
 
     def fill(self, fields: Fields) -> None:
-        """Give these values to the fields that are None."""
-        self.recipe = fill(self.recipe, fields)
+        """Give these values to the fields that are None, but for those that `find_model` sets."""
+        others = {k: v for k, v in fields.items() if k not in Decoding.model_fields}
+        self.recipe = fill(self.recipe, others)
 
     def prefer(self, fields: Fields) -> None:
         """Give these values to the fields that neither the user nor the stored run has set."""
         self.recipe = prefer(self.recipe, self.run.given, fields)
 
     def find_model(self, default: str | None = None) -> None:
+        """Find the model, and with it the pixel range and bands in which both splits are read."""
         # A checkpoint holds all weights, so those that the run began from need not still exist.
         weights = "none" if self.run.has_checkpoint else self.recipe.weights
         self.ref = ModelRef.of(self.recipe.model, weights, default, self.recipe.dry_run)
         owner = spec_of_model(name := self.ref.architecture.name)
         if owner not in (None, self.spec):
             raise InputError(f"'{name}' is a model for {resolved(owner).title}. Change --task.")
+        if not self.run.has_checkpoint:  # A run that began without a pixel range goes on so.
+            self.recipe = fill(self.recipe, to_fields(self._choose_decoding()))
+        self.train, self.val = (
+            replace(split, images=split.images.with_decoding(self.recipe.decoding))
+            for split in (self.train, self.val)
+        )
 
     def config_with(self, model_args: dict[str, Any], **more: Any) -> ModelConfig:
         name, preprocessing = self.ref.architecture.name, self.preprocessing
@@ -182,6 +196,12 @@ class Builder(ABC, Generic[S]):
         request = Request(np.array([index]), np.zeros(1, np.uint64))
         return to_device(resolved(job.evaluator).source.load(request).batch, self.dist.device)
 
+    def _choose_decoding(self) -> Decoding:
+        images, given, card = self.train.images, self.recipe.decoding, self.ref.card
+        if (teachers := self.teacher_decoding()) is None:
+            return choose_decoding(images, given, card.preprocessing if card else None)
+        return choose_decoding(images, given, teachers, is_binding=True)
+
 
 def build_run(
     spec: TaskSpec,
@@ -216,8 +236,9 @@ def build_run(
         raise InputError(f"A loss of your own has no effect in {spec.title}.")
     eval_batch = import_named(spec.predictor).batch_size(config.preprocessing, dist.device)
     eval_workers = 0 if getattr(val_set, "fits_in_memory", False) else resolved(recipe.workers)
-    # The first release knows neither HxW nor padding.
+    # The first release knows no HxW, no padding, no pixel range and no bands.
     is_format_1 = spec.model_format == 1 and type(recipe.image_size) is int and recipe.fit != "pad"
+    is_format_1 &= not recipe.has_decoding
     plain_job = TrainJob(
         model,
         task,
@@ -232,6 +253,7 @@ def build_run(
     job = builder.finish(plain_job)
     plan = {"data": "", "model": describe_model(config.architecture, model)} | builder.describe(job)
     plan["data"] += " held out from it" * (found.val is None)
+    plan |= {"pixels": describe_decoding(recipe)} if recipe.has_decoding else {}
     return TrainSetup(recipe, job, fingerprint, plan, spec, partial(builder.report, plain_job))
 
 

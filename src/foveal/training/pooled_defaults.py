@@ -7,7 +7,7 @@ from torch import nn
 
 from foveal.config.fields import Fields, to_fields
 from foveal.config.recipe import Recipe
-from foveal.data.config import Preprocessing
+from foveal.data.config import Decoding, Preprocessing
 from foveal.data.images.decode import UnreadableImage
 from foveal.data.images.lazy import LazyImage
 from foveal.data.loading.image_dataset import LARGEST_SMALL_IMAGE, ImageDataset
@@ -134,7 +134,8 @@ def _choose_method(builder: Builder[Any]) -> None:
 def _choose_images(builder: Builder[Any], side: int) -> None:
     recipe, ref = builder.recipe, builder.ref
     # A resumed run has them all, and a hub model's would take the network.
-    is_set = all(getattr(recipe, name) is not None for name in Preprocessing.model_fields)
+    names = Preprocessing.model_fields.keys() - Decoding.model_fields.keys()
+    is_set = all(getattr(recipe, name) is not None for name in names)
     published = None if is_set else ref.preprocessing()
     fields: Fields = to_fields(published or Preprocessing())
     is_small, name = side <= LARGEST_SMALL_IMAGE, ref.architecture.name

@@ -57,7 +57,8 @@ class ImageCache:
 class _CachedImage(LazyImage):
     def __init__(self, cache: ImageCache, images: EncodedImages, index: int) -> None:
         self._cache, self._images, self._index = cache, images, index
-        self._key = digest(images.name(index)).hex()
+        decoding = f" {images.decoding}" if images.decoding.has_decoding else ""
+        self._key = digest(images.name(index) + decoding).hex()
         self._stamp = digest(f"{simplejpeg.__version__} {PIL.__version__} {images.stamp(index)}")
         self._entries = next(({r: e} for r in REDUCTIONS if (e := self._read(r))), {})
         if self._entries:

@@ -4,8 +4,8 @@ import io
 import os
 import stat
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -15,6 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from foveal.data.config import Bands, Decoding
+from foveal.data.images.dicom import DICOM_SUFFIXES, is_dicom, read_dicom
+from foveal.data.images.full_depth import is_deep, stored_values
+from foveal.data.images.raster import TOO_MANY_PIXELS, Raster
+from foveal.data.images.tiff import TiffHeader, read_tiff
 from foveal.data.limits import IMAGE_BYTES, PIXELS, too_large
 from foveal.errors import InputError, first_line
 
@@ -22,11 +27,12 @@ Pixels: TypeAlias = NDArray[np.uint8]
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _HEIF = (".heic", ".heif")
-UNSUPPORTED = (".jxl", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".psd", ".exr", ".svg")
+UNSUPPORTED = (".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".psd", ".exr", ".svg")
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".avif", ".gif", ".bmp"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2"),
     *_HEIF,
+    *DICOM_SUFFIXES,
 )
 # Pillow would also try EPS, a program that it hands to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF")
@@ -51,9 +57,22 @@ class UnreadableImage(InputError):
         return f"{self.args[0]} cannot be read: {self.reason}"
 
 
-def read_image(path: PathLike) -> Pixels:
-    """Reads an image as training does: EXIF-rotated uint8 RGB of shape (height, width, 3)."""
-    return np.array(decode_image(read_file(path), path))
+class UnknownFormat(UnreadableImage):
+    """Pillow does not recognise it."""
+
+
+def read_image(
+    path: PathLike,
+    *,
+    pixel_range: tuple[float, float] | None = None,
+    bands: Sequence[int] | None = None,
+) -> Pixels:
+    """Reads an image as training does: EXIF-rotated uint8 RGB of shape (height, width, 3).
+
+    For an image of more than 8 bits or three bands, give the model's `pixel_range` and `bands`.
+    """
+    decoding = Decoding.parse({"pixel_range": pixel_range, "bands": bands})
+    return np.array(decode_image(read_file(path), path, decoding))
 
 
 def read_file(path: PathLike) -> bytes:
@@ -68,13 +87,35 @@ def read_file(path: PathLike) -> bytes:
         raise UnreadableImage(path, error.strerror or first_line(error)) from error
 
 
-def decode_image(content: bytes, name: PathLike) -> Image.Image:
-    with opening(name, content) as image:
-        image.load()
-        orientation = orientation_of(image)
-        rgb = _as_rgb(image)
-        rgb.info = {"orientation": orientation}
-        return upright(rgb, rgb)
+def decode_image(content: bytes, name: PathLike, decoding: Decoding | None = None) -> Image.Image:
+    decoding = decoding or Decoding()
+    if not decoding.has_decoding:
+        with suppress(UnknownFormat):
+            return _decode_picture(content, name)
+    raster = read_raster(content, name, decoding.bands)
+    if raster is None:
+        return _decode_picture(content, name)
+    with _blaming(name):
+        return _turned(as_image(raster.pixels(decoding.pixel_range)), raster.orientation)
+
+
+def read_raster(content: bytes, name: PathLike, bands: Bands | None) -> Raster | None:
+    """Decodes the stored values. Of an ordinary 8-bit picture it reads only the header: None."""
+    with _blaming(name), ExitStack() as stack:
+        if is_dicom(content):
+            return read_dicom(content)
+        header = TiffHeader.read(content)
+        try:
+            image = stack.enter_context(opening(name, content))
+        except UnknownFormat:
+            if header is not None:
+                return read_tiff(content, header, bands, None)
+            if os.fspath(name).lower().endswith(DICOM_SUFFIXES):  # Old ones have no signature.
+                return read_dicom(content)
+            raise
+        if header is not None:
+            return None if header.is_ordinary(bands) else read_tiff(content, header, bands, image)
+        return _deep_picture(image, content) if is_deep(image) else None
 
 
 def upright(stored: Image.Image, decoded: Image.Image) -> Image.Image:
@@ -99,18 +140,25 @@ def read_header(path: PathLike) -> Header:
 def opening(path: PathLike, content: bytes | None = None) -> Iterator[Image.Image]:
     """Opens an image with Pillow. Any error, also in the `with` block, becomes UnreadableImage."""
     file = path if content is None else io.BytesIO(content)
+    with _blaming(path, content or b""), Image.open(file, formats=_formats()) as image:
+        if image.width * image.height > PIXELS:
+            raise Image.DecompressionBombError
+        yield image
+
+
+@contextmanager
+def _blaming(path: PathLike, content: bytes = b"") -> Iterator[None]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # About damaged metadata, once an epoch for each file.
-            with Image.open(file, formats=_formats()) as image:
-                if image.width * image.height > PIXELS:
-                    raise Image.DecompressionBombError
-                yield image
+        # Warnings are about damaged metadata, and would come once an epoch for each file.
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except UnreadableImage:
+        raise
     except UnidentifiedImageError as error:
-        raise UnreadableImage(path, _why_unknown(os.fspath(path), content or b"")) from error
+        raise UnknownFormat(path, _why_unknown(os.fspath(path), content)) from error
     except Image.DecompressionBombError as error:
-        raise UnreadableImage(path, f"it is above the limit of {PIXELS:,} pixels") from error
-    except Exception as error:  # Pillow's decoders raise nearly every kind.
+        raise UnreadableImage(path, TOO_MANY_PIXELS) from error
+    except Exception as error:  # Decoders raise nearly every kind.
         reason = getattr(error, "strerror", None) or first_line(error)
         raise UnreadableImage(path, reason) from error
 
@@ -145,7 +193,29 @@ def as_image(pixels: Pixels) -> Image.Image:
     return Image.fromarray(pixels)
 
 
+def _decode_picture(content: bytes, name: PathLike) -> Image.Image:
+    with opening(name, content) as image:
+        image.load()
+        orientation = orientation_of(image)
+        return _turned(_as_rgb(image), orientation)
+
+
+def _deep_picture(image: Image.Image, content: bytes) -> Raster:
+    values, alpha = stored_values(image, content), None
+    if values.shape[2] == 4:
+        values, alpha = values[..., :3], values[..., 3:]
+    elif (hidden := image.info.get("transparency")) is not None:
+        alpha = (values != hidden).any(2, keepdims=True) * np.uint8(255)
+    return Raster(values, alpha=alpha, orientation=orientation_of(image))
+
+
+def _turned(rgb: Image.Image, orientation: int) -> Image.Image:
+    rgb.info = {"orientation": orientation}
+    return upright(rgb, rgb)
+
+
 def _as_rgb(image: Image.Image) -> Image.Image:
+    """Models that store no pixel range were trained on this scaling, so it must not change."""
     if image.mode.startswith("I"):
         # Pillow's own conversion clips 16-bit values at 255.
         image = _rescaled(np.asarray(image), (65535,))

@@ -1,11 +1,23 @@
 """An image whose size is known before it is decoded, so that no more is decoded than is needed."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import simplejpeg
+from PIL import Image
 
-from foveal.data.images.decode import SIDEWAYS, Pixels, decode_image, opening, orientation_of
+from foveal.data.images.decode import (
+    SIDEWAYS,
+    Pixels,
+    UnknownFormat,
+    decode_image,
+    opening,
+    orientation_of,
+)
+from foveal.data.images.tiff import TiffHeader
 from foveal.data.stores.base import EncodedImages, Images
 
 REDUCTIONS = (1, 2, 4, 8)
@@ -31,10 +43,13 @@ def open_lazily(images: Images, index: int) -> LazyImage:
     if not isinstance(images, EncodedImages):
         return _Decoded(np.asarray(images.open(index)))
     content, name = images.content(index), images.name(index)
-    with opening(name, content) as header:
+    decode = partial(decode_image, content, name, images.decoding)
+    if (tiff := TiffHeader.read(content)) and not tiff.is_picture:
+        return _Banded(decode, tiff)
+    with suppress(UnknownFormat), opening(name, content) as header:
         if header.format in ("JPEG", "MPO") and header.mode in ("RGB", "L"):
             return _Jpeg(content, name, header.size, orientation_of(header))
-    return _Decoded(np.asarray(decode_image(content, name)))
+    return _Decoded(np.asarray(decode()))
 
 
 class _Decoded(LazyImage):
@@ -43,6 +58,17 @@ class _Decoded(LazyImage):
 
     def pixels(self, reduction: int) -> Pixels:
         return self._pixels
+
+
+class _Banded(LazyImage):
+    """A TIFF of many bands, whose size is needed before they are chosen."""
+
+    def __init__(self, decode: Callable[[], Image.Image], header: TiffHeader) -> None:
+        self._decode = decode
+        self.size = header.size[::-1] if header.orientation in SIDEWAYS else header.size
+
+    def pixels(self, reduction: int) -> Pixels:
+        return np.asarray(self._decode())
 
 
 class _Jpeg(LazyImage):

@@ -58,7 +58,7 @@ class ImageDataset(BatchDataset):
         cache: ImageCache | None = None,
         ragged: bool = False,
     ) -> None:
-        self.images = images
+        self.images = images.with_decoding(preprocessing.decoding)
         self.labels: Any = labels
         self.preprocessing = preprocessing
         self.is_training = augment is not None

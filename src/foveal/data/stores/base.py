@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from foveal.data.images.decode import UnreadableImage, decode_image
+from foveal.data.config import Bands, Decoding
+from foveal.data.images.decode import UnreadableImage, decode_image, read_raster
+from foveal.data.images.raster import Raster
 from foveal.data.progress import with_progress
 
 Indices: TypeAlias = NDArray[np.int64]
@@ -42,12 +44,21 @@ class Images(ABC):
     def digest(self) -> bytes:
         """Returns a hash that changes with the images and their order, but not their location."""
 
+    def raster(self, index: int, bands: Bands | None) -> Raster | None:
+        """Returns the image's stored values, or None if it is an ordinary 8-bit picture."""
+        return None
+
+    def with_decoding(self, decoding: Decoding) -> "Images":
+        """Returns the same images, opened with this pixel range and these bands."""
+        return self
+
 
 class EncodedImages(Images):
     """Images stored as encoded bytes, such as JPEG or PNG."""
 
     knows_sizes = True
     """Whether `sizes` can be had without reading the images."""
+    decoding = Decoding()
 
     @abstractmethod
     def content(self, index: int) -> bytes:
@@ -70,7 +81,13 @@ class EncodedImages(Images):
         return stamp_of(self.file(index))
 
     def open(self, index: int) -> Image.Image:
-        return decode_image(self.content(index), self.name(index))
+        return decode_image(self.content(index), self.name(index), self.decoding)
+
+    def raster(self, index: int, bands: Bands | None) -> Raster | None:
+        return read_raster(self.content(index), self.name(index), bands)
+
+    def with_decoding(self, decoding: Decoding) -> "EncodedImages":
+        return self if decoding == self.decoding else _WithDecoding(self, decoding)
 
     def hash_of(self, index: int) -> bytes:
         try:
@@ -98,6 +115,41 @@ class EncodedImages(Images):
             if index % stride == 0:
                 digest.update(self.hash_of(index))
         return digest.digest()
+
+
+class _WithDecoding(EncodedImages):
+    """Any store's bytes, decoded in another way."""
+
+    def __init__(self, store: EncodedImages, decoding: Decoding) -> None:
+        self._store, self.decoding, self.knows_sizes = store, decoding, store.knows_sizes
+
+    def __len__(self) -> int:
+        return len(self._store)
+
+    def name(self, index: int) -> str:
+        return self._store.name(index)
+
+    def relative_name(self, index: int) -> str:
+        return self._store.relative_name(index)
+
+    def file(self, index: int) -> str:
+        return self._store.file(index)
+
+    def content(self, index: int) -> bytes:
+        return self._store.content(index)
+
+    @property
+    def sizes(self) -> Indices:
+        return self._store.sizes
+
+    def take(self, indices: Indices) -> Self:
+        return type(self)(self._store.take(indices), self.decoding)
+
+    def identities(self) -> Identities:
+        return self._store.identities()
+
+    def digest(self) -> bytes:
+        return self._store.digest()
 
 
 def identities_of(marks: Iterable[bytes], count: int) -> Identities:

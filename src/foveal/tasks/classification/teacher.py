@@ -51,6 +51,12 @@ class Teacher(nn.Module):
                 f"The teacher does not know the classes {listing(unknown)}; its own are "
                 f"{listing(column)}. Fine-tune it on this data first."
             )
+        for name, own in teacher.preprocessing.decoding:
+            if own is not None and getattr(student, name) not in (own, None):
+                raise InputError(
+                    f"The teacher is shown the student's images, so {name} must be the teacher's: "
+                    f"{listing(map(str, own))}."
+                )
         return cls(teacher.module, teacher.preprocessing, student, [column[n] for n in classes])
 
     @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,8 @@ class _ReferringDataset(BatchDataset):
     def __init__(
         self, referents: ReferringSamples, preprocessing: Preprocessing, tokenizer: Tokenizer
     ) -> None:
-        self.referents = referents
+        images = referents.images.with_decoding(preprocessing.decoding)
+        self.referents = replace(referents, images=images)
         self.preprocessing = preprocessing
         self.tokenizer = tokenizer
 
