@@ -175,6 +175,18 @@ def test_a_run_equals_one_on_the_same_pixels_in_eight_bits(fields):
     assert pictures[0][1:] == pictures[1][1:] != []
 
 
+def test_regression_runs_do_so_too():
+    write_twins()
+    for name in ("deep", "flat"):
+        paths = sorted(path.relative_to(name) for path in Path(name).rglob("*.png"))
+        rows = (f"{path},{n / 7},{path.parts[0]}" for n, path in enumerate(paths))
+        Path(name, "t.csv").write_text("\n".join(["image,target,split", *rows]))
+    deep, flat = (
+        foveal.train(**SHORT, data=f"{name}/t.csv", task="regression") for name in ("deep", "flat")
+    )
+    assert_same_run(deep, flat)
+
+
 def test_referring_runs_do_so_too(text_encoder):
     runs = {}
     for name in ("deep", "flat"):
