@@ -39,7 +39,7 @@ def load_predictor(
     spec = task_of_model(ref, options.task)
     refuse_foreign_fields(options, spec)
     stored = to_fields(ref.preprocessing() or Preprocessing())
-    changes = {name: value for name, value in to_fields(options).items() if name in stored}
+    changes = {k: v for k, v in to_fields(options).items() if k in Preprocessing.model_fields}
     preprocessing = Preprocessing.parse(stored | changes)
     if ref.file is not None and ref.card is None:
         shown = format_values(to_fields(preprocessing))

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foveal.data.images.decode import Pixels
 from foveal.data.layouts.shards import find_shards
 from foveal.data.limits import ARRAY_BYTES, require_size
 from foveal.data.names import normal_name
@@ -47,7 +46,7 @@ def read_npz(path: Path, labelled: bool) -> dict[str, LabelledSamples]:
             )
         for split, keys in found.items():
             origin = f"{files[0]}/{keys['images']}"
-            images = ImageArray.of(origin, _pixels(origin, arrays[keys["images"]]))
+            images = ImageArray.of_values(origin, _pixels(origin, arrays[keys["images"]]))
             labels = arrays[keys["labels"]] if labelled else None
             splits[split] = (
                 LabelledSamples.unlabelled(images) if labels is None else _label(images, labels)
@@ -74,7 +73,7 @@ def _load(path: Path) -> dict[str, NDArray[Any]]:
         raise InputError(f"{path} is damaged, or holds objects: {first_line(error)}") from error
 
 
-def _pixels(origin: str, array: NDArray[Any]) -> Pixels:
+def _pixels(origin: str, array: NDArray[Any]) -> NDArray[Any]:
     if array.ndim == 2 and math.isqrt(array.shape[1]) ** 2 == array.shape[1]:
         array = array.reshape(len(array), *[math.isqrt(array.shape[1])] * 2)
     if array.ndim == 4 and array.shape[3] not in (1, 3):
@@ -84,13 +83,7 @@ def _pixels(origin: str, array: NDArray[Any]) -> Pixels:
         raise InputError(
             f"{origin} is {array.dtype} of shape {array.shape}, not grey or RGB images."
         )
-    low, high = float(array.min()), float(array.max())
-    if array.dtype == np.uint8 and high > 1:
-        return np.ascontiguousarray(array)
-    top = 65535 if array.dtype == np.uint16 and high > 255 else 1 if high <= 1 else 255
-    if not 0 <= low <= high <= top:
-        raise InputError(f"{origin} runs from {low:g} to {high:g}. Give 0 to 1, or 0 to 255.")
-    return np.ascontiguousarray((array * np.float32(255 / top)).round(), np.uint8)
+    return array
 
 
 def _label(images: ImageArray, labels: NDArray[Any]) -> LabelledSamples:

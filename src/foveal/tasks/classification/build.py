@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from foveal.config.labels import LabelConfig
+from foveal.data.config import Decoding
 from foveal.data.loading.sampler import StepSampler
 from foveal.data.names import normal_name
 from foveal.data.samples import LabelledSamples
@@ -37,6 +38,9 @@ class ClassificationBuilder(PooledBuilder[LabelledSamples]):
     def fingerprint(self) -> dict[str, Any]:
         self.teacher = load_teacher(self.recipe.distill, self.recipe.dry_run)
         return {"teacher": {"digest": teacher_digest(self.teacher)}} if self.teacher else {}
+
+    def teacher_decoding(self) -> Decoding | None:
+        return self.teacher.preprocessing.decoding if self.teacher else None
 
     def choose(self) -> None:
         if self.train.is_multi_label:
