@@ -47,6 +47,7 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/mask_head.py
 	$(BIN)/python benchmarks/loader.py $(PHOTOS)
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/survey.py
 ifdef PHOTOS
 	$(BIN)/python benchmarks/photo_defaults.py $(PHOTOS)
 else

@@ -1,6 +1,5 @@
-"""How `check`, `predict` and listing grow with the number of files. Needs Linux or macOS."""
+"""How `check` and `predict` grow with the number of files. Needs Linux or macOS."""
 
-import io
 import os
 import subprocess
 import sys
@@ -11,13 +10,6 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-LISTING = """
-import sys
-from foveal.data.reader import open_reader
-from foveal.registry import get_spec
-open_reader(get_spec("classification"), {}).splits(sys.argv[1])
-"""
-
 
 def write_images(folder, count):
     rng = np.random.default_rng(0)
@@ -26,16 +18,6 @@ def write_images(folder, count):
             parents=True, exist_ok=True
         )
         Image.fromarray(rng.integers(256, size=(48, 48, 3), dtype=np.uint8)).save(path)
-
-
-def write_names(folder, classes, each):
-    """Hard links, so that a million names take no room."""
-    Image.new("RGB", (8, 8)).save(picture := io.BytesIO(), "JPEG")
-    for label in range(classes):
-        (own := folder / f"n{label:08d}").mkdir(parents=True)
-        (first := own / f"n{label:08d}_0.JPEG").write_bytes(picture.getvalue())
-        for number in range(1, each):
-            os.link(first, f"{own}/n{label:08d}_{number}.JPEG")
 
 
 def measure(*arguments):
@@ -52,10 +34,7 @@ def measure(*arguments):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["FOVEAL_CACHE"] = scratch
-        few, many, million, run = (
-            Path(scratch, name) for name in ("few", "many", "million", "run")
-        )
-        write_names(million, 1000, 1000)
+        few, many, run = (Path(scratch, name) for name in ("few", "many", "run"))
         write_images(few, 3_000)
         write_images(many, 30_000)
         measure(
@@ -71,6 +50,3 @@ if __name__ == "__main__":
                 f"{large[0] / small[0]:.1f}x; {small[1]:.0f} and {large[1]:.0f} MB",
                 flush=True,
             )
-        for when in ("first", "second"):
-            seconds, megabytes = measure("-c", LISTING, million)
-            print(f"listing a million files, {when} time: {seconds:.1f} s, {megabytes:.0f} MB")

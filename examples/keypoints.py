@@ -24,7 +24,9 @@ Batch = Mapping[str, Tensor]
 class PointReader(plugin.Reader[Samples]):
     def read(self, path: Path, problems: plugin.Problems) -> tuple[str, dict[str, Samples]]:
         names = {"x": "x", "y": "y"} | self.config.columns  # --columns x=NAME y=NAME
-        columns = plugin.Columns(("image", "x", "y"), ("split",), names)
+        columns = plugin.Columns(
+            ("image", "x", "y"), ("split",), names, encoding=self.config.encoding
+        )
         tables, splits = plugin.find_tables(path), {}
         for split, entries in plugin.read_entries(tables, columns, problems).items():
             root, points = path, {}

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from foveal.decoding import decode
+from foveal.decoding import Decoded, decode
 from foveal.errors import InputError
 
 _MAX_NESTING = 50
@@ -74,12 +74,16 @@ def sync(path: Path) -> None:
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
+    return read_decoded(path, encoding).text
+
+
+def read_decoded(path: Path, encoding: str | None = None) -> Decoded:
     """Read a text file. Its encoding is detected unless it is given."""
     try:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    return decode(content, path, encoding).text
+    return decode(content, path, encoding)
 
 
 def write_text(path: Path, text: str) -> None:

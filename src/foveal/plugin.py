@@ -8,8 +8,9 @@ from foveal.data.problems import Problems
 from foveal.data.reader import Evidence, Match, Reader
 from foveal.data.samples import Samples
 from foveal.data.stores.files import ImageFiles
-from foveal.data.tables.entries import find_tables, read_entries
-from foveal.data.tables.read import Columns
+from foveal.data.tables.catalog import find_tables
+from foveal.data.tables.columns import Columns
+from foveal.data.tables.entries import read_entries
 from foveal.data.transforms.normalize import Normalizer
 from foveal.data.transforms.paired import View, draw_view
 from foveal.engine.loop import TrainJob

@@ -47,7 +47,8 @@ def test_a_label_file_nested_too_deep_is_no_label():
     members = {f"{n}.png": png(PIXELS[n]) for n in range(3)}
     write_tar("a.tar", members | {"0.cls": b"a", "1.cls": b"b", "2.json": b"[" * 10**5})
     found = reader_of().find("a.tar")
-    assert (len(found.splits["train"]), len(found.problems)) == (2, 1)
+    assert len(found.splits["train"]) == 2
+    assert ["2.png" in found.problems[0].reason, found.problems[1].path] == [True, "a.tar/2.json"]
 
 
 @pytest.mark.parametrize("depth", [2, 600])
@@ -101,7 +102,7 @@ def test_only_long_passes_over_the_data_show_progress(cli, monkeypatch, caplog):
     assert cli("check", "data").err == ""
     monkeypatch.setattr("foveal.data.progress.monotonic", itertools.count(step=0.125).__next__)
     lines = cli("check", "data").err.splitlines()
-    assert "finding images: 101 so far" in lines
+    assert "finding images: 150 so far" in lines
     assert 3 < sum(line.startswith("decoding images") for line in lines) < 10
     with caplog.at_level(logging.INFO, "foveal"):
         images = reader_of().splits("data")["train"].images

@@ -84,12 +84,14 @@ def test_splits_come_from_a_column_or_from_the_tables_names():
         "train": ("a",),
         "val": ("b",),
     }
-    read(CLEAN, "train.csv")
-    read(CLEAN.replace("None", "01"), "val.csv")
-    Path("data/test.csv").write_text("path\nimg/d.JPG")
-    found = reader_of().find("data")
-    assert [len(split.classes) for split in found.splits.values()] == [3, 2]
-    assert "test split" in found.problems[0].reason
+    files = dict.fromkeys((f"img/{n}.png" for n in range(4)), "")
+    tables = {
+        "train.csv": "path,label\nimg/0.png,a\nimg/1.png,b",
+        "val.csv": "path,label\nimg/2.png,b",
+    }
+    found = lay_out(files | tables | {"test.csv": "path\nimg/3.png"})
+    assert classes_of(found) == {"train": ("a", "b"), "val": ("b",)}
+    assert "3.png" in found.problems.in_full()
 
 
 def test_bad_rows_are_reported_with_their_lines_and_left_out():
@@ -216,7 +218,7 @@ FOLDERS = {"a/1.png": "", "b/2.png": ""}
 def test_a_table_and_folders_never_take_each_others_place_in_silence():
     found = lay_out(FOLDERS | {"train_predictions.csv": "path,label\na/1.png,x\nb/2.png,y"})
     assert classes_of(found) == {"train": ("a", "b")}
-    assert "to use this table" in found.problems[0].reason
+    assert "give --layout train_predictions.csv" in found.problems[0].reason
     with pytest.raises(InputError, match="--columns"):
         lay_out({"labels.csv": "path,diagnosis\na/1.png,x\nb/2.png,y"})
 

@@ -188,7 +188,7 @@ def test_json_lines_and_parquet_read_as_csv_does():
 def test_a_test_table_without_targets_is_left_out():
     write_table("image,mass / a.png,1.5 / b.png,2", "train.csv")
     write_table("image / c.png", "test.csv")
-    assert "test split has no targets" in read()[2][0]
+    assert "c.png" in read()[2][0]
 
 
 def test_targets_in_file_names_skip_what_does_not_match():

@@ -104,7 +104,10 @@ CHANGES = {
 TESTED_ELSEWHERE = {
     "tests/cli": "device dry_run",
     "tests/data": "cache columns label_separator multi_label",
-    "tests/data/test_survey.py": "encoding label_pattern layout val_by_group",
+    "tests/data/test_survey.py": "encoding label_pattern layout",
+    "tests/data/test_groups.py": "val_by_group",
+    "tests/data/test_pixel_range.py": "pixel_range",
+    "tests/data/test_tiff.py": "bands",
     "tests/engine": """activation_checkpointing compile deterministic devices ema.on_cpu
         guard.max_skips guard.max_unreadable guard.non_finite keep_checkpoints parallel.exchange
         parallel.strategy parallel.sync_batchnorm parallel.timeout parallel.unused_parameters

@@ -34,12 +34,15 @@ def run(arguments: Sequence[str]) -> None:
 
     task = TaskChoice(options.task, "as given") if options.task else task_of_data(data, fields)
     refuse_foreign_fields(options, spec := get_spec(task.name))
-    reader = open_reader(spec, fields)
+    reader = open_reader(spec, fields, task.survey)
     found = reader.find(data)
     decoding, refusal = options.decoding, None
     try:  # These steps refuse what train would, which is said after the findings.
         run_data = RunData.of(reader, data, found.splits)
-        train, _ = run_data.split_to_train(run_data.choose_val_share(None))
+        share = run_data.choose_val_share(None)
+        train, _ = run_data.by_group(run_data.choose_val_by_group(None, share)).split_to_train(
+            share
+        )
         decoding = choose_decoding(train.images, decoding)
     except InputError as error:
         refusal = error

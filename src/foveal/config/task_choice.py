@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from foveal.config.fields import Fields
 from foveal.data.reader import Evidence, Match, builtin_owner, existing_path, open_reader
+from foveal.data.survey.survey import Survey
 from foveal.errors import InputError, first_line
 from foveal.registry import BUILTIN, DEFAULT_TASK, get_spec, installed_tasks
 from foveal.spec import TaskSpec
@@ -16,6 +17,8 @@ log = logging.getLogger(__name__)
 class TaskChoice(NamedTuple):
     name: str
     reason: str
+    survey: Survey | None = None
+    """The data's, if that decided."""
 
 
 def task_of_data(
@@ -29,9 +32,9 @@ def task_of_data(
     """
     if owner := builtin_owner(data):
         return TaskChoice(owner.name, f"the task of {data}")
-    path = existing_path(data)
+    survey = Survey(path := existing_path(data))
     found: dict[str, Evidence] = {
-        spec.name: open_reader(spec, fields).detect(path)
+        spec.name: open_reader(spec, fields, survey).detect(path)
         for spec in _loadable_specs()
         if not (has_model and spec.models)
     }
@@ -42,7 +45,7 @@ def task_of_data(
     ):
         name = preferred or DEFAULT_TASK
         hint = f"; --task {winners[0]} would work too" * (name not in winners)
-        return TaskChoice(name, f"the task of the starting weights{hint}")
+        return TaskChoice(name, f"the task of the starting weights{hint}", survey)
     if len(winners) > 1:
         raise InputError(f"{data} suits {' and '.join(winners)} equally. Choose one with --task.")
     hints = [
@@ -50,7 +53,7 @@ def task_of_data(
         for name, (match, reason) in found.items()
         if match == Match.ON_REQUEST and best == Match.DEFAULT
     ]
-    return TaskChoice(winners[0], "; ".join([found[winners[0]].reason, *hints]))
+    return TaskChoice(winners[0], "; ".join([found[winners[0]].reason, *hints]), survey)
 
 
 def _loadable_specs() -> Iterator[TaskSpec]:

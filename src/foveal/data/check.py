@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foveal.data.config import Decoding
+from foveal.data.groups import shared_groups
 from foveal.data.images.decode import UnreadableImage
 from foveal.data.problems import Problem, Problems
 from foveal.data.progress import with_progress
@@ -47,6 +48,7 @@ def check(found: Found[S], reader: Reader[S], decoding: Decoding | None = None) 
     seen = {name: _look(samples, problems) for name, samples in splits.items()}
     usable = {n: splits[n].take(np.flatnonzero(rows["width"])) for n, rows in seen.items()}
     _note_copies(splits, seen, problems)
+    problems += shared_groups(splits)
     reader.check(usable, problems)
     every = np.concatenate([rows[rows["width"] > 0] for rows in seen.values()])
     order = np.argsort(every["width"].astype(np.int64) * every["height"])

@@ -58,7 +58,7 @@ class DataConfig(Settings):
     """How to read the data."""
 
     layout: str | None = Field(default=None, min_length=1)
-    """Which reading to take where there are several: folders, or a table's name, as in '*.csv'."""
+    """Which reading to take where there are several: folders, all-folders, or a table's name."""
     columns: dict[str, str] = {}  # noqa: RUF012
     """Column names for image, label, target, split, group, text, mask or category: label=breed."""
     encoding: Encoding | None = None

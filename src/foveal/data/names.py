@@ -4,6 +4,7 @@ import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Any, Self
 
 import numpy as np
@@ -11,10 +12,17 @@ from numpy.typing import NDArray
 
 from foveal.data.shared_memory import using_shared_memory
 
+_BATCH = 4096
+
 
 def normal_name(name: str) -> str:
     """One spelling for names that look the same: macOS stores accents decomposed."""
     return unicodedata.normalize("NFC", name)
+
+
+def folded(name: str) -> str:
+    """One spelling for names that some file systems take for the same."""
+    return normal_name(name).casefold()
 
 
 def is_hidden(name: str) -> bool:
@@ -30,11 +38,16 @@ class Names:
 
     @classmethod
     def of(cls, names: Iterable[str]) -> Self:
-        text, ends = bytearray(), array("q", [0])
-        for name in names:
-            text += name.encode("utf-8", "surrogatepass")
-            ends.append(len(text))
-        edges = np.frombuffer(ends, np.int64)
+        rest = iter(names)
+        return cls.of_batches(iter(lambda: list(islice(rest, _BATCH)), []))
+
+    @classmethod
+    def of_batches(cls, batches: Iterable[list[str]]) -> Self:
+        text, sizes = bytearray(), array("q", [0])
+        for names in batches:
+            text += (joined := "".join(names)).encode("utf-8", "surrogatepass")
+            sizes.extend(map(len if joined.isascii() else _size, names))
+        edges = np.cumsum(sizes)
         return cls(np.frombuffer(text, np.uint8), np.stack([edges[:-1], edges[1:]], 1))
 
     def __len__(self) -> int:
@@ -45,7 +58,23 @@ class Names:
         return str(self._text.data[start:end], "utf-8", "surrogatepass")
 
     def __iter__(self) -> Iterator[str]:
-        return map(self.__getitem__, range(len(self)))
+        text = self._text.data
+        for at in range(0, len(self), _BATCH):
+            for start, end in self._spans[at : at + _BATCH].tolist():
+                yield str(text[start:end], "utf-8", "surrogatepass")
+
+    def joined(self) -> str:
+        """All the names with nothing between them, to search many at once."""
+        starts, ends = self._spans.T
+        gaps = starts[1:] != ends[:-1]
+        runs = zip(
+            np.r_[starts[:1], starts[1:][gaps]], np.r_[ends[:-1][gaps], ends[-1:]], strict=True
+        )
+        return "".join(str(self._text.data[a:b], "utf-8", "surrogatepass") for a, b in runs)
+
+    def without_prefix(self, prefix: str) -> Self:
+        """Every name must begin with it."""
+        return type(self)(self._text, self._spans + np.array([_size(prefix), 0]))
 
     def take(self, indices: NDArray[np.int64]) -> Self:
         return type(self)(self._text, self._spans[indices])
@@ -60,3 +89,28 @@ class Names:
 
         with using_shared_memory():
             return tuple(torch.tensor(part).share_memory_() for part in (self._text, self._spans))
+
+
+class NameIndex:
+    """Finds names' positions by their 64-bit hashes, in a tenth of a dictionary's memory."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        hashes = np.fromiter(map(hash, names), np.int64)
+        self._order = np.argsort(hashes, kind="stable")
+        self._hashes = hashes[self._order]
+
+    def find(self, name: str) -> NDArray[np.int64]:
+        first, last = self._hashes.searchsorted([hash(name), hash(name) + 1])
+        return self._order[first:last]
+
+    def find_each(self, names: Iterable[str]) -> NDArray[np.int64]:
+        """The first position of each name, or -1."""
+        hashes = np.fromiter(map(hash, names), np.int64)
+        if not len(self._hashes):
+            return np.full(len(hashes), -1)
+        places = self._hashes.searchsorted(hashes).clip(max=len(self._hashes) - 1)
+        return np.where(self._hashes[places] == hashes, self._order[places], -1)
+
+
+def _size(name: str) -> int:
+    return len(name.encode("utf-8", "surrogatepass"))

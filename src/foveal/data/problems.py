@@ -15,6 +15,8 @@ class Problem(NamedTuple):
     reason: str
     is_fatal: bool = False
     """Whether the data is refused for it. Otherwise only what it names is left out."""
+    is_notice: bool = False
+    """Whether it only says how something was read, with nothing wrong or left out."""
 
     def __str__(self) -> str:
         return f"{self.path}: {self.reason}."
@@ -23,6 +25,9 @@ class Problem(NamedTuple):
 class Problems(list[Problem]):
     def note(self, path: object, reason: str, is_fatal: bool = False) -> None:
         self.append(Problem(str(path), reason, is_fatal))
+
+    def tell(self, path: object, how: str) -> None:
+        self.append(Problem(str(path), how, is_notice=True))
 
     def announce(self) -> None:
         if fatal := Problems(problem for problem in self if problem.is_fatal):

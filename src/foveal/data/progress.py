@@ -1,7 +1,7 @@
 """Progress lines for passes over the data that turn out to be long."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 from typing import TypeVar
 
@@ -14,11 +14,20 @@ _SECONDS_BETWEEN_LINES = 5.0
 _TOO_FEW_TO_REPORT = 100
 
 
-def with_progress(items: Iterable[T], activity: str, total: int | None = None) -> Iterator[T]:
-    """Yields the items and logs how many have passed. A short pass logs nothing."""
-    due = monotonic() + _SECONDS_TO_FIRST_LINE
-    for count, item in enumerate(items):
+def with_progress(
+    items: Iterable[T],
+    activity: str,
+    total: int | None = None,
+    size: Callable[[T], int] | None = None,
+) -> Iterator[T]:
+    """Yields the items and logs how many have passed. A short pass logs nothing.
+
+    `size` counts what an item holds, if the items are batches.
+    """
+    due, count = monotonic() + _SECONDS_TO_FIRST_LINE, 0
+    for item in items:
         if count > _TOO_FEW_TO_REPORT and monotonic() > due:
             log.info(f"{activity}: {count:,} " + ("so far" if total is None else f"of {total:,}"))
             due = monotonic() + _SECONDS_BETWEEN_LINES
         yield item
+        count += size(item) if size else 1

@@ -1,8 +1,10 @@
 """The part of a task that recognises its data and reads it. Imports no torch."""
 
+import logging
 import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -10,11 +12,22 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 from foveal.data.config import DataConfig
 from foveal.data.problems import Problems
 from foveal.data.samples import Samples
+from foveal.data.survey.survey import Survey
 from foveal.errors import InputError, suggestion
 from foveal.registry import builtin_specs, import_named
 from foveal.spec import TaskSpec
 
+log = logging.getLogger(__name__)
+
 S = TypeVar("S", bound=Samples)
+
+# For each field, what the name of a layout that it changes holds.
+_EFFECTIVE_ON = {
+    "columns": "table",
+    "encoding": "table|list|archives",
+    "label_pattern": "names|archives",
+    "layout": "^(?!built in)",
+}
 
 
 class Match(IntEnum):
@@ -44,9 +57,14 @@ class Found(NamedTuple, Generic[S]):
 class Reader(ABC, Generic[S]):
     """Only `read` is required. `options` is an instance of the spec's `data_config`."""
 
-    def __init__(self, spec: TaskSpec, fields: Mapping[str, Any]) -> None:
-        """Takes the fields that concern reading from among a recipe's, by their dotted names."""
-        self.spec, self._fields = spec, fields
+    def __init__(
+        self, spec: TaskSpec, fields: Mapping[str, Any], survey: Survey | None = None
+    ) -> None:
+        """Takes the fields that concern reading from among a recipe's, by their dotted names.
+
+        `survey` is the one that the task was chosen by, so that nothing is listed twice.
+        """
+        self.spec, self._fields, self._survey = spec, fields, survey
         self.config = DataConfig.parse(
             {n: fields[n] for n in DataConfig.model_fields if n in fields}
         )
@@ -65,6 +83,14 @@ class Reader(ABC, Generic[S]):
     def detect(self, path: Path) -> Evidence:
         """Say, from a quick look, whether the data is for this task."""
         return Evidence()
+
+    def survey(self, path: Path) -> Survey:
+        """What lies under the path."""
+        return self._survey if self._survey and self._survey.path == path else Survey(path)
+
+    def every_split(self, path: Path) -> Iterable[S]:
+        """The splits of every way to read the data, among which a stored run finds its own."""
+        return ()
 
     def prepare(self, layout: str, splits: Mapping[str, Any]) -> Mapping[str, S]:
         """Apply the options to the splits, which may also be those of a built-in data set."""
@@ -89,7 +115,7 @@ class Reader(ABC, Generic[S]):
         return val
 
     def with_fields(self, **fields: Any) -> Self:
-        return type(self)(self.spec, {**self._fields, **fields})
+        return type(self)(self.spec, {**self._fields, **fields}, self._survey)
 
     def find(self, data: str, describe: Callable[[Problems], str] = Problems.in_full) -> Found[S]:
         """Read the data and collect its problems. `describe` words them if nothing is usable."""
@@ -105,8 +131,12 @@ class Reader(ABC, Generic[S]):
                 "as files in class folders, which are read one at a time."
             ) from error
         splits = self.prepare(layout, splits)
-        if self.config.columns and "table" not in layout:
-            raise InputError(f"columns has no effect on {data}, which is {layout}.")
+        for name, words in _EFFECTIVE_ON.items():
+            if getattr(self.config, name) and not re.search(words, layout):
+                raise InputError(f"{name} has no effect on {data}, which is {layout}.")
+        for notice in (problem for problem in problems if problem.is_notice):
+            log.warning(notice)
+        problems = Problems(problem for problem in problems if not problem.is_notice)
         if not any(splits.values()):
             raise InputError(f"{data} holds no usable sample.\n{describe(problems)}".strip())
         # An empty split stays, or another would be scored in its place.
@@ -119,8 +149,10 @@ class Reader(ABC, Generic[S]):
         return found.splits
 
 
-def open_reader(spec: TaskSpec, fields: Mapping[str, Any]) -> Reader[Any]:
-    return import_named(spec.reader)(spec, fields)  # type: ignore[no-any-return]
+def open_reader(
+    spec: TaskSpec, fields: Mapping[str, Any], survey: Survey | None = None
+) -> Reader[Any]:
+    return import_named(spec.reader)(spec, fields, survey)  # type: ignore[no-any-return]
 
 
 def builtin_owner(data: str) -> TaskSpec | None:

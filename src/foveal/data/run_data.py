@@ -1,17 +1,21 @@
 """The training and validation samples of a run."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median
 from typing import Any, Generic, Self
 
 from foveal.data.check import check_quickly
+from foveal.data.groups import fingerprint_of, is_plausible, shared_groups
 from foveal.data.images.decode import UnreadableImage
 from foveal.data.images.lazy import LazyImage, open_lazily
 from foveal.data.reader import Reader, S
 from foveal.data.splits import cut_validation, split_to_score
 from foveal.data.stores.base import Images
 from foveal.errors import InputError, listing
+
+log = logging.getLogger(__name__)
 
 _IMAGES_MEASURED = 15
 
@@ -29,13 +33,17 @@ class RunData(Generic[S]):
         found = cls.of(reader, data, reader.splits(data))
         val = found.val if val_data is None else _read_validation(reader, val_data, found.train)
         check_quickly(found.train.images, val.images if val else None).announce()
+        shared_groups({"train": found.train, "val": val}).announce()
         return cls(reader, found.train, val)
 
     @classmethod
     def of(cls, reader: Reader[S], data: str, splits: dict[str, S]) -> Self:
         if not splits.get("train"):
             others = listing(name for name, split in splits.items() if split)
-            raise InputError(f"{data} has no training split, only {others}. Add a train folder.")
+            raise InputError(
+                f"{data} has no training split, only {others}. Add a train folder. To train on "
+                "held-out data all the same, give --data its own folder or file."
+            )
         reader.require_trainable(data, splits["train"])
         return cls(reader, splits["train"], splits.get("val") or None)
 
@@ -43,6 +51,43 @@ class RunData(Generic[S]):
     def fingerprint(self) -> dict[str, Any]:
         splits = {"train": self.train, "val": self.val}
         return {name: samples.fingerprint() for name, samples in splits.items() if samples}
+
+    @property
+    def group_fingerprint(self) -> dict[str, Any]:
+        """Other groups would give another split."""
+        groups = self.train.groups if self.val is None else None
+        return {"groups": fingerprint_of(groups)} if groups else {}
+
+    def choose_val_by_group(self, given: bool | None, val_share: float | None) -> bool | None:
+        """True for groups that the user named, and for likely ones that allow a fair split."""
+        groups = self.train.groups
+        if given is not None and val_share is None:
+            raise InputError("val_by_group has no effect, because the data has a validation split.")
+        if given is not None and groups is None:
+            raise InputError("val_by_group needs groups. Name them with --columns group=NAME.")
+        if groups is None or val_share is None or given is not None:
+            return given
+        if not groups.is_given:
+            if not is_plausible(groups):
+                return None
+            try:
+                held = len(cut_validation(self.train, val_share)[1]) / len(self.train)
+            except InputError:
+                held = 0
+            if not val_share / 3 <= held <= 2.5 * val_share:
+                log.warning(f"The groups of {groups.source} are too few or uneven to split by.")
+                return None
+            log.warning(
+                f"Validation holds out whole groups by {groups.source}, so that none lies on "
+                "both sides. To split by image, give --val-by-group False."
+            )
+        return True
+
+    def by_group(self, is_on: bool | None) -> Self:
+        """Without the groups, unless the split is to follow them."""
+        if is_on or self.train.groups is None:
+            return self
+        return replace(self, train=self.train.in_groups(None))
 
     def choose_val_share(self, given: float | None) -> float | None:
         if self.val is None:

@@ -2,14 +2,30 @@
 
 import hashlib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from foveal.data.stores.base import Images, Indices
+from foveal.data.stores.base import Identities, Images, Indices, identities_of
+
+
+class Groups(NamedTuple):
+    """Images that belong together, such as a patient's, and must not lie in two splits."""
+
+    source: str
+    """Where they come from, such as "the column patient_id"."""
+    ids: Identities
+    """A hash of each image's group, or 0 if it has none."""
+    is_given: bool
+    """Whether the user named the source. Otherwise it is a guess."""
+
+    @classmethod
+    def of(cls, source: str, names: Sequence[str], is_given: bool) -> Self:
+        ids = identities_of((n.encode("utf-8", "surrogatepass") for n in names), len(names))
+        return cls(source, ids * np.array([*map(bool, names)], np.bool_), is_given)
 
 
 @dataclass(frozen=True)
@@ -19,6 +35,7 @@ class Samples:
     images: Images
     targets: NDArray[Any]
     """One row for each image. Targets of varying size, such as boxes, go in an array of objects."""
+    groups: Groups | None = field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -29,7 +46,12 @@ class Samples:
         return np.zeros(len(self), np.int64)
 
     def take(self, indices: Indices) -> Self:
-        return replace(self, images=self.images.take(indices), targets=self.targets[indices])
+        images, targets = self.images.take(indices), self.targets[indices]
+        groups = self.groups and self.groups._replace(ids=self.groups.ids[indices])
+        return replace(self, images=images, targets=targets, groups=groups)
+
+    def in_groups(self, groups: Groups | None) -> Self:
+        return replace(self, groups=groups)
 
     def inspect(self, index: int) -> Image.Image:
         """Decode the image, and its target if that lies in a file. Raises if either is bad."""
@@ -113,17 +135,26 @@ class LabelledSamples(Samples):
 
     def matched_to(self, classes: Sequence[str]) -> Self:
         """Renumber by name to follow `classes`, leaving out the samples of any other class."""
-        number = {name: label for label, name in enumerate(classes)}
-        renumbered = np.array([number.get(name, -1) for name in self.classes], np.int64)
+        number = {evenly_spaced(name): label for label, name in enumerate(classes)}
+        number |= {name: label for label, name in enumerate(classes)}
+        renumbered = np.array(
+            [number.get(name, number.get(evenly_spaced(name), -1)) for name in self.classes],
+            np.int64,
+        )
         if self.is_multi_label:
             flags = np.zeros((len(self), len(classes)), np.bool_)
-            flags[:, renumbered[renumbered >= 0]] = self.labels[:, renumbered >= 0]
-            return type(self)(self.images, flags, tuple(classes))
-        labels = renumbered[self.labels]
-        known = np.flatnonzero(labels >= 0)
-        return type(self)(self.images.take(known), labels[known], tuple(classes))
+            for old in np.flatnonzero(renumbered >= 0):
+                flags[:, renumbered[old]] |= self.labels[:, old]
+            return replace(self, targets=flags, classes=tuple(classes))
+        known = self.take(np.flatnonzero(renumbered[self.labels] >= 0))
+        return replace(known, targets=renumbered[known.labels], classes=tuple(classes))
 
     def _target_bytes(self) -> bytes:
         return (
             np.packbits(self.labels) if self.is_multi_label else self.labels.astype("<i8")
         ).tobytes()
+
+
+def evenly_spaced(name: str) -> str:
+    """One spelling for names that differ only by the kind or number of spaces."""
+    return " ".join(name.replace("\N{ZERO WIDTH SPACE}", " ").split())

@@ -4,20 +4,31 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
+from foveal.data.groups import hold_out_groups
 from foveal.data.samples import Samples
 from foveal.data.split_names import SPLIT_NAMES
+from foveal.data.stores.base import Identities, Indices
 from foveal.errors import InputError, listing, suggestion
 
 S = TypeVar("S", bound=Samples)
 
 
 def cut_validation(samples: S, share: float) -> tuple[S, S]:
-    """Hold out a share of each class, by content, with identical images on one side.
+    """Hold out a share of each class, by content, with identical images and groups on one side.
 
     The seed plays no part, so runs on the same data can be compared.
     """
-    identities, strata = samples.images.identities(), samples.strata
+    identities = samples.images.identities()
+    if samples.groups:
+        is_val = hold_out_groups(samples, identities, share)
+    else:
+        is_val = _hold_out_images(identities, samples.strata, share)
+    return samples.take(np.flatnonzero(~is_val)), samples.take(np.flatnonzero(is_val))
+
+
+def _hold_out_images(identities: Identities, strata: Indices, share: float) -> NDArray[np.bool_]:
     order = np.argsort(strata, kind="stable")
     held_out, kept = [], []
     for members in np.split(identities[order], np.flatnonzero(np.diff(strata[order])) + 1):
@@ -31,7 +42,7 @@ def cut_validation(samples: S, share: float) -> tuple[S, S]:
             "No image can be held out for validation, because no class has two different ones. "
             "Add images, or give --val-data."
         )
-    return samples.take(np.flatnonzero(~is_val)), samples.take(np.flatnonzero(is_val))
+    return is_val
 
 
 def split_to_score(splits: Mapping[str, S], name: str | None = None) -> S:

@@ -8,16 +8,18 @@ from foveal.config.fields import Fields, flatten, to_settings
 from foveal.config.options import EvalOptions, ScoringConfig
 from foveal.config.recipe import refuse_foreign_fields, with_data_sections
 from foveal.config.recipe_files import read_recipe
-from foveal.config.run_folder import RECIPE, RunFolder
+from foveal.config.run_folder import FINGERPRINT, RECIPE, RunFolder
 from foveal.data.config import DataConfig
 from foveal.data.reader import open_reader
 from foveal.data.run_data import RunData
 from foveal.data.samples import Samples
 from foveal.data.splits import split_to_score
+from foveal.data.stored_runs import read_as_stored
 from foveal.engine.config import ParallelConfig
 from foveal.engine.dist_init import RankInfo, init_distributed, rank_from_launcher
 from foveal.engine.launch import launch
 from foveal.errors import InputError
+from foveal.files import read_json
 from foveal.inference.load import load_predictor
 from foveal.inference.predictor import Evaluation, Predictor
 from foveal.reporting.console import showing_notices
@@ -69,9 +71,13 @@ def _samples(source: str, options: EvalOptions, predictor: Predictor[Any]) -> Sa
         raise InputError(f"With {next(iter(reading))}, name the data to read with --data.")
     if options.split not in (None, "train", "val"):
         return read_split(predictor, stored["data"], options.split, stored)
-    reader = open_reader(predictor.spec, stored)
-    found = RunData.read(reader, stored["data"], stored.get("val_data"))
+    source_of = open_reader(predictor.spec, stored), stored["data"], stored.get("val_data")
+    read = partial(RunData.read, *source_of)
+    found = read_as_stored(read, *source_of, read_json(run / FINGERPRINT))
+    fingerprint, found = found.fingerprint, found.by_group(stored.get("val_by_group"))
     # Cut from other data, the held-out share could hold images that the run trained on.
-    RunFolder(run).require_same_data(found.fingerprint, "Name the images to score with --data.")
+    RunFolder(run).require_same_data(
+        fingerprint | found.group_fingerprint, "Name the images to score with --data."
+    )
     train, val = found.split(stored.get("val_share"))
     return train if options.split == "train" else val  # type: ignore[no-any-return]

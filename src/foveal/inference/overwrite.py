@@ -10,8 +10,9 @@ from pathlib import Path
 
 from foveal.config.recipe_files import read_recipe
 from foveal.config.run_folder import RECIPE, RUN_FILES
-from foveal.data.tables.entries import find_tables, is_named_for_labels
-from foveal.data.tables.read import Columns, is_table, read_table
+from foveal.data.tables.catalog import is_named_for_labels
+from foveal.data.tables.columns import Columns
+from foveal.data.tables.read import is_table, read_table
 from foveal.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -52,11 +53,11 @@ def _owner(target: Path, sources: Sequence[str | Path], inputs: Sequence[str]) -
         return "is one of the inputs"
     data = [*map(_real, inputs), *(path for source in sources for path in _data_of(source))]
     # Predictions that the user has corrected may have become the labels.
-    labels = [table for path in data for table in find_tables(path) if is_named_for_labels(table)]
-    if target not in (*data, *labels) and _is_own_output(target):
+    is_inside = any(map(target.is_relative_to, data))
+    is_labels = target in data or (is_inside and is_table(target) and is_named_for_labels(target))
+    if not is_labels and _is_own_output(target):
         return None
-    is_data = any(map(target.is_relative_to, data)) or _holds_samples(target)
-    return "is part of a data set" if is_data else None
+    return "is part of a data set" if is_inside or _holds_samples(target) else None
 
 
 def _data_of(source: str | Path) -> Iterator[Path]:

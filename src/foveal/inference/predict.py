@@ -27,7 +27,7 @@ def predict(
         if texts or options.top_k > 1:
             raise InputError("text and top_k have no effect on features.")
         return write_embeddings(
-            out, predictor.embed(find_inputs(paths, (), False, options.columns))
+            out, predictor.embed(find_inputs(paths, (), False, options.columns, options.encoding))
         )
     inputs = inputs_for(predictor, paths, texts, options)
     return predictor.write(predictor.predict(inputs), inputs, out)
@@ -37,6 +37,8 @@ def inputs_for(
     predictor: Predictor[Any], paths: Paths, texts: Sequence[str], config: AnswerConfig
 ) -> PredictInputs:
     refuse_foreign_fields(config, predictor.spec)
-    inputs = find_inputs(paths, texts, "text" in predictor.spec.uses, config.columns)
+    inputs = find_inputs(
+        paths, texts, "text" in predictor.spec.uses, config.columns, config.encoding
+    )
     images = inputs.images.with_decoding(predictor.model.preprocessing.decoding)
     return inputs._replace(images=images, top_k=config.top_k)

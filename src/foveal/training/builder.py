@@ -19,8 +19,9 @@ from foveal.data.loading.image_dataset import ImageDataset
 from foveal.data.loading.loader import to_device
 from foveal.data.loading.sampler import StepSampler
 from foveal.data.pixel_range import choose_decoding, describe_decoding
-from foveal.data.reader import S
+from foveal.data.reader import Reader, S
 from foveal.data.run_data import RunData
+from foveal.data.stored_runs import read_as_stored
 from foveal.data.stores.base import EncodedImages
 from foveal.distributed import DistContext
 from foveal.engine.checkpoints import list_checkpoints
@@ -205,22 +206,31 @@ class Builder(ABC, Generic[S]):
 
 
 def build_run(
-    spec: TaskSpec,
+    reader: Reader[Any],
     read: Callable[[str, str | None], RunData[Any]],
     dist: DistContext,
     run: RunContext[Recipe],
 ) -> TrainSetup:
-    """Assemble a run of any task."""
+    """Assemble a run of any task. `read` is `RunData.read` with this reader, remembered."""
+    spec = reader.spec
     recipe = fill(run.settings, {"data": default_data(spec, run.settings.data)})
-    found = read(resolved(recipe.data), recipe.val_data)
-    run.check_data(found.fingerprint)
+    paths = resolved(recipe.data), recipe.val_data
+    if run.stored_data is None:
+        found = read(*paths)
+    else:
+        found = read_as_stored(partial(read, *paths), reader, *paths, run.stored_data)
+    run.check_data(fingerprint := found.fingerprint)
     recipe = fill(recipe, {"val_share": found.choose_val_share(recipe.val_share)})
+    if run.stored_data is None:  # A run that began without groups goes on so.
+        by_group = found.choose_val_by_group(recipe.val_by_group, recipe.val_share)
+        recipe = fill(recipe, {"val_by_group": by_group})
+    found = found.by_group(recipe.val_by_group)
     train, val = found.split_to_train(recipe.val_share)
 
     builder: Builder[Any] = import_named(spec.builder)(
         spec, train, val, run._replace(settings=recipe), dist
     )
-    run.check_data(fingerprint := found.fingerprint | builder.fingerprint())
+    run.check_data(fingerprint := fingerprint | found.group_fingerprint | builder.fingerprint())
     builder.choose()
     config = builder.model_config()
     seed_generators(derive(recipe.seed, "weights"))
@@ -254,6 +264,7 @@ def build_run(
     job = builder.finish(plain_job)
     plan = {"data": "", "model": describe_model(config.architecture, model)} | builder.describe(job)
     plan["data"] += " held out from it" * (found.val is None)
+    plan["data"] += f", in groups by {train.groups.source}" if recipe.val_by_group else ""
     plan |= {"pixels": describe_decoding(recipe)} if recipe.has_decoding else {}
     return TrainSetup(recipe, job, fingerprint, plan, spec, partial(builder.report, plain_job))
 

@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from foveal.config.fields import Fields, to_fields, to_settings
 from foveal.config.recipe import FolderConfig, RunSettings, foreign_fields
-from foveal.config.run_folder import REPORT, SUMMARY, RunFolder, continued
+from foveal.config.run_folder import FINGERPRINT, REPORT, SUMMARY, RunFolder, continued
 from foveal.distributed import DistContext
 from foveal.engine.checkpoints import list_checkpoints
 from foveal.engine.config import EngineConfig
@@ -23,7 +23,7 @@ from foveal.engine.dist_init import as_peer_lost
 from foveal.engine.loop import OUT_OF_TIME, Loop, TrainJob
 from foveal.engine.memory import is_out_of_memory
 from foveal.errors import FovealError, InputError, RunError, Stopped, first_line
-from foveal.files import write_json
+from foveal.files import read_json, write_json
 from foveal.model_folder import is_intact
 from foveal.optim.config import OptimConfig
 from foveal.optim.groups import freeze
@@ -87,6 +87,8 @@ class RunContext(NamedTuple, Generic[Kind]):
     has_checkpoint: bool
     check_data: Callable[[dict[str, Any]], None]
     """Refuses a fingerprint other than the run's."""
+    stored_data: dict[str, Any] | None
+    """The run's fingerprint, unless the run is new."""
 
 
 def run_training(
@@ -125,8 +127,9 @@ def run_training(
                     fingerprint, "Restore it, or start anew with another --out."
                 )
 
+        stored_data = None if stored is None else read_json(out / FINGERPRINT)
         settings, job, fingerprint, plan, spec, examine = build(
-            RunContext(asked, fields, out, processes, has_checkpoint, check_data)
+            RunContext(asked, fields, out, processes, has_checkpoint, check_data, stored_data)
         )
         final = to_fields(settings)
         before = to_fields(asked)

@@ -114,18 +114,21 @@ def _choose_task(given: Fields, stored: Fields) -> TaskChoice:
         return TaskChoice(spec.name, f"the task of {model}")
     if not isinstance(data, str):
         return TaskChoice(DEFAULT_TASK, "the default")
-    return task_of_data(data, given, has_model=model is not None, preferred=str(config.get("task")))
+    # Under the name that the run will store, so that the survey serves it too.
+    preferred = str(config.get("task"))
+    return task_of_data(absolute_name(data), given, model is not None, preferred)
 
 
 def _train_on_rank(
     task: TaskChoice, given: Fields, hooks: Sequence[Hook], processes: int, rank: RankInfo
 ) -> Run:
     spec, early = get_spec(task.name), overlay(_stored_fields(given.get("out")), given)
-    read = cache(partial(RunData.read, open_reader(spec, early)))
+    reader = open_reader(spec, early, task.survey)
+    read = cache(partial(RunData.read, reader))
     timeout = early.get("parallel.timeout", ParallelConfig().timeout)
 
     def build(run: RunContext[Recipe]) -> TrainSetup:
-        setup = build_run(spec, read, dist, run)
+        setup = build_run(reader, read, dist, run)
         return setup._replace(plan={"task": f"{spec.name} ({task.reason})", **setup.plan})
 
     with (

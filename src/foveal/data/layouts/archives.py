@@ -1,90 +1,108 @@
-"""Zip and tar files that hold class folders, and WebDataset's shards."""
+"""Zip and tar files that hold class folders or one class each, and WebDataset's shards."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
-from foveal.data.directories import is_image_name
-from foveal.data.images.decode import UNSUPPORTED
-from foveal.data.layouts.folders import Folder, read_class_folders, unlabelled_splits
-from foveal.data.layouts.shards import find_shards
+import numpy as np
+
+from foveal.data.layouts.folder_names import are_parts
+from foveal.data.layouts.reading import Part, Rank, Reading
 from foveal.data.names import normal_name
 from foveal.data.problems import Problems
 from foveal.data.progress import with_progress
 from foveal.data.samples import LabelledSamples
-from foveal.data.split_names import SPLIT_NAMES
 from foveal.data.stores.archives import ArchivedImages, Member, list_members, read_member
-from foveal.data.stores.base import Images
-from foveal.data.tables.entries import is_named_for_labels
+from foveal.data.survey.survey import Survey
+from foveal.data.survey.tree import Tree, is_image_name
+from foveal.data.tables.catalog import is_named_for_labels
 from foveal.errors import InputError
+
+Settle: TypeAlias = Callable[
+    [Survey, list[Reading[LabelledSamples]], Problems], Reading[LabelledSamples]
+]
+"""Reads the survey of some archives, given the readings that only archives have."""
 
 _LABEL_FILES = ("cls", "label", "class", "json")
 _LARGEST_LABEL = 2**20
 
 
-def read_archives(path: Path, labelled: bool, problems: Problems) -> dict[str, LabelledSamples]:
-    shards, splits = find_shards(path, (".zip", ".tar")), dict[str, LabelledSamples]()
-    for name, archives in shards.items():
-        own = _read(archives, labelled, problems)
-        if len(shards) > 1 and len(own) > 1:
-            raise InputError(f"{archives[0]} has splits of its own. Give it alone to --data.")
-        splits |= own if len(shards) == 1 else {name: next(iter(own.values()))}
-    return splits
-
-
-def _read(
-    archives: Sequence[Path], labelled: bool, problems: Problems
+def read_archives(
+    archives: Sequence[Path],
+    labelled: bool,
+    encoding: str | None,
+    settle: Settle,
+    problems: Problems,
 ) -> dict[str, LabelledSamples]:
-    members = list(with_progress(list_members(archives, problems), "listing archived files"))
-    pictures = [member for member in members if is_image_name(member.name)]
-    if not pictures:
+    listed = list_members(archives, problems, encoding)
+    members = list(with_progress(listed, "listing archived files"))
+    if not any(is_image_name(member.name) for member in members):
         raise InputError(f"{archives[0]} holds no images. If it holds other data, unpack it.")
-    for member in members:
-        path = archives[member.archive] / member.name
-        if member.name.lower().endswith(UNSUPPORTED):
-            problems.note(path, "this format is not read; save it as JPEG or PNG")
-        elif labelled and path.suffix.lower() in (".csv", ".tsv", ".jsonl"):
-            if is_named_for_labels(path) and path.stem.lower() != "metadata":
-                raise InputError(f"{path} is a table, which is not read in an archive. Unpack it.")
-            problems.note(path, "a table is not read in an archive; to use it, unpack that")
-    root = _ArchiveFolder(archives[0], archives, pictures, 0)
-    # People zip the folder that holds the data.
-    while len(inner := root.folders()) == 1 and not root.loose_images() and inner[0].folders():
-        if inner[0].path.name.lower() in SPLIT_NAMES:
-            break
-        root = inner[0]
-    if not labelled:
-        tops = (member.name.split("/")[root.depth] for member in pictures)
-        return unlabelled_splits(ArchivedImages.of(archives, pictures), tops)
-    label_files = {_key(m): m for m in members if m.name.rpartition(".")[2] == "json"}
-    label_files |= {_key(m): m for m in members if m.name.rpartition(".")[2] in _LABEL_FILES[:-1]}
-    names = [
-        _label(archives, label_files.get(_key(member)))
-        for member in with_progress(pictures, "reading labels", len(pictures))
-    ]
-    if not any(names):
-        return read_class_folders(root, problems)
-    for member in (member for member, name in zip(pictures, names, strict=True) if not name):
-        problems.note(f"{archives[member.archive]}/{member.name}", "it has no .cls file beside it")
-    splits: dict[str, dict[Member, str]] = {}
-    for member, name in zip(pictures, names, strict=True):
-        if name:
-            top = member.name.split("/")[root.depth].lower()
-            splits.setdefault(SPLIT_NAMES.get(top, "train"), {})[member] = name
-    return {
-        split: LabelledSamples.named(ArchivedImages.of(archives, list(own)), list(own.values()))
-        for split, own in splits.items()
+    for path in (archives[member.archive] / member.name for member in members if labelled):
+        is_table = path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".xlsx")
+        if is_table and is_named_for_labels(path) and path.stem.lower() != "metadata":
+            raise InputError(f"{path} is a table, which is not read in an archive. Unpack it.")
+    labels = _label_files(members) if labelled else {}
+    names = {
+        picture: name
+        for picture, file in with_progress(labels.items(), "reading labels", len(labels))
+        if (name := _label(archives, file))
     }
+    used = {labels[picture] for picture in names}
+    in_order = sorted(
+        (member for member in members if member not in used),
+        key=lambda member: normal_name(member.name).split("/"),
+    )
+    pictures = [member for member in in_order if is_image_name(member.name)]
+    tree = Tree.of_paths(archives[0], [member.name for member in in_order])
+    survey = Survey.of_tree(tree, ArchivedImages.of(archives, pictures))
+    numbers = {member: number for number, member in enumerate(pictures)}
+    own = [m for m in members if m in numbers and not survey.annotations.is_mask[numbers[m]]]
+
+    def reading(source: str, rank: Rank, names: dict[Member, str]) -> Reading[LabelledSamples]:
+        """In the archives' own order, in which a tar is quickest to read."""
+        kept = np.array([numbers[member] for member in own if member in names], np.int64)
+        samples = LabelledSamples.named(
+            survey.images.take(kept), [names[pictures[n]] for n in kept]
+        )
+        return Reading("archives", source, "", (rank,), {"train": Part(samples, kept)})
+
+    readings = []
+    if names or not labelled:
+        readings.append(
+            reading("the label files", Rank.FORMAT, names or dict.fromkeys(own, "images"))
+        )
+    elif _are_classes(stems := [normal_name(path.stem) for path in archives]):
+        readings.append(reading("the archives", Rank.ARCHIVES, {m: stems[m.archive] for m in own}))
+        readings[0].is_weak = True
+    return {name: part.samples for name, part in settle(survey, readings, problems).parts.items()}
 
 
-def _key(member: Member) -> tuple[int, str, str]:
-    """In WebDataset, a sample's files differ only in their extension."""
+def _label_files(members: Sequence[Member]) -> dict[Member, Member]:
+    """Each picture's. In WebDataset, the names of a sample's files agree up to their first dot."""
+    files = [m for kind in reversed(_LABEL_FILES) for m in members if m.name.endswith(f".{kind}")]
+    pictures = [member for member in members if files and is_image_name(member.name)]
+    by_stem = {_key(file, str.rpartition): file for file in files}
+    found = {p: by_stem[key] for p in pictures if (key := _key(p, str.rpartition)) in by_stem}
+    taken = {_key(file, str.partition) for file in found.values()}
+    by_key = {key: file for file in files if (key := _key(file, str.partition)) not in taken}
+    for picture in sorted(
+        pictures, key=lambda member: not re.search(r"\.(input|im|rgb)", member.name)
+    ):
+        if file := by_key.pop(_key(picture, str.partition), None):  # One picture to a sample.
+            found[picture] = file
+    return found
+
+
+def _key(member: Member, cut: Callable[[str, str], tuple[str, str, str]]) -> tuple[int, str, str]:
     folder, _, name = member.name.rpartition("/")
-    return member.archive, folder, name.rpartition(".")[0]
+    return member.archive, folder, cut(name, ".")[0]
 
 
-def _label(archives: Sequence[Path], file: Member | None) -> str:
-    if file is None or file.place.size > _LARGEST_LABEL:
+def _label(archives: Sequence[Path], file: Member) -> str:
+    if file.place.size > _LARGEST_LABEL:
         return ""
     try:
         text = read_member(archives[file.archive], file.place).decode("utf-8-sig")
@@ -96,29 +114,7 @@ def _label(archives: Sequence[Path], file: Member | None) -> str:
     return normal_name(text.strip())
 
 
-class _ArchiveFolder(Folder):
-    def __init__(
-        self, path: Path, archives: Sequence[Path], members: Sequence[Member], depth: int
-    ) -> None:
-        self.path, self.depth, self._archives = path, depth, archives
-        self._loose, self._below = list[str](), dict[str, list[Member]]()
-        for member in sorted(members, key=lambda member: normal_name(member.name).split("/")):
-            name, *deeper = member.name.split("/")[depth:]
-            if deeper:
-                self._below.setdefault(name, []).append(member)
-            else:
-                self._loose.append(name)
-
-    def folders(self) -> list["_ArchiveFolder"]:
-        return [
-            _ArchiveFolder(self.path / name, self._archives, members, self.depth + 1)
-            for name, members in self._below.items()
-        ]
-
-    def loose_images(self) -> list[str]:
-        return self._loose
-
-    def images_by_folder(self, problems: Problems) -> tuple[Images, dict[str, int]]:
-        members = [member for members in self._below.values() for member in members]
-        counts = {name: len(members) for name, members in self._below.items()}
-        return ArchivedImages.of(self._archives, members), counts
+def _are_classes(stems: Sequence[str]) -> bool:
+    """Whether archives are named for classes, and not numbered as shards are."""
+    are_shards = are_parts(stems) or any(re.fullmatch(r"0\d\d+", stem) for stem in stems)
+    return len({*stems}) > 1 and not are_shards

@@ -2,14 +2,18 @@
 
 import pickle
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from foveal.data.directories import files_in, subfolders
+from foveal.data.layouts.reading import Rank, Reading
+from foveal.data.layouts.shards import Shards, packed_readings
+from foveal.data.problems import Problems
 from foveal.data.samples import LabelledSamples
 from foveal.data.stores.arrays import ImageArray
+from foveal.data.survey.survey import Survey
 from foveal.errors import InputError, first_line
 from foveal.files import read_text
 
@@ -18,23 +22,34 @@ _NAME_FILES = ("batches.meta", "meta", "batches.meta.txt", "fine_label_names.txt
 _PIXELS = 3 * 32 * 32
 
 
-def read_cifar(path: Path) -> dict[str, LabelledSamples]:
-    if not path.is_dir():
-        return {}
-    for folder in (path, *(path / n for n in subfolders(path) if n.lower().startswith("cifar"))):
-        files: dict[str, list[Path]] = {}
-        for match in filter(None, map(_BATCH.fullmatch, files_in(folder))):
-            files.setdefault("train" if match["train"] else "test", []).append(folder / match[0])
-        if files:
-            try:
-                return {split: _read(batches) for split, batches in files.items()}
-            except InputError:
-                raise
-            except Exception as error:  # A damaged pickle raises nearly every kind.
-                raise InputError(
-                    f"{folder} does not hold CIFAR's batches: {first_line(error)}."
-                ) from error
-    return {}
+def cifar_readings(survey: Survey) -> Iterator[Reading[LabelledSamples]]:
+    for reading in packed_readings(
+        survey, _find(survey), "CIFAR batches", Rank.FORMAT, _read_split
+    ):
+        folder = next(iter(reading.files)).parent
+        reading.files |= {folder / name: "train" for name in _NAME_FILES}
+        yield reading
+
+
+def _find(survey: Survey) -> dict[Path, Shards]:
+    sets: dict[Path, Shards] = {}
+    for folder in () if survey.is_file else survey.tree.folders:
+        if folder.parent is None or folder.name.lower().startswith("cifar"):
+            place = survey.tree.path_of(folder)
+            for match in filter(None, map(_BATCH.fullmatch, folder.files)):
+                split = "train" if match["train"] else "test"
+                sets.setdefault(place, {}).setdefault(split, []).append(place / match[0])
+    return sets
+
+
+def _read_split(split: str, batches: list[Path], _: Problems) -> dict[str, LabelledSamples]:
+    try:
+        return {split: _read(batches)}
+    except InputError:
+        raise
+    except Exception as error:  # A damaged pickle raises nearly every kind.
+        folder = batches[0].parent
+        raise InputError(f"{folder} does not hold CIFAR's batches: {first_line(error)}.") from error
 
 
 def _read(batches: list[Path]) -> LabelledSamples:

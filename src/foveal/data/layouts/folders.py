@@ -1,128 +1,214 @@
 """One folder per class, with or without split folders above them, on disk or in an archive."""
 
-import os
-from abc import ABC, abstractmethod
+import shlex
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
-from foveal.data.directories import files_in, find_images, is_image_name, subfolders
+from foveal.data.layouts.folder_names import are_parts, are_serial
+from foveal.data.layouts.reading import Part, Rank, Reading
 from foveal.data.names import normal_name
-from foveal.data.problems import Problems
 from foveal.data.samples import LabelledSamples
-from foveal.data.split_names import SPLIT_NAMES, split_named_in
-from foveal.data.stores.base import Images
-from foveal.data.stores.files import ImageFiles
+from foveal.data.split_names import SPLIT_NAMES, SUBMISSION, is_generic
+from foveal.data.survey.survey import Survey
+from foveal.data.survey.tree import Folder
 from foveal.errors import InputError, listing
 
+FOLDERS, ALL_FOLDERS = "folders", "all-folders"
+"""Values of --layout. The second asks no questions: each folder is a class, each image a sample."""
 
-class Folder(ABC):
-    path: Path
-
-    @abstractmethod
-    def folders(self) -> Sequence["Folder"]: ...
-
-    @abstractmethod
-    def loose_images(self) -> list[str]: ...
-
-    @abstractmethod
-    def images_by_folder(self, problems: Problems) -> tuple[Images, dict[str, int]]:
-        """The images below each of its folders in turn, and how many each has."""
+_INNER_FOLDERS = r"([^/]+)/[^/]+$"
+_DOMINANT = 0.9
+_MOST_MASK_CLASSES = 3  # An object, its border and the background.
 
 
-class DiskFolder(Folder):
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def folders(self) -> list["DiskFolder"]:
-        return [DiskFolder(self.path / name) for name in subfolders(self.path)]
-
-    def loose_images(self) -> list[str]:
-        return list(filter(is_image_name, files_in(self.path)))
-
-    def images_by_folder(self, problems: Problems) -> tuple[Images, dict[str, int]]:
-        counts = dict.fromkeys(subfolders(self.path), 0)
-        # A link over to another class must not relabel its images.
-        classes = {os.path.realpath(self.path / name) for name in counts}
-
-        def paths() -> Iterator[str]:
-            for name in counts:
-                for path in find_images(self.path / name, problems, classes):
-                    counts[name] += 1
-                    yield f"{name}/{path}"
-
-        return ImageFiles.of(self.path, paths()), counts
+def class_folders(survey: Survey) -> Iterator[Reading[LabelledSamples]]:
+    """One reading, or one for each of several data sets that lie side by side."""
+    if survey.is_file:
+        return
+    top = _unwrapped(survey, survey.tree.top)
+    sets = [] if _splits_in(top) else [_unwrapped(survey, f) for f in _filled(survey, top)]
+    sets = [each for each in sets if any(f.split == "train" and f.folders for f in each.folders)]
+    for root in sets or [top]:
+        flag = f"--data {shlex.quote(str(survey.tree.path_of(root)))}"
+        source = f"the folders in {root.prefix}" if len(sets) > 1 else "the class folders"
+        flag = flag if len(sets) > 1 else f"--layout {FOLDERS}"
+        reading = Reading[LabelledSamples]("folders", source, flag, (Rank.FOLDERS,))
+        yield from _read(survey, root, reading)
 
 
-def read_class_folders(root: Folder, problems: Problems) -> dict[str, LabelledSamples]:
-    names = _split_names(root.folders())
-    if not any(names.values()):
-        return {"train": _read_classes(root, problems)}
-    splits = {}
-    for folder, name in names.items():
-        if name is None:
-            problems.note(folder.path, "it lies beside the split folders, and is not used")
-        elif name in splits:
-            raise InputError(f"{root.path} has two {name} folders. Merge them, or rename one.")
-        else:
-            try:
-                splits[name] = _read_classes(folder, problems)
-            except InputError:
-                # Competitions ship an unlabelled test folder, which is no reason not to train.
-                if name != "test" or len(names) == 1:
-                    raise
-                problems.note(folder.path, "it has no images in class folders, so cannot be scored")
-    return splits
+def has_class_folders(survey: Survey) -> bool:
+    """Whether there are folders that look like classes, and not like batches."""
+    found = (part.samples.classes for each in class_folders(survey) for part in each.parts.values())
+    return any(len(names) > 1 and not are_parts(names) for names in found)
 
 
-def _split_names(folders: Sequence[Folder]) -> dict[Folder, str | None]:
-    """The split that each folder is; none at all if they are classes."""
-    exact = {folder: SPLIT_NAMES.get(folder.path.name.lower()) for folder in folders}
-    loose = {folder: split_named_in(folder.path.name) for folder in folders}
-    # training_set beside test_set are splits, but not ImageNet's bullet train and test tube.
-    named = [name for name in loose.values() if name]
-    if "train" in named and len(set(named)) > 1 and 2 * len(named) >= len(folders):
-        taken = set(exact.values())
-        return {f: exact[f] or (None if name in taken else name) for f, name in loose.items()}
-    # A class may be called "training"; a split holds classes.
-    are_splits = all(exact.values()) or any(f.folders() for f, name in exact.items() if name)
-    return exact if are_splits else {}
-
-
-def read_image_folders(root: Path, problems: Problems) -> dict[str, LabelledSamples]:
-    """Every image, at any depth. Those under a val or test folder at the top stay apart."""
-    images = ImageFiles.of(root, find_images(root, problems))
-    if not len(images):
-        raise InputError(f"{root} holds no images.")
-    return unlabelled_splits(images, (path.partition("/")[0] for path in images.paths))
-
-
-def unlabelled_splits(images: Images, top_folders: Iterator[str]) -> dict[str, LabelledSamples]:
-    names = list(dict.fromkeys(SPLIT_NAMES.values()))
-    numbers = np.array([names.index(SPLIT_NAMES.get(top.lower(), "train")) for top in top_folders])
-    return {
-        names[number]: LabelledSamples.unlabelled(images.take(np.flatnonzero(numbers == number)))
-        for number in np.unique(numbers)
-    }
-
-
-def _read_classes(root: Folder, problems: Problems) -> LabelledSamples:
-    inner = root.folders()
-    if len(inner) == 1 and inner[0].path.name == root.path.name and inner[0].folders():
-        root = inner[0]  # Unpacking an archive often doubles its folder.
-    images, counts = root.images_by_folder(problems)
-    loose = root.loose_images()
-    if not len(images):
-        holds = "images, but none in a class folder" if loose else "no images"
-        raise InputError(
-            f"{root.path} holds {holds}. Put the images of each class in a folder named after "
-            f"it, as in {root.path / 'cat' / '1.jpg'}, or give a table of their labels."
+def all_folders(survey: Survey, labelled: bool) -> Reading[LabelledSamples]:
+    reading = Reading[LabelledSamples](
+        "folders", "the folders", f"--layout {ALL_FOLDERS}", (Rank.FOLDERS,), is_final=True
+    )
+    top, tree = survey.tree.top, survey.tree
+    if not labelled:
+        numbers = tree.below(top)
+        whole = Part(LabelledSamples.unlabelled(survey.select(numbers, top)), numbers)
+        reading.parts["train"] = whole
+        splits = ((SPLIT_NAMES.get(f.name.lower(), "train"), tree.below(f)) for f in top.folders)
+        reading.hold_out(dict(splits), "")
+        return reading
+    named = {f.split: f for f in reversed(top.folders) if f.split and f.folders}
+    for split, root in (named or {"train": top}).items():
+        is_doubled = (
+            [f.name for f in root.folders if f.folders]
+            == [root.name]
+            == [f.name for f in root.folders]
         )
-    for name in (name for name, count in counts.items() if not count):
-        problems.note(root.path / name, "this class folder holds no images, and is left out")
-    if loose:
-        problems.note(root.path, f"images outside any class folder are left out: {listing(loose)}")
-    filled = {name: count for name, count in counts.items() if count}
-    each = LabelledSamples.named(images, [normal_name(name) for name in filled])
-    return LabelledSamples(images, np.repeat(each.labels, list(filled.values())), each.classes)
+        root = root.folders[0] if is_doubled else root
+        classes = {folder: tree.below(folder, root.folders) for folder in root.folders}
+        if classes := {folder: numbers for folder, numbers in classes.items() if len(numbers)}:
+            reading.parts[split] = _labelled(survey, root, classes)
+    return reading
+
+
+def unlabelled_folders(survey: Survey) -> Iterator[Reading[LabelledSamples]]:
+    """Every photo, at any depth."""
+    if not survey.is_file and len(numbers := survey.photos(survey.tree.top)):
+        part = Part(LabelledSamples.unlabelled(survey.select(numbers, survey.tree.top)), numbers)
+        flag = f"--layout {FOLDERS}"
+        yield Reading("folders", "the folders", flag, (Rank.FOLDERS,), {"train": part})
+
+
+def _read(
+    survey: Survey, top: Folder, reading: Reading[LabelledSamples]
+) -> Iterator[Reading[LabelledSamples]]:
+    named = _splits_in(top)
+    reading.has_splits = "train" in named
+    # Without a train folder, the classes may lie beside the held-out ones.
+    has_rest = not named or any(not f.split for f in _filled(survey, top))
+    roots = ({"train": [top]} if has_rest else {}) | named
+    known: set[str] = set()
+    for split in sorted(roots.keys() - {SUBMISSION}, key=lambda split: split != "train"):
+        root, *twins = sorted(roots[split], key=lambda f: f.name.lower() not in SPLIT_NAMES)
+        if twins and twins[0].name.lower() in SPLIT_NAMES:
+            path = survey.tree.path_of(top)
+            refusal = InputError(f"{path} has two {split} folders. Merge them, or rename one.")
+            reading.refusals[split] = refusal
+            continue
+        root = _unwrapped(survey, root, known) if root is not top else root
+        classes = _classes(survey, root, reading, split)
+        names = [folder.name for folder in classes]
+        is_flat = len(names) == 1 and is_generic(names[0]) and names[0] not in known
+        if not classes or is_flat:
+            reading.refusals[split] = _no_classes(survey, root)
+        elif split == "train" and _are_annotated_parts(survey, classes, roots.get("val", ())):
+            reading.is_weak = reading.is_doubtful = True
+            reading.parts[split] = _labelled(survey, root, classes)
+        else:
+            reading.parts[split] = _labelled(survey, root, classes)
+            if split == "train":
+                known, reading.is_weak = set(names), are_serial(names)
+                _mind_inner_folders(survey, root, [*classes], reading)
+    yield reading
+
+
+def _splits_in(folder: Folder) -> dict[str, list[Folder]]:
+    named: dict[str, list[Folder]] = {}
+    for inner in folder.folders:
+        if inner.split and (inner.end > inner.start or inner.split == "train"):
+            named.setdefault(inner.split, []).append(inner)
+    return named
+
+
+def _filled(survey: Survey, folder: Folder) -> dict[Folder, int]:
+    """The folders in it that hold photos, and how many."""
+    is_mask = survey.annotations.is_mask
+    counts = {
+        f: f.end - f.start - np.count_nonzero(is_mask[f.start : f.end]) for f in folder.folders
+    }
+    return {inner: int(count) for inner, count in counts.items() if count}
+
+
+def _unwrapped(survey: Survey, folder: Folder, classes: set[str] | None = None) -> Folder:
+    """Goes down through folders that only wrap the data, but not into one of these classes."""
+    while (filled := _filled(survey, folder)) and (classes is not None or not _splits_in(folder)):
+        inner = max(filled, key=lambda f: (bool(f.folders), filled[f]))
+        below = _filled(survey, inner)
+        if not below or inner.name in (classes or ()) or (inner.split and len(filled) > 1):
+            break
+        holds_copy = len({f.name for f in below} & {f.name for f in filled}) > 1
+        holds_all = sum(below.values()) >= _DOMINANT * sum(filled.values())
+        are_others_stray = all(is_generic(f.name) for f in filled if f is not inner)
+        is_wrapper = is_generic(inner.name) or holds_all or are_others_stray
+        # A class may have subfolders, but then it has peers.
+        if len(filled) > 1 and (holds_copy or len(below) < 2 or not is_wrapper):
+            break
+        folder = inner
+    return folder
+
+
+def _classes(
+    survey: Survey, root: Folder, reading: Reading[LabelledSamples], split: str
+) -> dict[Folder, np.ndarray]:
+    names, classes = {folder.name for folder in root.folders}, {}
+    for folder in root.folders:
+        # Unpacking may leave a second copy of the classes beside them.
+        is_copy = len(names & {inner.name for inner in folder.folders} - {folder.name}) > 1
+        if is_copy or (folder.split not in (None, "train") and split == "train"):
+            continue
+        if len(numbers := survey.photos(folder, root.folders)):
+            classes[folder] = numbers
+    for folder in root.folders if len(classes) > 1 else ():
+        if folder.end == folder.start and not folder.folders and not folder.files:
+            reason = "this class folder holds no images, and is left out"
+            reading.problems.note(survey.tree.path_of(folder), reason)
+    return classes
+
+
+def _labelled(
+    survey: Survey, root: Folder, classes: dict[Folder, np.ndarray]
+) -> Part[LabelledSamples]:
+    numbers = np.concatenate([*classes.values()])
+    images = survey.select(numbers, root)
+    each = LabelledSamples.named(images, [normal_name(folder.name) for folder in classes])
+    labels = np.repeat(each.labels, [len(own) for own in classes.values()])
+    return Part(LabelledSamples(images, labels, each.classes), numbers)
+
+
+def _are_annotated_parts(
+    survey: Survey, classes: dict[Folder, np.ndarray], val: Sequence[Folder]
+) -> bool:
+    """Whether the labels are masks or boxes, and the folders only cities, tiles or patients."""
+    found, names = survey.annotations, [folder.name for folder in classes]
+    photos = len(survey.tree) - found.masks
+    if 2 * max(found.masks, found.box_files) < photos:
+        return False
+    others = {inner.name for folder in val for inner in folder.folders}
+    return (
+        are_parts(names)
+        or found.mask_classes > _MOST_MASK_CLASSES
+        or all(len(numbers) == 1 for numbers in classes.values())
+        or (len(others) > 0 and not others & {*names})
+    )
+
+
+def _mind_inner_folders(
+    survey: Survey, root: Folder, classes: Sequence[Folder], reading: Reading[LabelledSamples]
+) -> None:
+    """Where every class has the same subfolders, those may be the classes."""
+    inner = [{f.name for f in _filled(survey, folder) if not f.split} for folder in classes]
+    shared = sorted(set.intersection(*inner))
+    if len(classes) > 1 and len(shared) > 1 and not are_parts(shared):
+        flag = f"--label-pattern {shlex.quote(_INNER_FOLDERS)}"
+        if are_parts([folder.name for folder in classes]):
+            reading.alternatives[f"the folders inside those, {listing(shared)}"] = flag
+        else:
+            how = f"each class has the folders {listing(shared)}. If those are the classes: {flag}"
+            reading.problems.tell(survey.tree.path_of(root), how)
+
+
+def _no_classes(survey: Survey, root: Folder) -> InputError:
+    path = survey.tree.path_of(root)
+    holds = "images, but none in a class folder" if root.end > root.start else "no images"
+    return InputError(
+        f"{path} holds {holds}. Put the images of each class in a folder named after it, as in "
+        f"{path / 'cat' / '1.jpg'}, or give a table of their labels."
+    )

@@ -9,30 +9,38 @@ from pathlib import Path
 
 import numpy as np
 
-from foveal.data.directories import files_in
 from foveal.data.images.decode import Pixels
+from foveal.data.layouts.shards import Shards
 from foveal.data.limits import ARRAY_BYTES, require_size
+from foveal.data.problems import Problems
 from foveal.data.samples import LabelledSamples
 from foveal.data.split_names import SPLIT_NAMES
 from foveal.data.stores.arrays import ImageArray
+from foveal.data.survey.survey import Survey
 from foveal.errors import InputError
 
 _NAME = re.compile(r"(?P<split>.+)-(?P<kind>images|labels)[-.]idx\d-ubyte(\.gz)?", re.IGNORECASE)
 _UNSIGNED_BYTES = b"\0\0\x08"
 
 
-def read_idx(folder: Path, labelled: bool) -> dict[str, LabelledSamples]:
-    """The splits of the IDX files in a folder; nothing if it holds none."""
-    files: dict[str, dict[str, Path]] = {}
-    for match in filter(None, map(_NAME.fullmatch, files_in(folder) if folder.is_dir() else ())):
-        files.setdefault(match["split"].lower(), {})[match["kind"].lower()] = folder / match[0]
-    splits = {}
-    for prefix, pair in files.items():
-        name = {**SPLIT_NAMES, "t10k": "test"}.get(prefix.rpartition("-")[2], "train")
-        if name in splits:
-            raise InputError(f"{folder} holds several sets of IDX files; give each its own folder.")
-        splits[name] = _read_pair(pair, labelled)
-    return splits
+def find_idx(survey: Survey) -> dict[Path, Shards]:
+    sets: dict[Path, Shards] = {}
+    for path, _ in () if survey.is_file else survey.files(("-ubyte", "-ubyte.gz")):
+        if match := _NAME.fullmatch(path.name):
+            prefix = match["split"].lower().rpartition("-")[2]
+            split = {**SPLIT_NAMES, "t10k": "test"}.get(prefix, "train")
+            sets.setdefault(path.parent, {}).setdefault(split, []).append(path)
+    return sets
+
+
+def read_idx(
+    labelled: bool, split: str, files: list[Path], _: Problems
+) -> dict[str, LabelledSamples]:
+    matches = {path: match for path in files if (match := _NAME.fullmatch(path.name))}
+    if len({match["split"].lower() for match in matches.values()}) > 1:
+        folder = files[0].parent
+        raise InputError(f"{folder} holds several sets of IDX files; give each its own folder.")
+    return {split: _read_pair({m["kind"].lower(): path for path, m in matches.items()}, labelled)}
 
 
 def _read_pair(pair: dict[str, Path], labelled: bool) -> LabelledSamples:

@@ -1,106 +1,111 @@
-"""Finds out how images and their labels are laid out."""
+"""The layouts of images with classes, and of images without labels."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
-from foveal.data.config import DataConfig
-from foveal.data.directories import subfolders
-from foveal.data.images.decode import SUFFIXES
 from foveal.data.layouts.archives import read_archives
-from foveal.data.layouts.cifar import read_cifar
-from foveal.data.layouts.folders import DiskFolder, read_class_folders, read_image_folders
-from foveal.data.layouts.idx import read_idx
-from foveal.data.layouts.label_table import read_label_tables
+from foveal.data.layouts.cifar import cifar_readings
+from foveal.data.layouts.file_names import labels_in_names, pattern_offer
+from foveal.data.layouts.folders import ALL_FOLDERS, all_folders, class_folders, unlabelled_folders
+from foveal.data.layouts.idx import find_idx, read_idx
+from foveal.data.layouts.label_table import read_image_tables, read_label_tables
 from foveal.data.layouts.npz import read_npz
 from foveal.data.layouts.parquet import read_parquet
+from foveal.data.layouts.reader import LayoutReader
+from foveal.data.layouts.reading import Rank, Reading
+from foveal.data.layouts.shards import Shards, find_shards, packed_readings
+from foveal.data.layouts.tables import table_readings
 from foveal.data.problems import Problems
 from foveal.data.samples import LabelledSamples
-from foveal.data.split_names import SPLIT_NAMES
-from foveal.data.tables.entries import find_tables, is_named_for_labels
-from foveal.errors import InputError
+from foveal.data.survey.survey import Survey
+from foveal.data.tables.catalog import Catalog, Table
+from foveal.errors import InputError, listing
 
-_COMPRESSED = (".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".7z", ".rar")
-_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+_Readings = Iterator[Reading[LabelledSamples]]
 
 
-def read_images(
-    path: Path, labelled: bool, config: DataConfig, problems: Problems
-) -> tuple[str, dict[str, LabelledSamples]]:
-    """The first layout that holds two classes, or else what the first that looked right gave."""
-    tables = find_tables(path)
+class ImageReader(LayoutReader[LabelledSamples]):
+    labelled = True
+    """Whether classes are wanted. Otherwise all images have the same one."""
 
-    def folders(own: Problems) -> dict[str, LabelledSamples]:
-        if not path.is_dir():
-            return {}
-        return (
-            read_class_folders(DiskFolder(path), own) if labelled else read_image_folders(path, own)
+    def readings(self, survey: Survey, catalog: Catalog, tables: list[Table]) -> _Readings:
+        yield from self._by_path(survey)
+        if self.config.label_pattern or self.config.layout == ALL_FOLDERS:
+            return
+        read = read_label_tables if self.labelled else read_image_tables
+        make = partial(read, self.config)
+        yield from table_readings(catalog, tables, make, one_row_each=self.labelled)
+        idx = partial(read_idx, self.labelled)
+        yield from packed_readings(survey, find_idx(survey), "IDX files", Rank.FORMAT, idx)
+        yield from cifar_readings(survey)
+
+    def packed_readings(self, survey: Survey, splits: Sequence[str] | None) -> _Readings:
+        def sets(*suffixes: str) -> dict[Path, Shards]:
+            return find_shards(survey, suffixes, splits)
+
+        def parquet(split: str, files: list[Path], own: Problems) -> dict[str, LabelledSamples]:
+            return {split: read_parquet(files, self.labelled, self.config.columns, own)}
+
+        def archives(_: str, files: list[Path], own: Problems) -> dict[str, LabelledSamples]:
+            return read_archives(files, self.labelled, self.config.encoding, self._in_archives, own)
+
+        yield from packed_readings(
+            survey, sets(".zip", ".tar"), "archives", Rank.ARCHIVES, archives
         )
+        if not self.config.label_pattern:
+            tables, arrays = sets(".parquet"), partial(read_npz, self.labelled)
+            yield from packed_readings(survey, tables, "Parquet tables", Rank.PARQUET, parquet)
+            yield from packed_readings(survey, sets(".npz"), "NumPy arrays", Rank.ARRAYS, arrays)
 
-    def read_tables(own: Problems) -> dict[str, LabelledSamples]:
-        splits = read_label_tables(tables, labelled, config, own)
-        for name in subfolders(path) if splits and path.is_dir() else ():
-            if SPLIT_NAMES.get(name.lower()) == "val" and "val" not in splits:
-                own.note(path / name, "no table names it as val; to use it, give it to --val-data")
-        return splits
+    def every_split(self, path: Path) -> Iterator[LabelledSamples]:
+        yield from super().every_split(path)
+        if not (survey := self.survey(path)).is_file:
+            yield from (part.samples for part in all_folders(survey, self.labelled).parts.values())
 
-    table = {"a table": read_tables}
-    # A stray table, such as one of predictions, must not outrank class folders.
-    is_table_meant = bool(config.columns) or any(map(is_named_for_labels, tables))
-    readers: dict[str, Callable[[Problems], dict[str, LabelledSamples]]] = {
-        "IDX files": lambda _: read_idx(path, labelled),
-        "CIFAR batches": lambda _: read_cifar(path),
-        **(table if is_table_meant else {}),
-        "folders": folders,
-        "Parquet tables": lambda own: read_parquet(path, labelled, config.columns, own),
-        "archives": lambda own: read_archives(path, labelled, own),
-        "NumPy arrays": lambda _: read_npz(path, labelled),
-        **table,
-    }
-    poor: tuple[str, dict[str, LabelledSamples], Problems] | None = None
-    refusals: dict[str, InputError] = {}
-    for layout, read in readers.items():
-        own = Problems()
-        try:
-            splits = read(own)
-        except InputError as refusal:
-            refusals[layout] = refusal
-            continue
-        if any(len(split.classes) > 1 if labelled else split for split in splits.values()):
-            if layout == "folders" and labelled:
-                _heed(refusals, list(tables), problems)
-            problems += own
-            return layout, splits
-        if splits or own:
-            poor = poor if poor and layout == "folders" else (layout, splits, own)
-    # Any folder looks like class folders, so what else it looks like says more.
-    if telling := [error for layout, error in refusals.items() if layout != "folders"]:
-        raise telling[0]
-    if poor:
-        problems += poor[2]
-        return poor[:2]
-    raise refusals.get("folders") or _unknown(path)
+    def is_enough(self, train: LabelledSamples) -> bool:
+        return not self.labelled or sum(map(bool, train.counts().values())) > 1
 
+    def no_labels(self, survey: Survey, readings: Sequence[Reading[LabelledSamples]]) -> InputError:
+        if not len(survey.tree):
+            return InputError(f"{survey.path} holds no images.")
+        if what := survey.annotations.described():
+            classes = [r.train.samples.classes for r in readings if r.is_doubtful and r.train]
+            cure = (
+                f" If {listing(classes[0], 3)} are classes, give --layout folders."
+                if classes
+                else ""
+            )
+            return InputError(
+                f"{survey.path} holds {what}, and foveal does not yet train on those.{cure}"
+            )
+        if self.config.label_pattern:
+            first = survey.tree.paths[0].rpartition("/")[2]
+            return InputError(
+                f"The label_pattern matches no name in {survey.path}, such as {first}."
+            )
+        causes = [str(next(iter(each.refusals.values()))) for each in readings if each.refusals]
+        causes = causes[:3] or [f"{survey.path} holds no labels."]
+        return InputError("\n".join([*causes, pattern_offer(survey)]))
 
-def _heed(refusals: dict[str, InputError], tables: list[Path], problems: Problems) -> None:
-    """Folders are not the classes if something beside them was meant to say what is."""
-    for layout, refusal in refusals.items():
-        if layout != "a table" or any(map(_surely_labels_images, tables)):
-            raise refusal
-    for table in tables:
-        problems.note(table, "the folders are the classes; to use this table, give it to --data")
+    def _by_path(self, survey: Survey) -> _Readings:
+        """The readings that need only the images' paths, and so work in archives too."""
+        if survey.is_file:
+            return
+        if self.config.label_pattern:
+            yield labels_in_names(survey, self.config.label_pattern)
+        elif self.config.layout == ALL_FOLDERS:
+            yield all_folders(survey, self.labelled)
+        else:
+            yield from class_folders(survey) if self.labelled else unlabelled_folders(survey)
 
-
-def _surely_labels_images(table: Path) -> bool:
-    with table.open("rb") as file:
-        opening = file.read(4096).replace(b"\0", b"").decode("latin-1").lower()
-    return table.stem.lower() != "metadata" and any(suffix in opening for suffix in SUFFIXES)
+    def _in_archives(
+        self, survey: Survey, own: list[Reading[LabelledSamples]], problems: Problems
+    ) -> Reading[LabelledSamples]:
+        is_sole = any(reading.rank[0] == Rank.FORMAT for reading in own)
+        by_path = () if is_sole and not self.config.label_pattern else self._by_path(survey)
+        return self.settle(survey, [*own, *by_path], problems)
 
 
-def _unknown(path: Path) -> InputError:
-    if path.name.lower().endswith(_COMPRESSED):
-        return InputError(
-            f"{path} cannot be read in place, as a .zip or plain .tar can. Unpack it."
-        )
-    if path.name.lower().endswith(_SPREADSHEETS):
-        return InputError(f"{path} is a spreadsheet. Save it as CSV.")
-    return InputError(f"The data '{path}' is a single file. Give --data the folder that holds it.")
+class UnlabelledReader(ImageReader):
+    labelled = False

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foveal.data.layouts.shards import find_shards
 from foveal.data.limits import ARRAY_BYTES, require_size
 from foveal.data.names import normal_name
+from foveal.data.problems import Problems
 from foveal.data.samples import LabelledSamples
 from foveal.data.split_names import split_named_in
 from foveal.data.stores.arrays import ImageArray
@@ -25,32 +25,33 @@ _ROLES = {
 }
 
 
-def read_npz(path: Path, labelled: bool) -> dict[str, LabelledSamples]:
+def read_npz(
+    labelled: bool, default: str, files: list[Path], _: Problems
+) -> dict[str, LabelledSamples]:
     splits: dict[str, LabelledSamples] = {}
-    for default, files in find_shards(path, (".npz",)).items():
-        if len(files) > 1:
-            raise InputError(f"{path} holds several .npz files. Name one: {listing(files)}.")
-        arrays, found = _load(files[0]), dict[str, dict[str, str]]()
-        # The plainest name first, so that labels beats label_weights.
-        for key in sorted(arrays, key=len):
-            name = _POSITIONAL.get(key) or re.sub(r"(?i)^([xy])(train|val|test)", r"\1_\2", key)
-            roles = [role for role, pattern in _ROLES.items() if pattern.search(name)]
-            if roles and "name" not in name.lower():
-                found.setdefault(split_named_in(name) or default, {}).setdefault(roles[-1], key)
-        if not found or any(
-            len(keys) < 1 + labelled or "images" not in keys for keys in found.values()
-        ):
-            raise InputError(
-                f"{files[0]} should hold images and labels, or x_train and y_train and so on, "
-                f"but holds: {listing(arrays, 9)}."
-            )
-        for split, keys in found.items():
-            origin = f"{files[0]}/{keys['images']}"
-            images = ImageArray.of_values(origin, _pixels(origin, arrays[keys["images"]]))
-            labels = arrays[keys["labels"]] if labelled else None
-            splits[split] = (
-                LabelledSamples.unlabelled(images) if labels is None else _label(images, labels)
-            )
+    if len(files) > 1:
+        raise InputError(f"{files[0].parent} holds several .npz files. Name one: {listing(files)}.")
+    arrays, found = _load(files[0]), dict[str, dict[str, str]]()
+    # The plainest name first, so that labels beats label_weights.
+    for key in sorted(arrays, key=len):
+        name = _POSITIONAL.get(key) or re.sub(r"(?i)^([xy])(train|val|test)", r"\1_\2", key)
+        roles = [role for role, pattern in _ROLES.items() if pattern.search(name)]
+        if roles and "name" not in name.lower():
+            found.setdefault(split_named_in(name) or default, {}).setdefault(roles[-1], key)
+    if not found or any(
+        len(keys) < 1 + labelled or "images" not in keys for keys in found.values()
+    ):
+        raise InputError(
+            f"{files[0]} should hold images and labels, or x_train and y_train and so on, "
+            f"but holds: {listing(arrays, 9)}."
+        )
+    for split, keys in found.items():
+        origin = f"{files[0]}/{keys['images']}"
+        images = ImageArray.of_values(origin, _pixels(origin, arrays[keys["images"]]))
+        labels = arrays[keys["labels"]] if labelled else None
+        splits[split] = (
+            LabelledSamples.unlabelled(images) if labels is None else _label(images, labels)
+        )
     return splits
 
 

@@ -8,39 +8,35 @@ from typing import Any
 
 import numpy as np
 
-from foveal.data.layouts.shards import find_shards
 from foveal.data.limits import ARRAY_BYTES, TABLE_BYTES, require_size
 from foveal.data.names import normal_name
 from foveal.data.problems import Problems
-from foveal.data.samples import LabelledSamples
+from foveal.data.samples import Groups, LabelledSamples
 from foveal.data.stores.parquet import PATHS_ADVICE, ParquetImages
 from foveal.data.stores.row_groups import open_parquet, require_column_size
-from foveal.data.tables.read import Columns
+from foveal.data.tables.columns import Columns, column_for
 from foveal.errors import InputError, first_line, listing
 
 
 def read_parquet(
-    path: Path, labelled: bool, named: Mapping[str, str], problems: Problems
-) -> dict[str, LabelledSamples]:
-    return {
-        split: _read(files, labelled, named, problems)
-        for split, files in find_shards(path, (".parquet",)).items()
-    }
-
-
-def _read(
     files: Sequence[Path], labelled: bool, named: Mapping[str, str], problems: Problems
 ) -> LabelledSamples:
     from pyarrow import ArrowException
 
     places, labels, namesakes = list[tuple[int, ...]](), list[Any](), dict[str, None]()
+    group, members = None, list[str]()
     for number, file in enumerate(files):
         try:
             with open_parquet(file) as opened:
                 image, label = _columns(file, opened.schema_arrow, labelled, named)
                 limits = {image: ARRAY_BYTES} | ({label: TABLE_BYTES} if labelled else {})
+                if group := _group_column(file, opened.schema_arrow, named, label):
+                    limits[group] = TABLE_BYTES
                 _require_sizes(file, opened.metadata, limits)
                 places += ((number, *place) for place in _places(opened.metadata))
+                if group:
+                    values = opened.read([group]).column(0).to_pylist()
+                    members += ("" if value is None else str(value) for value in values)
                 if labelled:
                     names, renamed = _kept_apart(_class_names(file, opened.schema_arrow, label))
                     namesakes |= dict.fromkeys(renamed)
@@ -52,8 +48,10 @@ def _read(
     if namesakes:
         problems.note(files[0], f"classes of the same name are kept apart as {listing(namesakes)}")
     images = ParquetImages(tuple(files), image, np.array(places, np.int64).reshape(-1, 4))
+    has_groups = group and len(members) == len(images)
+    groups = Groups.of(f"the column {group}", members, "group" in named) if has_groups else None
     if not labelled:
-        return LabelledSamples.unlabelled(images)
+        return LabelledSamples.unlabelled(images).in_groups(groups)
     kept = np.flatnonzero([label is not None for label in labels])
     if len(kept) < len(labels):
         first = images.name(labels.index(None))
@@ -63,7 +61,17 @@ def _read(
         if any(isinstance(label, list) for label in labels)
         else LabelledSamples.named
     )
-    return build(images.take(kept), [labels[index] for index in kept])
+    samples = build(images.take(kept), [labels[index] for index in kept])
+    return samples.in_groups(groups and groups._replace(ids=groups.ids[kept]))
+
+
+def _group_column(file: Path, schema: Any, named: Mapping[str, str], label: str) -> str | None:
+    if "group" not in named:
+        return column_for("group", (name for name in schema.names if name != label))
+    columns = Columns(("group",), (), named)
+    if (places := columns.match(schema.names)) is None:
+        raise columns.refusal(file, schema.names)
+    return str(schema.names[places["group"]])
 
 
 def _require_sizes(file: Path, metadata: Any, limits: Mapping[str, int]) -> None:

@@ -1,72 +1,178 @@
 """Finds the files that a table's cells name."""
 
 import os
+import re
+from collections import Counter
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
+from typing import NamedTuple
 
-from foveal.data.images.decode import SUFFIXES
-from foveal.data.names import normal_name
-from foveal.data.split_names import split_named_in
+from foveal.data.names import folded
+from foveal.data.split_names import is_generic, split_named_in, words_of
+from foveal.data.survey.survey import Survey
+from foveal.data.survey.tree import Tree, is_image_name
 from foveal.errors import InputError, listing
 
-_CELLS_TRIED = 50
-_FOLDERS_TRIED = 200
+_CELLS_TRIED, _CANDIDATES_TRIED = 200, 200_000
+_NEIGHBOURS = re.compile(r"im(g|age)s?|photos?|jpe?g|png|masks?|train(ing)?|val(id|idation)?|test")
+_HINTS = {"image": ("im", "photo", "jp"), "mask": ("mask", "seg", "label", "ann")}
+
+
+class _Way(NamedTuple):
+    """How a table's paths lead to files."""
+
+    base: str = ""
+    """The folder that they start from, from the table's."""
+    dropped: int = 0
+    """How many of their first parts belong to another machine."""
+
+
+class Surroundings:
+    """Where a table's files may lie: in the data, or around a table that was given alone."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+
+    def named(self, path: str) -> list[tuple[Survey, int]]:
+        """The images whose name this path ends in."""
+        survey = self._holding(name := _parts(path)[-1])
+        return [(survey, number) for number in survey.named(name)]
+
+    def count(self, path: str) -> int:
+        return len(self._holding(name := _parts(path)[-1]).namesakes(name))
+
+    def knows(self, path: str) -> bool:
+        return self.count(path) > 0
+
+    def identifies(self, path: str) -> bool:
+        """As `knows`, but a bare number, which any table has, must be one image's in a split."""
+        if not path.isdigit():
+            return self.knows(path)
+        survey = self._holding(path)
+        numbers = [n for n in survey.namesakes(path)[:9] if not survey.annotations.is_mask[n]]
+        folders = [*map(survey.tree.folder_of, numbers)]
+        # Copies in another size or format are fine, but not a 1.jpg in each class.
+        classes = [folder.within for folder in folders if not is_generic(folder.name)]
+        return bool(folders) and len({*classes}) == len(classes)
+
+    def _holding(self, name: str) -> Survey:
+        is_below = not self._survey.is_file or len(self._below.namesakes(name))
+        return self._below if is_below else self._beside
+
+    @cached_property
+    def _below(self) -> Survey:
+        return Survey(self._survey.path.parent) if self._survey.is_file else self._survey
+
+    @cached_property
+    def _beside(self) -> Survey:
+        above = self._survey.path.parent / ".."
+        try:
+            return Survey.of_tree(Tree.on_disk(above, _is_neighbour))
+        except InputError:
+            return self._below
 
 
 class FileFinder:
-    """Paths start from the table. If they lead nowhere, they start from the one folder near it
-    where they do: one folder for all, so that a missing file never gets a namesake's place."""
+    """Paths start from the table. If they lead nowhere, they start from the one folder where they
+    do: one for all, so that a missing file never gets a namesake's place. Only where many rows
+    lie in other folders is each looked for by its name, which must then be unique."""
 
-    def __init__(self, table: Path, cells: Sequence[str], hints: Sequence[str]) -> None:
-        """`hints` are names that the right folder is likely to begin with, the split's first."""
-        self._root = table.parent
+    def __init__(
+        self, table: Path, cells: Sequence[str], around: Surroundings, role: str, split: str = ""
+    ) -> None:
+        self._root, self._around, self._role = table.parent, around, role
         self._names = cache(self._list)
-        tried = cells[:: max(1, len(cells) // _CELLS_TRIED)]
-        self._base = ""
-        if 2 * sum(self.find(cell) is not None for cell in tried) <= len(tried):
-            self._base = self._vote(table, tried, hints)
+        self._way, self._is_scattered = _Way(), False
+        # Images in these splits' folders may be meant. None for any.
+        self._splits: set[str | None] | None = {None, "train", split} if split else None
+        tried = [cell for cell in cells[:: max(1, len(cells) // _CELLS_TRIED)] if cell]
+        found = sum(self.find(cell) is not None for cell in tried)
+        if 10 * found <= 9 * len(tried):
+            # Thousands of folders may each hold a view1.jpg.
+            stride = 1 + sum(map(around.count, tried)) // _CANDIDATES_TRIED
+            self._search(table, tried[::stride], split, keeps_way=2 * found > len(tried))
 
     def find(self, cell: str) -> str | None:
         """The path from the table's folder. Letter case, accents and the extension may differ."""
+        if (path := self._follow(cell, self._way)) or not self._is_scattered:
+            return path
+        ways = self._ways(cell)
+        return self._follow(cell, ways[0]) if len(ways) == 1 else None
+
+    def why_not(self, cell: str) -> str:
+        """What is wrong with a row whose file was not found."""
+        if self._is_scattered and len(ways := self._ways(cell)) > 1:
+            return f"could mean the {self._role} in any of {listing(way.base for way in ways)}"
+        return f"names this {self._role}, which is missing" if cell else f"has no {self._role}"
+
+    def _search(self, table: Path, cells: Sequence[str], split: str, keeps_way: bool) -> None:
+        # Splits often number their files alike, so one's own folder beats one with more matches.
+        named = (pair for cell in cells for pair in self._around.named(cell))
+        if split and any(survey.tree.folder_of(n).within == split for survey, n in named):
+            self._splits = {split}
+        ways = [self._ways(cell) for cell in cells]
+        votes = Counter(way for own in ways for way in set(own))
+        best = [way for way, count in votes.items() if count == max(votes.values())]
+        best = [_Way()] if keeps_way or _Way() in best or not best else best
+        for hint in ("train", *_HINTS[self._role]):
+            best = [
+                w for w in best if any(p.startswith(hint) for p in _parts(folded(w.base)))
+            ] or best
+        unique = [own[0] for own in ways if len(own) == 1]
+        elsewhere = sum(way != best[0] for way in unique)
+        is_spread = elsewhere >= max(2, len(cells) / 10) or len(best) > 1
+        if is_spread and 2 * len(unique) > sum(map(bool, ways)):
+            self._is_scattered = True
+        elif len(best) > 1:
+            raise InputError(
+                f"The files of {table} could be those in any of {listing(w.base for w in best)}. "
+                "Begin each path with the right folder."
+            )
+        else:
+            self._way = best[0]
+
+    def _ways(self, cell: str) -> list[_Way]:
+        """The ways to the images that match most of the cell's last parts."""
+        parts, found = _parts(folded(cell)), list[_Way]()
+        for survey, number in self._around.named(cell):
+            is_mask = self._role == "image" and survey.annotations.is_mask[number]
+            within = survey.tree.folder_of(number).within
+            if is_mask or (self._splits is not None and within not in self._splits):
+                continue
+            own, shared = survey.tree.paths[number].split("/"), 1
+            while shared < min(len(own), len(parts)) and folded(own[~shared]) == parts[~shared]:
+                shared += 1
+            # cat/1.jpg is not dog/1.jpg, and test/1.jpg is not train/1.jpg.
+            above = parts[~shared] if shared < len(parts) else ""
+            is_other = above in survey.folder_names and shared == 1 < len(own)
+            if not is_other and not (within and split_named_in(above) not in (None, within)):
+                base = _relative(str(survey.tree.root.joinpath(*own[:-shared])), str(self._root))
+                found.append(_Way(base, len(parts) - shared))
+        return [way for way in found if way.dropped == min(w.dropped for w in found)]
+
+    def _follow(self, cell: str, way: _Way) -> str | None:
+        cell = "/".join(_parts(cell)[way.dropped :]) if way.dropped else cell
         for spelling in dict.fromkeys((cell, cell.replace("\\", "/"))):
-            path = os.path.join(self._base, os.path.expanduser(spelling))  # noqa: PTH111, PTH118
+            path = os.path.join(way.base, os.path.expanduser(spelling))  # noqa: PTH111, PTH118
             if os.path.isfile(os.path.join(self._root, path)):  # noqa: PTH113, PTH118
                 return path
         found = "/" if path.startswith("/") else ""
         for part in filter(None, path.split("/")):
-            names = [part] if part in (".", "..") else self._names(found).get(_key(part), [])
+            names = [part] if part in (".", "..") else self._names(found).get(folded(part), [])
+            if len(names) > 1:  # NAME.png beside NAME.jpg may be its mask.
+                names = [name for name in names if not self._is_mask(found, name)]
             if len(names) != 1:
                 return None
             found = os.path.join(found, names[0])  # noqa: PTH118
         return found if (self._root / found).is_file() else None
 
-    def _vote(self, table: Path, cells: Sequence[str], hints: Sequence[str]) -> str:
-        near = self._folders("")
-        votes = {}
-        for folder in ["", *near, *(f for top in near for f in self._folders(top)), ".."]:
-            self._base = folder
-            if count := sum(self.find(cell) is not None for cell in cells):
-                votes[folder] = count
-        # Splits often number their files alike, so one's own folder beats one with more matches.
-        split = split_named_in(hints[0])
-        votes = {f: n for f, n in votes.items() if split and split_named_in(f) == split} or votes
-        best = [folder for folder, count in votes.items() if count == max(votes.values())]
-        if "" in best:
-            return ""
-        for hint in map(_key, hints):
-            best = [f for f in best if any(p.startswith(hint) for p in _key(f).split("/"))] or best
-        if len(best) > 1:
-            raise InputError(
-                f"The files of {table} could be those in any of {listing(best)}. "
-                "Begin each path with the right folder."
-            )
-        return best[0] if best else ""
-
-    def _folders(self, within: str) -> list[str]:
-        names = {name for names in self._names(within).values() for name in names}
-        paths = (f"{within}/{name}".lstrip("/") for name in sorted(names) if "." not in name)
-        return [path for path in paths if (self._root / path).is_dir()][:_FOLDERS_TRIED]
+    def _is_mask(self, folder: str, name: str) -> bool:
+        path = os.path.abspath(self._root / folder / name)  # noqa: PTH100
+        return self._role == "image" and any(
+            survey.annotations.is_mask[n] and os.path.abspath(survey.images.name(n)) == path  # noqa: PTH100
+            for survey, n in self._around.named(name)
+        )
 
     def _list(self, folder: str) -> dict[str, list[str]]:
         try:
@@ -75,11 +181,22 @@ class FileFinder:
             return {}
         found: dict[str, list[str]] = {}
         for name in names:
-            found.setdefault(_key(name), []).append(name)
-            if name.lower().endswith(SUFFIXES):
-                found.setdefault(_key(name.rpartition(".")[0]), []).append(name)
+            found.setdefault(folded(name), []).append(name)
+            if is_image_name(name):
+                found.setdefault(folded(name.rpartition(".")[0]), []).append(name)
         return found
 
 
-def _key(name: str) -> str:
-    return normal_name(name).casefold()
+def _is_neighbour(name: str) -> bool:
+    """Whether a folder beside the table's is named like a part of the same data."""
+    words = words_of(name)
+    return 0 < len(words) <= 3 and bool(_NEIGHBOURS.fullmatch(words[0]))
+
+
+def _relative(folder: str, start: str) -> str:
+    return "" if (path := os.path.relpath(folder, start)) == "." else path.replace(os.sep, "/")
+
+
+def _parts(path: str) -> list[str]:
+    parts = [part for part in re.split(r"[/\\]", path) if part != "."]
+    return parts or [""]

@@ -3,17 +3,22 @@
 import json
 import subprocess
 import sys
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TypeAlias
 
 from foveal.data.limits import TABLE_BYTES, WORKBOOK_MEMORY, WORKBOOK_SECONDS
+from foveal.data.stores.base import stamp_of
 from foveal.errors import InputError, how_it_ended
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 _SCRIPT = Path(__file__).with_name("workbook_process.py")
 
+Sheets: TypeAlias = dict[str, list[tuple[int, list[str]]]]
 
-def read_workbook(path: Path) -> dict[str, list[tuple[int, list[str]]]]:
+
+def read_workbook(path: Path) -> Sheets:
     """Read each visible sheet that has cells: its rows that are not blank, numbered from 1.
 
     calamine allocates a sheet's whole rectangle, and aborts its process where that fails. So it
@@ -24,6 +29,11 @@ def read_workbook(path: Path) -> dict[str, list[tuple[int, list[str]]]]:
             f"{path} is a workbook, which needs a library: pip install python-calamine, "
             "or save it as CSV."
         )
+    return _read(path, (path.absolute(), stamp_of(str(path))))
+
+
+@lru_cache(maxsize=3)  # Each task looks at a split's table, and a look starts a process.
+def _read(path: Path, _stamp: object) -> Sheets:
     limits = map(str, (TABLE_BYTES, WORKBOOK_MEMORY))
     command = [sys.executable, "-P", str(_SCRIPT), str(path), *limits]
     try:

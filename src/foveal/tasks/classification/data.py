@@ -5,27 +5,25 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from foveal.data.layouts.labelled import read_images
+from foveal.data.layouts.labelled import ImageReader
 from foveal.data.problems import Problems
-from foveal.data.reader import Evidence, Match, Reader
-from foveal.data.samples import LabelledSamples
+from foveal.data.reader import Evidence, Match
+from foveal.data.samples import LabelledSamples, evenly_spaced
 from foveal.errors import InputError, listing
 
 log = logging.getLogger(__name__)
 
 
-class ClassificationReader(Reader[LabelledSamples]):
+class ClassificationReader(ImageReader):
     def detect(self, path: Path) -> Evidence:
         return Evidence(Match.DEFAULT, "the labels are read as classes")
-
-    def read(self, path: Path, problems: Problems) -> tuple[str, Mapping[str, LabelledSamples]]:
-        return read_images(path, True, self.config, problems)
 
     def prepare(
         self, layout: str, splits: Mapping[str, LabelledSamples]
     ) -> Mapping[str, LabelledSamples]:
-        if self.config.label_separator and layout != "a table":
+        if self.config.label_separator and "a table" not in layout:
             raise InputError(f"label_separator has no effect on this data, which is {layout}.")
+        splits = {name: _with_tidy_classes(split) for name, split in splits.items()}
         if self.config.multi_label or any(split.is_multi_label for split in splits.values()):
             return {name: split.as_multi_label() for name, split in splits.items()}
         return splits
@@ -53,6 +51,17 @@ class ClassificationReader(Reader[LabelledSamples]):
         return match_classes(val, train.classes, train.is_multi_label)
 
 
+def _with_tidy_classes(samples: LabelledSamples) -> LabelledSamples:
+    """Merges names that differ only by spaces, and drops a class whose images all were held out."""
+    spellings: dict[str, list[str]] = {}
+    for name, count in samples.counts().items():
+        if count or samples.is_multi_label:
+            spellings.setdefault(evenly_spaced(name), []).append(name)
+    if len(spellings) == len(samples.classes):
+        return samples
+    return samples.matched_to([plain if own[1:] else own[0] for plain, own in spellings.items()])
+
+
 def match_classes(
     samples: LabelledSamples, classes: Sequence[str], is_multi_label: bool = False
 ) -> LabelledSamples:
@@ -60,8 +69,10 @@ def match_classes(
     if samples.is_multi_label and not is_multi_label:
         raise InputError("The data has several labels to an image, but the model gives one.")
     matched = (samples.as_multi_label() if is_multi_label else samples).matched_to(classes)
-    unknown = listing(sorted(set(samples.classes) - set(classes)))
-    if len(matched) == 0 or not set(samples.classes) & set(classes):
+    known = set(map(evenly_spaced, classes))
+    others = sorted(name for name in samples.classes if evenly_spaced(name) not in known)
+    unknown = listing(others)
+    if len(matched) == 0 or len(others) == len(samples.classes):
         raise InputError(
             f"None of the classes to score ({unknown}) is one of the model's "
             f"({listing(classes)}). Classes are matched by name, so rename the folders."

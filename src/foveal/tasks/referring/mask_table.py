@@ -5,29 +5,31 @@ from pathlib import Path
 
 from foveal.data.images.decode import UnreadableImage, read_header
 from foveal.data.images.masks import MaskFile
+from foveal.data.layouts.tables import ReadRows
 from foveal.data.names import normal_name
 from foveal.data.problems import Problems
 from foveal.data.progress import with_progress
 from foveal.data.stores.files import ImageFiles
-from foveal.data.tables.entries import Entry, read_entries
-from foveal.data.tables.read import Columns
+from foveal.data.tables.columns import Columns
+from foveal.data.tables.entries import Entry, images_of
 from foveal.tasks.referring.samples import UNCATEGORISED, Referent, ReferringSamples, size_mismatch
 
 
 def read_mask_tables(
-    tables: Mapping[Path, str], named: Mapping[str, str], problems: Problems
+    named: Mapping[str, str], read: ReadRows, problems: Problems
 ) -> dict[str, ReferringSamples]:
-    columns = Columns(("image", "text", "mask"), ("split", "category"), named)
-    splits = read_entries(tables, columns, problems)
+    splits = read(Columns(("image", "text", "mask"), ("split", "category"), named))
     return {name: _referents(entries, problems) for name, entries in splits.items()}
 
 
 def _referents(entries: Sequence[Entry], problems: Problems) -> ReferringSamples:
     root = entries[0].table.parent if entries else Path()
     objects: dict[tuple[str, str], Referent] = {}
-    for entry in with_progress(entries, "reading mask sizes", len(entries)):
-        key, sentences = (entry.files["image"], entry.files["mask"]), entry.row.texts("text")
-        if not sentences:
+    keys = zip(images_of(entries).paths, images_of(entries, "mask").paths, strict=True)
+    for entry, key in with_progress(
+        zip(entries, keys, strict=True), "reading mask sizes", len(entries)
+    ):
+        if not (sentences := entry.row.texts("text")):
             problems.note(entry.table, f"line {entry.row.line} has an empty sentence", True)
             continue
         if key not in objects:

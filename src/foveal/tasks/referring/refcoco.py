@@ -70,8 +70,7 @@ def read_instances(files: Sequence[Path], problems: Problems) -> dict[str, Refer
     """A category's name refers to all of its instances in an image."""
     splits: dict[str, ReferringSamples] = {}
     for file in files:
-        name = split_named_in(file.stem) or split_named_in(file.parent.name) or "train"
-        if name in splits:
+        if (name := split_of(file)) in splits:
             raise InputError(f"{file.parent} has two {name} files. Name the one to use.")
         own = file.stem.removeprefix("instances_")
         names = (own, f"images/{own}", "images", ".")
@@ -85,7 +84,11 @@ def read_instances(files: Sequence[Path], problems: Problems) -> dict[str, Refer
             if (referent := coco.referent(members, (category,)))
         ]
         splits[name] = coco.samples(found)
-    return {"train": splits[name]} if len(splits) == 1 else splits
+    return splits
+
+
+def split_of(file: Path) -> str:
+    return split_named_in(file.stem) or split_named_in(file.parent.name) or "train"
 
 
 class _PlainUnpickler(pickle.Unpickler):

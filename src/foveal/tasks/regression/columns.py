@@ -1,18 +1,16 @@
 """Decides which columns are targets, and whether a table holds amounts or classes."""
 
-import re
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from foveal.data.reader import Evidence, Match
-from foveal.data.tables.read import USUAL_NAMES, column_key
+from foveal.data.tables.columns import IDENTIFIER, USUAL_NAMES, column_for, column_key
 from foveal.errors import InputError, listing, suggestion
 from foveal.tasks.regression.numbers import is_number, parse_number
 from foveal.tasks.regression.sources import Cells
 
 _LABELS = ("finelabel", *USUAL_NAMES["label"].split())
 _AMOUNTS = ("target", "label")
-_NUMBERING = re.compile(r"(?i:(^|[\W_])(id|idx|index|k?fold)|unnamed: 0)$|[a-z]I[dD]$")
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?")
 _SAMPLED = 200
 
@@ -29,7 +27,7 @@ def choose_targets(cells: Cells, given: str | None, wanted: Sequence[str] = ()) 
         return [*dict.fromkeys(keys[column_key(name)] for name in names)]
     if wanted and all(column_key(name) in keys for name in wanted):
         return [keys[column_key(name)] for name in wanted]
-    numeric = [n for n in cells if is_numeric(cells[n]) and not _NUMBERING.search(n)]
+    numeric = [name for name in _measurements(cells) if is_numeric(cells[name])]
     amounts = [n for n in numeric if not _names_classes(n) and not _are_flags(cells[n])]
     real = [name for name in amounts if _has_fractions(cells[name])]
     named = [name for name in real or amounts if column_key(name) in _AMOUNTS]
@@ -45,14 +43,18 @@ def judge(cells: Cells, given: str | None) -> Evidence:
     label = names[0] if given else next((keys[key] for key in _LABELS if key in keys), None)
     if all(_are_flags(cells[name]) for name in names):
         return Evidence()
+    # Under no header, whole numbers are a class and its coarser classes, or a class and a box.
+    if all(map(str.isdigit, cells)) and not _has_fractions(cells[next(iter(cells))]):
+        return Evidence()
     if label is not None:
         is_likely = label in names and not _names_classes(label) and not _are_codes(cells[label])
         is_likely = is_likely and _has_fractions(cells[label])
     else:
-        others = [name for name in cells if not _NUMBERING.search(name)]
-        is_likely = any(_has_fractions(cells[name]) for name in names) or (
-            len(others) > 1 and all(is_numeric(cells[name]) for name in others)
-        )
+        others = _measurements(cells)
+        are_numbers = len(others) > 1 and all(is_numeric(cells[name]) for name in others)
+        # A column for each class may lie beside whole numbers, such as an age.
+        flags = [name for name in others if is_numeric(cells[name]) and _are_flags(cells[name])]
+        is_likely = any(_has_fractions(cells[n]) for n in names) or (are_numbers and len(flags) < 2)
     match = Match.LIKELY if is_likely else Match.ON_REQUEST
     return Evidence(match, f"there are numbers in {listing(names)}")
 
@@ -67,6 +69,12 @@ def is_numeric(cells: Iterable[str]) -> bool:
     return 2 * sum(map(is_number, filled)) > len(filled)
 
 
+def _measurements(cells: Cells) -> list[str]:
+    """The columns that neither number the rows nor say whose they are."""
+    group = column_for("group", cells) if len(cells) > 1 else None
+    return [name for name in cells if not IDENTIFIER.search(name) and name != group]
+
+
 def _names_classes(name: str) -> bool:
     return column_key(name) in _LABELS and column_key(name) not in (*_AMOUNTS, "y")
 
@@ -77,7 +85,7 @@ def _values(cells: Iterable[str]) -> dict[str, float]:
 
 
 def _are_flags(cells: Iterable[str]) -> bool:
-    return {*_values(cells).values()} <= {0, 1}
+    return {*_values(cells).values()} <= {-1, 0, 1}
 
 
 def _has_fractions(cells: Sequence[str]) -> bool:

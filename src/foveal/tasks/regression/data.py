@@ -1,21 +1,24 @@
 """Recognises data with numbers, chooses its targets, and reads them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
-from itertools import chain, islice
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from foveal.data.directories import is_image_name, subfolders
+from foveal.data.layouts.folders import has_class_folders
+from foveal.data.layouts.labelled import UnlabelledReader
+from foveal.data.layouts.reader import LayoutReader
+from foveal.data.layouts.reading import Part, Rank, Reading
+from foveal.data.layouts.shards import packed_readings
+from foveal.data.layouts.tables import ReadRows, table_readings
 from foveal.data.problems import Problems
 from foveal.data.progress import with_progress
-from foveal.data.reader import Evidence, Match, Reader
-from foveal.data.split_names import SPLIT_NAMES
-from foveal.data.tables.entries import FILE_ROLES, find_tables, is_named_for_labels
-from foveal.data.tables.file_finder import FileFinder
-from foveal.data.tables.read import Row, column_key, read_table
+from foveal.data.reader import Evidence, Match
+from foveal.data.survey.survey import Survey
+from foveal.data.tables.catalog import Catalog, Table
+from foveal.data.tables.columns import column_key
 from foveal.errors import InputError, listing
 from foveal.tasks.regression import sources
 from foveal.tasks.regression.columns import choose_targets, has_label_column, is_numeric, judge
@@ -25,10 +28,11 @@ from foveal.tasks.regression.scaling import fences
 from foveal.tasks.regression.sources import Cells, Sheet
 
 _RESERVED = ("path", "error")
-_FIRST_ROWS = 200
+
+_Readings = Iterator[Reading[RegressionSamples]]
 
 
-class RegressionReader(Reader[RegressionSamples]):
+class RegressionReader(LayoutReader[RegressionSamples]):
     wanted: Sequence[str] = ()
     """A model's targets, which are read wherever the data has them all."""
 
@@ -36,30 +40,58 @@ class RegressionReader(Reader[RegressionSamples]):
         has_options = any(name.startswith(f"{self.spec.name}.") for name in self._fields)
         if has_options or "target" in self.config.columns:
             return Evidence(Match.CERTAIN, "its options are given")
-        if self.config.multi_label is not None or self.config.label_separator:
+        config = self.config
+        if config.multi_label is not None or config.label_separator or config.label_pattern:
             return Evidence()
         try:
-            if sources.find_list(path):
-                return Evidence(Match.LIKELY, "the folder holds a list of numbers")
-            return self._judge(path)
+            return self._judge(self.survey(path))
         except InputError:
             return Evidence()
 
     def read(self, path: Path, problems: Problems) -> tuple[str, Mapping[str, RegressionSamples]]:
-        layout, sheets = self._sheets(path, problems)
-        train = next(
-            (sheets[n] for n in ("train", *sheets) if n in sheets and sheets[n].cells), None
+        if not (pattern := self.options.pattern):
+            return super().read(path, problems)
+        fields = {"encoding": self.config.encoding, "layout": self.config.layout}
+        _, splits = UnlabelledReader(self.spec, fields, self.survey(path)).read(path, problems)
+        sheets = {name: sources.from_names(own.images, pattern) for name, own in splits.items()}
+        names = [*dict.fromkeys(name for sheet in sheets.values() for name in sheet.cells)]
+        return "numbers in file names", self._samples(sheets, names, problems)
+
+    def readings(self, survey: Survey, catalog: Catalog, tables: list[Table]) -> _Readings:
+        if not self.options.values:
+            yield from table_readings(catalog, tables, self._from_tables)
+            return
+        file = survey.path / Path(self.options.values).expanduser()
+        sheet, problems = sources.from_list(survey, file, self.options.order), Problems()
+        samples = self._samples({"train": sheet}, [*sheet.cells], problems)["train"]
+        parts = {"train": Part(samples, survey.numbers_of(samples.images))}
+        layout, files = "a list of numbers", {file: "train"}
+        yield Reading(layout, file.name, "", (Rank.FORMAT,), parts, problems, files=files)
+
+    def packed_readings(self, survey: Survey, splits: Sequence[str] | None) -> _Readings:
+        sets = sources.find_parquet(survey, splits)
+
+        def read(split: str, files: list[Path], own: Problems) -> dict[str, RegressionSamples]:
+            sheet = sources.from_parquet(files, self.config.columns, own)
+            lead = sources.first_split(next(s for s in sets.values() if files in s.values()))
+            cells = sheet.cells if lead == files else sources.parquet_cells(lead)
+            return self._samples({split: sheet}, self._targets(lead[0], cells), own)
+
+        yield from packed_readings(survey, sets, "Parquet tables", Rank.PARQUET, read)
+
+    def no_labels(
+        self, survey: Survey, readings: Sequence[Reading[RegressionSamples]]
+    ) -> InputError:
+        if file := sources.find_list(survey):
+            return InputError(
+                f"{file} holds numbers, but does not say whose they are. If they follow the "
+                f"images' sorted order, give --regression.values {file.name}"
+            )
+        refusals = (error for reading in readings for error in reading.refusals.values())
+        return next(refusals, None) or InputError(
+            f"{survey.path} holds no numbers. Give --data a table with a column of images and one "
+            "of numbers, or read them from the files' names with --regression.pattern."
         )
-        if train is None:
-            return layout, {}
-        names = [*train.cells]
-        if "table" in layout:
-            names = choose_targets(train.cells, self._given, self.wanted)
-            if empty := [n for n in names if not any(map(is_number, train.cells[n]))]:
-                raise InputError(f"The column '{empty[0]}' of {path} is not one of numbers.")
-        if not names:
-            raise InputError(f"{path} has no column of numbers, only {listing(train.cells)}.")
-        return layout, self._samples(sheets, names, problems)
 
     def require_trainable(self, data: str, train: RegressionSamples) -> None:
         for name, column in zip(train.names, train.targets.T, strict=True):
@@ -91,45 +123,49 @@ class RegressionReader(Reader[RegressionSamples]):
         reader.wanted = names
         return reader
 
-    def _sheets(self, path: Path, problems: Problems) -> tuple[str, dict[str, Sheet]]:
-        options, named = self.options, self.config.columns
-        if options.pattern:
-            return "numbers in file names", sources.from_names(path, options.pattern, problems)
-        if options.values:
-            return "a list of numbers", sources.from_list(path, options.values, options.order)
-        if file := sources.find_list(path):
-            raise InputError(
-                f"{file} holds numbers, but does not say whose they are. If they follow the "
-                f"images' sorted order, give --regression.values {file.name}"
-            )
-        if sources.find_parquet(path):
-            return "Parquet tables", sources.from_parquet(path, named, problems)
-        if tables := find_tables(path):
-            return "a table", sources.from_tables(tables, named, problems)
-        raise InputError(
-            f"{path} holds no numbers. Give --data a table with a column of images and one of "
-            "numbers, or read them from the files' names with --regression.pattern."
-        )
+    def _from_tables(self, read: ReadRows, problems: Problems) -> dict[str, RegressionSamples]:
+        splits = read(sources.table_columns(self.config.columns))
+        sheets = {name: sources.from_entries(entries) for name, entries in splits.items()}
+        lead = next((name for name in ("train", *splits) if splits.get(name)), None)
+        if lead is None:
+            return {}
+        names = self._targets(splits[lead][0].table, sheets[lead].cells)
+        return self._samples(sheets, names, problems)
 
-    def _judge(self, path: Path) -> Evidence:
-        if shards := sources.find_parquet(path):
-            found = judge(sources.parquet_cells(next(iter(shards.values()))), self._given)
+    def _targets(self, table: Path, cells: Cells) -> list[str]:
+        names = choose_targets(cells, self._given, self.wanted)
+        if empty := [name for name in names if not any(map(is_number, cells[name]))]:
+            raise InputError(f"The column '{empty[0]}' of {table} is not one of numbers.")
+        if not names:
+            others = f", only {listing(cells)}" if cells else ""
+            raise InputError(f"{table} has no column of numbers{others}.")
+        return names
+
+    def _judge(self, survey: Survey) -> Evidence:
+        catalog, layout = self.catalog(survey), self.config.layout
+        table = catalog.find(layout) if layout else catalog.likeliest(self.label_tables(catalog))
+        has_images = table is not None and catalog.names_images(table)
+        if not (has_images or layout) and sources.find_list(survey):
+            return Evidence(Match.LIKELY, "the folder holds a list of numbers")
+        if not (table and table.is_named) and not layout and (sets := sources.find_parquet(survey)):
+            files = sources.first_split(next(iter(sets.values())))
+            found = judge(sources.parquet_cells(files), self._given)
             # Parquet numbers its classes, so whole numbers there deserve no hint.
-            is_likely = found.match == Match.LIKELY and not _has_class_folders(path, path)
+            is_likely = found.match == Match.LIKELY and not has_class_folders(survey)
             return found if is_likely else Evidence()
-        if not (tables := find_tables(path)):
+        if table is None or not has_images:
             return Evidence()
-        table = next((table for table in tables if tables[table] == "train"), next(iter(tables)))
-        rows = read_table(table, sources.table_columns(self.config.columns))
-        first = list(islice(rows, _FIRST_ROWS))
-        cells = sources.table_cells(first)
+        cells = sources.table_cells(catalog.top(table))
         if not any(map(is_numeric, cells.values())):
             return Evidence()
-        if path != table and not self.config.columns and _is_stray(path, table, first, cells):
+        is_metadata = table.path.stem.lower() == "metadata" and not has_label_column(cells)
+        is_meant = (table.is_named and not is_metadata) or layout or self.config.columns
+        is_about_others = not any(catalog.around.knows(r.text("image")) for r in catalog.top(table))
+        if not is_meant and (has_class_folders(survey) or is_about_others):
             return Evidence()
         # In a sorted table the first fraction may come late.
-        rest = with_progress(rows, f"reading {table.name}")
-        return judge(sources.table_cells(chain(first, rest)), self._given)
+        rows = with_progress(catalog.rows(table), f"reading {table.path.name}")
+        return judge(sources.table_cells(rows), self._given)
 
     @property
     def _given(self) -> str | None:
@@ -151,6 +187,8 @@ class RegressionReader(Reader[RegressionSamples]):
                 problems.note(sheet.images.name(0), "the test split has no targets and is left out")
             else:
                 usable[split] = sheet
+        if not usable:
+            return {}
         # The splits are parsed together, so that they agree on the decimal mark.
         columns = (
             parse_column(
@@ -164,7 +202,9 @@ class RegressionReader(Reader[RegressionSamples]):
         parts = np.split(np.stack([*columns], 1), ends[:-1])
         return {
             split: _without_bad_rows(
-                RegressionSamples(sheet.images, part, (*names,)), sheet, problems
+                RegressionSamples(sheet.images, part, (*names,), groups=sheet.groups),
+                sheet,
+                problems,
             )
             for (split, sheet), part in zip(usable.items(), parts, strict=True)
         }
@@ -190,20 +230,3 @@ def _without_bad_rows(
                 is_kept[first] = False
                 problems.note(path, f"{place} and {sheet.place(first)} differ, so it is left out")
     return samples.take(np.flatnonzero(is_kept))
-
-
-def _is_stray(path: Path, table: Path, rows: Sequence[Row], cells: Cells) -> bool:
-    """Whether a table in the data folder is about something other than the images' targets."""
-    names = [row.text("image") for row in rows]
-    finder = FileFinder(table, names, ("train", *FILE_ROLES["image"]))
-    is_metadata = table.stem.lower() == "metadata" and not has_label_column(cells)
-    if is_named_for_labels(table) and not is_metadata:
-        return not any(is_image_name(name) or finder.find(name) for name in names)
-    return not any(map(finder.find, names)) or _has_class_folders(path, table.parent)
-
-
-def _has_class_folders(path: Path, beside: Path) -> bool:
-    if not path.is_dir():
-        return False
-    roots = [beside, *(path / name for name in subfolders(path) if name.lower() in SPLIT_NAMES)]
-    return any(len({n.lower() for n in subfolders(r)} - SPLIT_NAMES.keys()) > 1 for r in roots)

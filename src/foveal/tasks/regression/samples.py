@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from foveal.data.samples import Samples
 from foveal.data.stores.base import Indices
-from foveal.data.tables.read import column_key
+from foveal.data.tables.columns import column_key
 from foveal.errors import InputError, listing
 
 log = logging.getLogger(__name__)
@@ -47,4 +47,4 @@ class RegressionSamples(Samples):
                 "Targets are matched by name, so rename the columns."
             )
         columns = [places.get(column_key(name), 0) for name in names]
-        return type(self)(self.images, self.targets[:, columns], tuple(names))
+        return replace(self, targets=self.targets[:, columns], names=tuple(names))

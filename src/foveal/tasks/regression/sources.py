@@ -6,18 +6,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from foveal.data.config import DataConfig
-from foveal.data.directories import files_in, is_image_name, subfolders
-from foveal.data.layouts.labelled import read_images
 from foveal.data.layouts.parquet import read_parquet
-from foveal.data.layouts.shards import find_shards
+from foveal.data.layouts.shards import Shards, find_shards
 from foveal.data.limits import TABLE_BYTES, require_size
 from foveal.data.problems import Problems
+from foveal.data.samples import Groups
 from foveal.data.stores.base import Images
 from foveal.data.stores.files import ImageFiles
 from foveal.data.stores.row_groups import open_parquet, require_column_size
-from foveal.data.tables.entries import Entry, find_tables, is_named_for_labels, read_entries
-from foveal.data.tables.read import Columns, Row, is_table
+from foveal.data.survey.survey import Survey
+from foveal.data.tables.columns import Columns, Row
+from foveal.data.tables.entries import Entry, images_of
+from foveal.data.tables.headerless import LONE_FIELD
 from foveal.errors import InputError, first_line
 from foveal.files import read_text
 from foveal.reporting.report_data import natural_order
@@ -25,8 +25,6 @@ from foveal.tasks.regression.numbers import is_number
 
 Cells: TypeAlias = dict[str, list[str]]
 """Columns of text, by name."""
-
-UNNAMED = "value"
 
 
 class Sheet(NamedTuple):
@@ -36,6 +34,7 @@ class Sheet(NamedTuple):
     cells: Cells
     place: Callable[[int], str]
     """Names a row in a message."""
+    groups: Groups | None = None
 
 
 def table_columns(named: Mapping[str, str]) -> Columns:
@@ -44,34 +43,32 @@ def table_columns(named: Mapping[str, str]) -> Columns:
 
 
 def table_cells(rows: Iterable[Row]) -> Cells:
-    records = [row.others or {UNNAMED: row.text("label")} for row in rows]
+    records = [row.others or {} for row in rows]
     names = dict.fromkeys(name for record in records for name in record)
     return {name: [record.get(name, "") for record in records] for name in names}
 
 
-def from_tables(
-    tables: Mapping[Path, str], named: Mapping[str, str], problems: Problems
-) -> dict[str, Sheet]:
-    def sheet(entries: Sequence[Entry]) -> Sheet:
-        root = entries[0].table.parent if entries else Path()
-        images = ImageFiles.of(root, (entry.files["image"] for entry in entries))
-        return Sheet(images, table_cells(e.row for e in entries), lambda at: entries[at].place)
-
-    splits = read_entries(tables, table_columns(named), problems)
-    return {name: sheet(entries) for name, entries in splits.items()}
+def from_entries(entries: Sequence[Entry]) -> Sheet:
+    cells = table_cells(entry.row for entry in entries)
+    return Sheet(images_of(entries), cells, lambda at: entries[at].place)
 
 
-def find_parquet(path: Path) -> dict[str, list[Path]]:
-    """Each split's Parquet files, if they hold images and no table is named for the labels."""
-    shards = find_shards(path, (".parquet",))
-    if not shards or any(map(is_named_for_labels, find_tables(path))):
-        return {}
+def find_parquet(survey: Survey, splits: Sequence[str] | None = None) -> dict[Path, Shards]:
+    """The sets of Parquet files that hold images."""
+    sets = find_shards(survey, (".parquet",), splits)
+    return {folder: own for folder, own in sets.items() if _holds_images(first_split(own)[0])}
+
+
+def first_split(shards: Shards) -> list[Path]:
+    return shards.get("train") or next(iter(shards.values()))
+
+
+def _holds_images(file: Path) -> bool:
     from pyarrow import ArrowException
 
-    with suppress(ArrowException, OSError), open_parquet(next(iter(shards.values()))[0]) as opened:
-        if not any("binary" in str(field.type) for field in opened.schema_arrow):
-            return {}
-    return shards  # A damaged file is named when it is read.
+    with suppress(ArrowException, OSError), open_parquet(file) as opened:
+        return any("binary" in str(field.type) for field in opened.schema_arrow)
+    return True  # A damaged file is named when it is read.
 
 
 def parquet_cells(files: Sequence[Path]) -> Cells:
@@ -99,33 +96,36 @@ def parquet_cells(files: Sequence[Path]) -> Cells:
     return table_cells(rows)
 
 
-def from_parquet(path: Path, named: Mapping[str, str], problems: Problems) -> dict[str, Sheet]:
-    found = read_parquet(path, False, table_columns(named).named, problems)
-    return {
-        name: Sheet(found[name].images, parquet_cells(files), lambda _: "its row")
-        for name, files in find_shards(path, (".parquet",)).items()
+def from_parquet(files: Sequence[Path], named: Mapping[str, str], problems: Problems) -> Sheet:
+    found = read_parquet(files, False, table_columns(named).named, problems)
+    return Sheet(found.images, parquet_cells(files), lambda _: "its row", found.groups)
+
+
+def from_names(images: Images, pattern: str) -> Sheet:
+    """Each of the pattern's groups is a target, but for one that is named "group"."""
+    expression = re.compile(pattern)
+    numbered = [
+        n for n in range(1, expression.groups + 1) if n != expression.groupindex.get("group")
+    ]
+    targets = {name: n for name, n in expression.groupindex.items() if name != "group"} or {
+        LONE_FIELD + f"{at}" * (len(numbered) > 1): n for at, n in enumerate(numbered, 1)
     }
+    found = [expression.search(Path(images.name(at)).name) for at in range(len(images))]
+
+    def column(group: int | str) -> list[str]:
+        return [(match and match[group]) or "" for match in found]
+
+    has_groups = "group" in expression.groupindex
+    groups = Groups.of("the file names", column("group"), is_given=True) if has_groups else None
+    cells = {name: column(number) for name, number in targets.items()}
+    return Sheet(images, cells, lambda _: "the pattern", groups)
 
 
-def from_names(path: Path, pattern: str, problems: Problems) -> dict[str, Sheet]:
-    expression, sheets = re.compile(pattern), {}
-    groups = expression.groupindex or {
-        UNNAMED + f"{n}" * (expression.groups > 1): n for n in range(1, expression.groups + 1)
-    }
-    for name, split in read_images(path, False, DataConfig(), problems)[1].items():
-        found = [expression.search(Path(split.images.name(at)).name) for at in range(len(split))]
-        cells = {
-            target: [(match and match[group]) or "" for match in found]
-            for target, group in groups.items()
-        }
-        sheets[name] = Sheet(split.images, cells, lambda _: "the pattern")
-    return sheets
-
-
-def from_list(folder: Path, file: str, order: str | None) -> dict[str, Sheet]:
-    if not (path := folder / Path(file).expanduser()).is_file():
+def from_list(survey: Survey, path: Path, order: str | None) -> Sheet:
+    if not path.is_file():
         raise InputError(f"{path} does not exist. Name it as it lies in the data folder.")
-    names, lines = _loose_images(folder), _lines(path)
+    folder, tree = survey.path, survey.tree
+    names, lines = [*tree.paths.take(tree.loose(tree.top))], _lines(path)
     natural = sorted(names, key=natural_order)
     if len(lines) != len(names):
         raise InputError(
@@ -139,21 +139,17 @@ def from_list(folder: Path, file: str, order: str | None) -> dict[str, Sheet]:
             f"{one} comes before {other}, and --regression.order natural if it comes after."
         )
     images = ImageFiles.of(folder, natural if order == "natural" else names)
-    return {"train": Sheet(images, {UNNAMED: lines}, lambda at: f"line {at + 1} of {path.name}")}
+    return Sheet(images, {LONE_FIELD: lines}, lambda at: f"line {at + 1} of {path.name}")
 
 
-def find_list(folder: Path) -> Path | None:
-    """A file of bare numbers in a flat folder of images that has no other table."""
-    if not folder.is_dir() or subfolders(folder) or not _loose_images(folder):
+def find_list(survey: Survey) -> Path | None:
+    """A file of bare numbers in a flat folder of images."""
+    if survey.is_file or survey.tree.top.folders or not len(survey.tree):
         return None
-    for path in find_tables(folder) or filter(is_table, (folder / n for n in files_in(folder))):
+    for path, _ in survey.files((".txt", ".csv", ".tsv")):
         if len(lines := _lines(path)) > 1 and all(map(is_number, lines)):
             return path
     return None
-
-
-def _loose_images(folder: Path) -> list[str]:
-    return [name for name in files_in(folder) if is_image_name(name)]
 
 
 def _lines(path: Path) -> list[str]:

@@ -1,0 +1,1 @@
+"""What lies under --data, listed once for every layout and task."""
