@@ -33,7 +33,7 @@ _BOX_FILES = {
     ".json": ("LabelMe", re.compile(rb'"(shapes|objects|bbox)"').search),
 }
 _COCO = re.compile(rb'"(images|annotations)"\s*:\s*\[\s*\{')
-_SAMPLED, _FOLDERS_SAMPLED = 3, 20
+_SAMPLED, _FOLDERS_SAMPLED, _FOLDERS_SEARCHED = 3, 20, 200
 # A mask is made of a few flat colours, even after JPEG has rippled their edges.
 _COLOURS, _COVERED = 32, 0.85
 
@@ -86,7 +86,12 @@ def find_annotations(tree: Tree, images: Images) -> Annotations:
 
 def _suspects(tree: Tree, images: Images) -> Iterator[tuple[str, Indices]]:
     """Sets of images whose names suggest masks, each with the kind of evidence."""
-    named = [f for f in tree.folders[1:] if f.end > f.start and _is_named_for_masks(f.name)]
+    named = [
+        folder
+        for folder in tree.folders[1:]
+        if folder.end > folder.start
+        and (is_named_for_masks(folder.name) or _holds_only_marked(tree, folder))
+    ]
     is_named = np.zeros(len(tree), np.bool_)
     for folder in named:
         is_named[folder.start : folder.end] = True
@@ -94,14 +99,23 @@ def _suspects(tree: Tree, images: Images) -> Iterator[tuple[str, Indices]]:
         text = tree.paths.take(others).joined().lower()
         # Among drawings, flat colours say nothing.
         are_photos = not _count_classes(images, others)
-        for folder in named:
+        has_photos: dict[str, bool] = {}
+        for at, folder in enumerate(named):
             numbers, words = np.arange(folder.start, folder.end), " ".join(words_of(folder.name))
-            stems = (_unmarked(_stem(tree.paths[n])) for n in _some(numbers.tolist()))
-            if _ONLY_FOR_MASKS.fullmatch(words) or (are_photos and all(s in text for s in stems)):
+            if at < _FOLDERS_SEARCHED and are_photos:  # Later ones go by an earlier namesake.
+                stems = (_unmarked(_stem(tree.paths[n])) for n in _some(numbers.tolist()))
+                has_photos[words] = all(stem in text for stem in stems)
+            if _ONLY_FOR_MASKS.fullmatch(words) or has_photos.get(words):
                 yield words, numbers
     for folder in tree.folders:
         if len(numbers := tree.loose(folder)) > 1 and not is_named[numbers[0]]:
             yield from _beside_photos(tree, folder, numbers)
+
+
+def _holds_only_marked(tree: Tree, folder: Folder) -> bool:
+    """Whether all its images have names such as NAME_mask.png."""
+    stems = (_stem(tree.paths[number]) for number in range(folder.start, folder.end))
+    return not folder.folders and all(map(_MARKED.match, stems))
 
 
 def _beside_photos(tree: Tree, folder: Folder, numbers: Indices) -> Iterator[tuple[str, Indices]]:
@@ -184,7 +198,7 @@ def opening_of(path: Path) -> bytes:
     return b""
 
 
-def _is_named_for_masks(name: str) -> bool:
+def is_named_for_masks(name: str) -> bool:
     return any(map(_MASK_WORD.search, words_of(name)))
 
 
