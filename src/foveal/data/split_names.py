@@ -23,6 +23,7 @@ _GENERIC = re.compile(
     r"|original|archive|input|rgb|(un)?labell?ed|unknown|unsorted|extra|samples?|examples?|assets"
     r"|docs?|figures?|thumb(nail)?s|output|results?|misc|annotations?|labels|masks| )+"
 )
+_ALSO_CLASSES = {"original", "photo", "photos", "unknown", "misc"}
 _JOINED = re.compile(rf"({'|'.join(SPLIT_NAMES)})({_FILLERS}|list|labels?)")
 
 
@@ -36,6 +37,11 @@ def words_of(name: str) -> list[str]:
 def is_generic(name: str) -> bool:
     """Whether a folder's name says nothing of what its images show, as "images" does."""
     return bool(_GENERIC.fullmatch(" ".join(words_of(name))))
+
+
+def is_never_a_class(name: str) -> bool:
+    """Whether it is generic, and not also a class's name, as "original" is beside "fake"."""
+    return is_generic(name) and name.lower() not in _ALSO_CLASSES
 
 
 def split_named_in(name: str) -> str | None:

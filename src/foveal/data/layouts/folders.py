@@ -9,7 +9,8 @@ from foveal.data.layouts.folder_names import are_parts, are_serial
 from foveal.data.layouts.reading import Part, Rank, Reading
 from foveal.data.names import normal_name
 from foveal.data.samples import LabelledSamples
-from foveal.data.split_names import SPLIT_NAMES, SUBMISSION, is_generic
+from foveal.data.split_names import SPLIT_NAMES, SUBMISSION, is_generic, is_never_a_class
+from foveal.data.survey.annotations import is_named_for_masks
 from foveal.data.survey.survey import Survey
 from foveal.data.survey.tree import Folder
 from foveal.errors import InputError, listing
@@ -19,6 +20,7 @@ FOLDERS, ALL_FOLDERS = "folders", "all-folders"
 
 _INNER_FOLDERS = r"([^/]+)/[^/]+$"
 _DOMINANT = 0.9
+_MOST_STRAYS = 2
 _MOST_MASK_CLASSES = 3  # An object, its border and the background.
 
 
@@ -99,14 +101,16 @@ def _read(
         is_flat = len(names) == 1 and is_generic(names[0]) and names[0] not in known
         if not classes or is_flat:
             reading.refusals[split] = _no_classes(survey, root)
-        elif split == "train" and _are_annotated_parts(survey, classes, roots.get("val", ())):
+            continue
+        reading.parts[split] = _labelled(survey, root, classes)
+        if split != "train":
+            continue
+        if _are_places(names) or _are_annotated_parts(survey, classes, roots.get("val", ())):
             reading.is_weak = reading.is_doubtful = True
-            reading.parts[split] = _labelled(survey, root, classes)
         else:
-            reading.parts[split] = _labelled(survey, root, classes)
-            if split == "train":
-                known, reading.is_weak = set(names), are_serial(names)
-                _mind_inner_folders(survey, root, [*classes], reading)
+            known, reading.is_weak = set(names), are_serial(names)
+            _mind_inner_folders(survey, root, [*classes], reading)
+            _mind_dominant_folder(survey, classes, reading)
     yield reading
 
 
@@ -135,14 +139,27 @@ def _unwrapped(survey: Survey, folder: Folder, classes: set[str] | None = None) 
         if not below or inner.name in (classes or ()) or (inner.split and len(filled) > 1):
             break
         holds_copy = len({f.name for f in below} & {f.name for f in filled}) > 1
-        holds_all = sum(below.values()) >= _DOMINANT * sum(filled.values())
-        are_others_stray = all(is_generic(f.name) for f in filled if f is not inner)
-        is_wrapper = is_generic(inner.name) or holds_all or are_others_stray
         # A class may have subfolders, but then it has peers.
-        if len(filled) > 1 and (holds_copy or len(below) < 2 or not is_wrapper):
+        if len(filled) > 1 and (holds_copy or len(below) < 2 or not _is_wrapper(inner, filled)):
             break
         folder = inner
     return folder
+
+
+def _is_wrapper(folder: Folder, filled: dict[Folder, int]) -> bool:
+    """Whether it holds the classes, and the folders beside it only stray images."""
+    inner = {f.name for f in folder.folders}
+    # "original" is a class beside "fake", but not beside a folder with the same folders in it.
+    has_twin = any(f.name in inner for peer in filled if peer is not folder for f in peer.folders)
+    is_place = is_generic if has_twin else is_never_a_class
+    peers = sum(count for f, count in filled.items() if f is not folder and not is_place(f.name))
+    are_few = peers <= min(_MOST_STRAYS, (1 - _DOMINANT) * filled[folder])
+    return is_place(folder.name) or not peers or (are_few and _may_be_classes([*inner]))
+
+
+def _may_be_classes(names: Sequence[str]) -> bool:
+    """Unlike dates and batches."""
+    return not are_serial(names) or all(len(name) <= 3 for name in names)
 
 
 def _classes(
@@ -173,6 +190,12 @@ def _labelled(
     return Part(LabelledSamples(images, labels, each.classes), numbers)
 
 
+def _are_places(names: Sequence[str]) -> bool:
+    """Whether they are only such names as images_01 and images_02, or jpg and segmentations."""
+    others = [name for name in names if not is_never_a_class(name)]
+    return len(names) > max(1, len(others)) and all(map(is_named_for_masks, others))
+
+
 def _are_annotated_parts(
     survey: Survey, classes: dict[Folder, np.ndarray], val: Sequence[Folder]
 ) -> bool:
@@ -195,14 +218,34 @@ def _mind_inner_folders(
 ) -> None:
     """Where every class has the same subfolders, those may be the classes."""
     inner = [{f.name for f in _filled(survey, folder) if not f.split} for folder in classes]
-    shared = sorted(set.intersection(*inner))
-    if len(classes) > 1 and len(shared) > 1 and not are_parts(shared):
-        flag = f"--label-pattern {shlex.quote(_INNER_FOLDERS)}"
+    shared, flag = (
+        sorted(set.intersection(*inner)),
+        f"--label-pattern {shlex.quote(_INNER_FOLDERS)}",
+    )
+    is_index = (  # As in a/abbey and b/bar.
+        len(f.name) == 1 and own and all(n[0] == f.name and n[1:2].isalpha() for n in own)
+        for f, own in zip(classes, inner, strict=True)
+    )
+    if len(classes) > 1 and all(is_index):
+        reading.alternatives[f"the folders inside those, {listing(sorted(inner[0]))}"] = flag
+    elif len(classes) > 1 and len(shared) > 1 and not are_parts(shared):
         if are_parts([folder.name for folder in classes]):
             reading.alternatives[f"the folders inside those, {listing(shared)}"] = flag
         else:
             how = f"each class has the folders {listing(shared)}. If those are the classes: {flag}"
             reading.problems.tell(survey.tree.path_of(root), how)
+
+
+def _mind_dominant_folder(
+    survey: Survey, classes: dict[Folder, np.ndarray], reading: Reading[LabelledSamples]
+) -> None:
+    """A folder with nearly all the images, in named subfolders, is a class or holds the classes."""
+    largest = max(classes, key=lambda folder: len(classes[folder]))
+    names = [folder.name for folder in _filled(survey, largest)]
+    is_dominant = len(classes[largest]) >= _DOMINANT * sum(map(len, classes.values()))
+    if len(classes) > 1 and is_dominant and len(names) > 2 and _may_be_classes(names):
+        flag = f"--data {shlex.quote(str(survey.tree.path_of(largest)))}"
+        reading.alternatives[f"the folders in {largest.prefix}"] = flag
 
 
 def _no_classes(survey: Survey, root: Folder) -> InputError:

@@ -73,12 +73,21 @@ def _images(survey: Survey, is_left: NDArray[np.bool_], best: Reading[Any]) -> I
             why = "being there to be predicted"
         elif folder.within in ("val", "test") and folder.within not in best.parts:
             why = f"being {folder.within} images without labels of the training classes"
+            if _may_be_class(folder):
+                why += " (if it is a class, give --layout all-folders)"
         else:
             why = f"having no place in {best.source}"
         names = ", ".join(survey.tree.paths[n].removeprefix(folder.prefix) for n in numbers[:3])
         more = f" and {len(numbers) - 3:,} more" * (len(numbers) > 3)
         what = f"{_counted(len(numbers), 'image')} left out for {why}: {names}{more}"
         yield Problem(str(survey.tree.path_of(folder)), what)
+
+
+def _may_be_class(folder: Folder) -> bool:
+    """Whether it is flat, like two or more folders beside it that are no splits."""
+    peers = folder.parent.folders if folder.parent else []
+    flat = [f for f in peers if not f.split and not f.folders and f.end > f.start]
+    return not folder.folders and len(flat) > 1
 
 
 def _masks(survey: Survey, numbers: Indices) -> Iterator[Problem]:
