@@ -1,5 +1,6 @@
 """Finds the files that a table's cells name."""
 
+import filecmp
 import os
 import re
 from collections import Counter
@@ -15,6 +16,7 @@ from foveal.data.survey.tree import Tree, is_image_name
 from foveal.errors import InputError, listing
 
 _CELLS_TRIED, _CANDIDATES_TRIED = 200, 200_000
+_MOST_COPIES = 3
 _NEIGHBOURS = re.compile(r"im(g|age)s?|photos?|jpe?g|png|masks?|train(ing)?|val(id|idation)?|test")
 _HINTS = {"image": ("im", "photo", "jp"), "mask": ("mask", "seg", "label", "ann")}
 
@@ -113,7 +115,8 @@ class FileFinder:
             self._splits = {split}
         ways = [self._ways(cell) for cell in cells]
         votes = Counter(way for own in ways for way in set(own))
-        best = [way for way, count in votes.items() if count == max(votes.values())]
+        most = max(votes.values(), default=0)
+        best = [way for way, count in votes.items() if count == most]
         best = [_Way()] if keeps_way or _Way() in best or not best else best
         for hint in ("train", *_HINTS[self._role]):
             best = [
@@ -149,7 +152,19 @@ class FileFinder:
             if not is_other and not (within and split_named_in(above) not in (None, within)):
                 base = _relative(str(survey.tree.root.joinpath(*own[:-shared])), str(self._root))
                 found.append(_Way(base, len(parts) - shared))
-        return [way for way in found if way.dropped == min(w.dropped for w in found)]
+        fewest = min((way.dropped for way in found), default=0)
+        found = [way for way in found if way.dropped == fewest]
+        return found[:1] if self._are_copies(cell, found) else found
+
+    def _are_copies(self, cell: str, ways: Sequence[_Way]) -> bool:
+        """Whether they all lead to the same bytes, as when a download holds its images twice."""
+        if not 1 < len(ways) <= _MOST_COPIES:
+            return False
+        first, *others = (self._root / (self._follow(cell, way) or "") for way in ways)
+        try:
+            return all(filecmp.cmp(first, other, shallow=False) for other in others)
+        except OSError:
+            return False
 
     def _follow(self, cell: str, way: _Way) -> str | None:
         cell = "/".join(_parts(cell)[way.dropped :]) if way.dropped else cell
