@@ -220,7 +220,7 @@ def test_a_table_and_folders_never_take_each_others_place_in_silence():
     assert classes_of(found) == {"train": ("a", "b")}
     assert "give --layout train_predictions.csv" in found.problems[0].reason
     with pytest.raises(InputError, match="--columns"):
-        lay_out({"labels.csv": "path,diagnosis\na/1.png,x\nb/2.png,y"})
+        lay_out({"labels.csv": "path,kind\na/1.png,x\nb/2.png,y"})
 
 
 def test_split_folders_under_other_names_are_not_classes():

@@ -132,7 +132,10 @@ def _better(first: Reading[S], second: Reading[S]) -> Reading[S]:
     elif overlap.agrees:
         # A table of a few of the images, with their folders' names, adds nothing to the folders.
         adds_nothing = is_larger and overlap.is_equal and second.rank[0] == Rank.FOLDERS
-        wins = adds_nothing or (first.is_weak > second.is_weak and overlap.decides(0) < _AGREEING)
+        is_divided = len(second.parts) > len(first.parts) == 1 and second.size >= first.size
+        adds_splits = is_divided and second.is_final and overlap.is_equal
+        is_finer = first.is_weak > second.is_weak and overlap.decides(0) < _AGREEING
+        wins = adds_nothing or adds_splits or is_finer
     else:
         wins = first.is_weak > second.is_weak
     return second if wins else first

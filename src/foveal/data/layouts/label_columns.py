@@ -14,6 +14,7 @@ YES = {"1", "1.0", "+1", "true", "yes"}
 NO = {"0", "0.0", "false", "no"}
 UNSURE = {"-1", "-1.0", "", "nan"}
 
+_LIKE_A_LABEL = re.compile(r".*labels?|diagnosis|dx")
 _WHOLE_OR_EMPTY = re.compile(r"(-?\d+(\.0*)?)?")
 
 _Splits = dict[str, list[Entry]]
@@ -58,19 +59,25 @@ def _from_other_columns(splits: _Splits, given: str | None, problems: Problems) 
                 table, f"field {names[0]} is the label; for another, --columns label={names[1]}"
             )
         return _relabelled(splits, lambda entry: _cell(entry, names[0]))
+    # Beside class folders, a metadata table's columns are no labels.
+    is_metadata = table.stem.lower() == "metadata"
+    others = [name for name in names if not _are_flags(values[name])]
+    likely = [name for name in others if _LIKE_A_LABEL.fullmatch(column_key(name))]
+    if not given and not is_metadata and len(likely) == 1 < len(names):
+        problems.tell(table, f"the label is {likely[0]}; for another, give --columns label=NAME")
+        return _relabelled(_with_columns(splits, likely, problems), lambda e: _cell(e, likely[0]))
     if len(flags) > 1 and (not given or flags == names):
         splits = _with_columns(splits, flags, problems)
         _tell_unsure(splits, set().union(*(values[name] for name in flags)), problems)
-        if others := [name for name in names if name not in flags]:
+        if others:
             how = f"the classes are its columns {listing(flags, 8)}, and not {listing(others, 8)}"
             problems.tell(table, f"{how}. To choose, give --columns label=NAME,NAME")
         return _relabelled(splits, lambda e: tuple(n for n in flags if _cell(e, n).lower() in YES))
     if given:
         splits = _with_columns(splits, names, problems)
         return _relabelled(splits, _joiner(names, values))
-    # Beside class folders, a metadata table's one column is no label.
-    is_lone = len(names) == 1 and table.stem.lower() != "metadata"
-    if is_lone and all(map(_WHOLE_OR_EMPTY.fullmatch, values[names[0]])):
+    is_lone = len(names) == 1 and not is_metadata
+    if is_lone and (likely or all(map(_WHOLE_OR_EMPTY.fullmatch, values[names[0]]))):
         return _relabelled(_with_columns(splits, names, problems), lambda e: _cell(e, names[0]))
     return None
 

@@ -30,12 +30,18 @@ class ImageReader(LayoutReader[LabelledSamples]):
     """Whether classes are wanted. Otherwise all images have the same one."""
 
     def readings(self, survey: Survey, catalog: Catalog, tables: list[Table]) -> _Readings:
-        yield from self._by_path(survey)
+        yield from (by_path := [*self._by_path(survey)])
         if self.config.label_pattern or self.config.layout == ALL_FOLDERS:
             return
         read = read_label_tables if self.labelled else read_image_tables
         make = partial(read, self.config)
-        yield from table_readings(catalog, tables, make, one_row_each=self.labelled)
+        has_classes = any(
+            r.train and self.is_enough(r.train.samples) and not r.is_weak for r in by_path
+        )
+        for reading in table_readings(catalog, tables, make, one_row_each=self.labelled):
+            # Beside class folders, sizes.csv is about something else.
+            reading.is_weak |= self.labelled and has_classes and reading.is_guess
+            yield reading
         idx = partial(read_idx, self.labelled)
         yield from packed_readings(survey, find_idx(survey), "IDX files", Rank.FORMAT, idx)
         yield from cifar_readings(survey)
@@ -69,16 +75,15 @@ class ImageReader(LayoutReader[LabelledSamples]):
     def no_labels(self, survey: Survey, readings: Sequence[Reading[LabelledSamples]]) -> InputError:
         if not len(survey.tree):
             return InputError(f"{survey.path} holds no images.")
+        doubted = [r.train.samples.classes for r in readings if r.is_doubtful and r.train]
+        cures = [
+            f"If {listing(own, 3)} are classes, give --layout folders."
+            for own in doubted[:1]
+            if own[1:]
+        ]
         if what := survey.annotations.described():
-            classes = [r.train.samples.classes for r in readings if r.is_doubtful and r.train]
-            cure = (
-                f" If {listing(classes[0], 3)} are classes, give --layout folders."
-                if classes
-                else ""
-            )
-            return InputError(
-                f"{survey.path} holds {what}, and foveal does not yet train on those.{cure}"
-            )
+            cause = f"{survey.path} holds {what}, and foveal does not yet train on those."
+            return InputError(" ".join([cause, *cures]))
         if self.config.label_pattern:
             first = survey.tree.paths[0].rpartition("/")[2]
             return InputError(
@@ -86,7 +91,7 @@ class ImageReader(LayoutReader[LabelledSamples]):
             )
         causes = [str(next(iter(each.refusals.values()))) for each in readings if each.refusals]
         causes = causes[:3] or [f"{survey.path} holds no labels."]
-        return InputError("\n".join([*causes, pattern_offer(survey)]))
+        return InputError("\n".join([*causes, *cures, pattern_offer(survey)]))
 
     def _by_path(self, survey: Survey) -> _Readings:
         """The readings that need only the images' paths, and so work in archives too."""

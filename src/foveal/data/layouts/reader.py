@@ -15,6 +15,7 @@ from foveal.data.problems import Problems
 from foveal.data.reader import Reader
 from foveal.data.survey.survey import Survey
 from foveal.data.tables.catalog import Catalog, Table
+from foveal.data.tables.columns import column_key
 from foveal.errors import InputError, listing
 
 # With this many loose images, large files beside them are opened only for a missing split.
@@ -47,7 +48,11 @@ class LayoutReader(Reader[S]):
         return survey.remembered(Catalog, self.config.encoding, self.config.columns.get("image"))
 
     def label_tables(self, catalog: Catalog) -> list[Table]:
-        return [table for table in catalog.tables if not is_split_list(catalog, table)]
+        return [
+            table
+            for table in catalog.tables
+            if self._is_asked_for(catalog, table) or not is_split_list(catalog, table)
+        ]
 
     def read(self, path: Path, problems: Problems) -> tuple[str, Mapping[str, S]]:
         survey = self.survey(path)
@@ -78,10 +83,20 @@ class LayoutReader(Reader[S]):
         if not self.shares_images:
             _keep_splits_apart(survey, best)
         if catalog is not None:
-            apply_lists(best, catalog, find_lists(catalog, readings), flag)
+            lists = find_lists(catalog, best, readings, self._asked_columns)
+            apply_lists(best, catalog, lists, flag)
         _require_val(best, readings)
         problems += dict.fromkeys([*best.problems, *leftovers(survey, best, readings)])
         return best
+
+    @property
+    def _asked_columns(self) -> set[str]:
+        """The keys of the columns that the user named as labels or targets."""
+        names = ",".join(self.config.columns.get(role, "") for role in ("label", "target"))
+        return set(map(column_key, names.split(","))) - {""}
+
+    def _is_asked_for(self, catalog: Catalog, table: Table) -> bool:
+        return not self._asked_columns.isdisjoint(map(column_key, catalog.header(table)))
 
     def _choose(
         self, survey: Survey, readings: list[Reading[S]], flag: str | None, opens_containers: bool
@@ -155,6 +170,14 @@ def _keep_splits_apart(survey: Survey, best: Reading[S]) -> None:
 def _require_val(best: Reading[S], readings: Sequence[Reading[S]]) -> None:
     """Unreadable validation data must not be replaced by a share of the training data."""
     if "val" not in best.parts and best.train:
+        for other in (r for r in readings if "val" in r.parts and "val" in best.refusals):
+            theirs, ours = (
+                listing(p.samples.counts(), 3) for p in (other.parts["val"], best.train)
+            )
+            raise InputError(
+                f"The validation labels in {other.source} ({theirs}) are not those of "
+                f"{best.source} ({ours}). Classes are matched by name, so name them alike."
+            )
         meant = (r for r in readings if r.rank[0] == Rank.NAMED_TABLE and not r.is_weak)
         for reading in (*meant, best):
             if refusal := reading.refusals.get("val"):

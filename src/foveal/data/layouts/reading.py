@@ -66,6 +66,8 @@ class Reading(Generic[S]):
     """Whether its labels look like something else, so that it yields to any other reading."""
     is_doubtful: bool = False
     """Whether they so clearly are something else that it is taken only on request."""
+    is_guess: bool = False
+    """Whether neither its table's name nor a column's says that it holds labels."""
     alternatives: dict[str, str] = field(default_factory=dict)
     """Sources of labels that are as likely as its own, each with its flag."""
     is_final: bool = False

@@ -18,6 +18,7 @@ from foveal.data.survey.tree import Tree
 from foveal.data.tables.catalog import Catalog, Table
 from foveal.data.tables.columns import Columns, column_for, column_key
 from foveal.data.tables.entries import Entry, images_of
+from foveal.data.tables.headerless import LONE_FIELD
 from foveal.errors import InputError
 
 ReadRows: TypeAlias = Callable[[Columns], dict[str, list[Entry]]]
@@ -82,7 +83,9 @@ def _read(
         return reading
     if lead.is_output and not survey.is_file:
         reading.problems.tell(lead.path, "it gives the labels, though it is named like an output")
-    header = next((row.others for row in catalog.top(lead) if row.others), {})
+    header = catalog.header(lead)
+    reading.is_guess = not (lead.is_named or column_for("label", header) or LONE_FIELD in header)
+    reading.is_weak |= bool(_shapes(header)) and not lead.is_named
     column = group[0] if group else column_for("group", header)
     for name, samples in splits.items():
         if column and len(samples):
@@ -116,9 +119,12 @@ def _heed_folders(survey: Survey, reading: Reading[S]) -> None:
             reading.hold_out(held, "of lying in a {} folder")
 
 
+def _shapes(header: Sequence[str]) -> list[str]:
+    return [name for name in header if _SHAPES.fullmatch(column_key(name))]
+
+
 def _refuse_shapes(catalog: Catalog, table: Table, splits: Mapping[str, list[Entry]]) -> None:
-    header = next((row.others for row in catalog.top(table) if row.others), {})
-    if shapes := [name for name in header if _SHAPES.fullmatch(column_key(name))]:
+    if shapes := _shapes(catalog.header(table)):
         rows = Counter(entry.files["image"] for entries in splits.values() for entry in entries)
         if 10 * sum(count > 1 for count in rows.values()) > len(rows):
             raise InputError(

@@ -25,7 +25,7 @@ from foveal.errors import InputError
 _LONE_TABLES = ("labels", "metadata", "annotations", "data", "_classes")
 _SPLIT_WORD = re.compile("|".join(sorted(SPLIT_NAMES, key=len, reverse=True)), re.IGNORECASE)
 _OUTPUT = re.compile(r"(?i)pred|history|(?<![a-z])logs?(?![a-z])")
-_MOST_TABLES = 100
+_MOST_TABLES, _MOST_JOINS_TRIED, _MOST_KEYS = 100, 12, 6
 
 
 class Table(NamedTuple):
@@ -130,6 +130,10 @@ class Catalog:
         """Its first rows. Empty if it has no column of images."""
         return self._top(table.path, (join := self.join_of(table)) and join.column)
 
+    def header(self, table: Table) -> list[str]:
+        """The names of its columns besides the image and the split."""
+        return next(([*row.others] for row in self.top(table) if row.others), [])
+
     def names_images(self, table: Table) -> bool:
         """Whether it is about the data's images, or would be if they were there."""
         if not (cells := [row.text("image") for row in self.top(table) if not row.fault]):
@@ -147,16 +151,23 @@ class Catalog:
         joins: dict[Path, Join] = {}
         sources = [table.path for table in self.tables if self._has_files(table.path)]
         others = [table.path for table in self.tables if table.path not in sources]
-        for source in sources if others else ():
-            for key in filter(IDENTIFIER.search, self._top(source, None)[0].others or ()):
-                ids: dict[str, list[str]] | None = None
-                for path in (path for path in others if path not in joins):
-                    column = key if self._top(path, key) else None
-                    if cells := [row.text("image") for row in self._top(path, column)]:
-                        ids = self._ids(source, key) if ids is None else ids
-                        are_known = 10 * sum(cell in ids for cell in cells) >= 9 * len(cells)
-                        if are_known and self._is_about(path, column, len(ids)):
-                            joins[path] = Join(source, column, ids)
+        keys = (
+            (source, key)
+            for source in (sources if others else ())
+            for key in [*filter(IDENTIFIER.search, self._top(source, None)[0].others or ())][
+                :_MOST_KEYS
+            ]
+        )
+        # Each try reads every other table, and all of the source.
+        for source, key in islice(keys, _MOST_JOINS_TRIED):
+            ids: dict[str, list[str]] | None = None
+            for path in (path for path in others if path not in joins):
+                column = key if self._top(path, key) else None
+                if cells := [row.text("image") for row in self._top(path, column)]:
+                    ids = self._ids(source, key) if ids is None else ids
+                    are_known = 10 * sum(cell in ids for cell in cells) >= 9 * len(cells)
+                    if are_known and self._is_about(path, column, len(ids)):
+                        joins[path] = Join(source, column, ids)
         return joins
 
     def _is_about(self, path: Path, column: str | None, images: int) -> bool:

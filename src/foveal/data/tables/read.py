@@ -1,6 +1,7 @@
 """The one reader of tables: CSV, TSV, JSON Lines, workbooks and lists, however they were saved."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
@@ -175,7 +176,8 @@ def _rows(
 ) -> Iterator[Row]:
     keys = [column_key(name) for name in header]
     doubled = [header[place] for place in places.values() if keys.count(keys[place]) > 1]
-    if doubled := doubled or [n for n in header if with_others and n and header.count(n) > 1]:
+    repeated = [name for name, count in Counter(header).items() if name and count > 1]
+    if doubled := doubled or (repeated if with_others else []):
         raise InputError(f"{path} has two columns named '{doubled[0]}'. Rename one.")
     spare = {name: at for at, name in _spare(header, places) if with_others and name}
     fault = f"it has more cells than the header{grid.cure}"
