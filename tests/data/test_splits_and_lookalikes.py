@@ -172,3 +172,18 @@ def test_very_wide_tables_and_many_ids_are_read_quickly():
     start = time.process_time()
     assert counts() == each(train=4)
     assert time.process_time() - start < 10
+
+
+@pytest.mark.parametrize("task", ["classification", "mae"])
+@pytest.mark.parametrize("data", ["packed", "packed/data.zip"])
+def test_a_stored_run_finds_all_the_images_of_an_archive(task, data):
+    """The first release took masks for samples."""
+    class_folders(Path("data"), PETS, 2)
+    for path in [*Path("data").glob("*/*.jpg")]:
+        mask(path.with_name(f"{path.stem}_mask.png"))
+    shutil.make_archive("packed/data", "zip", ".", "data")
+    began = reader_of(task, layout="all-folders").splits(data)["train"]
+    assert (len(began), len(reader_of(task).splits(data)["train"])) == (8, 4)
+    assert began.fingerprint() in [
+        own.fingerprint() for own in reader_of(task).every_split(Path(data))
+    ]

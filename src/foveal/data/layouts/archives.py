@@ -35,6 +35,7 @@ def read_archives(
     encoding: str | None,
     settle: Settle,
     problems: Problems,
+    keeps_masks: bool = False,
 ) -> dict[str, LabelledSamples]:
     listed = list_members(archives, problems, encoding)
     members = list(with_progress(listed, "listing archived files"))
@@ -59,7 +60,8 @@ def read_archives(
     tree = Tree.of_paths(archives[0], [member.name for member in in_order])
     survey = Survey.of_tree(tree, ArchivedImages.of(archives, pictures))
     numbers = {member: number for number, member in enumerate(pictures)}
-    own = [m for m in members if m in numbers and not survey.annotations.is_mask[numbers[m]]]
+    is_kept = ~survey.annotations.is_mask | keeps_masks
+    own = [member for member in members if member in numbers and is_kept[numbers[member]]]
 
     def reading(source: str, rank: Rank, names: dict[Member, str]) -> Reading[LabelledSamples]:
         """In the archives' own order, in which a tar is quickest to read."""
@@ -69,7 +71,7 @@ def read_archives(
         )
         return Reading("archives", source, "", (rank,), {"train": Part(samples, kept)})
 
-    readings = []
+    readings: list[Reading[LabelledSamples]] = []
     if names or not labelled:
         readings.append(
             reading("the label files", Rank.FORMAT, names or dict.fromkeys(own, "images"))

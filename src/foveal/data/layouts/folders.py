@@ -57,14 +57,10 @@ def all_folders(survey: Survey, labelled: bool) -> Reading[LabelledSamples]:
         splits = ((SPLIT_NAMES.get(f.name.lower(), "train"), tree.below(f)) for f in top.folders)
         reading.hold_out(dict(splits), "")
         return reading
+    top = _only_folder_of(top)
     named = {f.split: f for f in reversed(top.folders) if f.split and f.folders}
     for split, root in (named or {"train": top}).items():
-        is_doubled = (
-            [f.name for f in root.folders if f.folders]
-            == [root.name]
-            == [f.name for f in root.folders]
-        )
-        root = root.folders[0] if is_doubled else root
+        root = _only_folder_of(root) if [f.name for f in root.folders] == [root.name] else root
         classes = {folder: tree.below(folder, root.folders) for folder in root.folders}
         if classes := {folder: numbers for folder, numbers in classes.items() if len(numbers)}:
             reading.parts[split] = _labelled(survey, root, classes)
@@ -77,6 +73,15 @@ def unlabelled_folders(survey: Survey) -> Iterator[Reading[LabelledSamples]]:
         part = Part(LabelledSamples.unlabelled(survey.select(numbers, survey.tree.top)), numbers)
         flag = f"--layout {FOLDERS}"
         yield Reading("folders", "the folders", flag, (Rank.FOLDERS,), {"train": part})
+
+
+def _only_folder_of(folder: Folder) -> Folder:
+    """Goes down while there is one folder, which holds others and is no split of its own."""
+    while len(folder.folders) == 1 and (inner := folder.folders[0]).folders:
+        if inner.split not in (None, folder.split):
+            break
+        folder = inner
+    return folder
 
 
 def _read(

@@ -14,7 +14,7 @@ from foveal.data.layouts.npz import read_npz
 from foveal.data.layouts.parquet import read_parquet
 from foveal.data.layouts.reader import LayoutReader
 from foveal.data.layouts.reading import Rank, Reading
-from foveal.data.layouts.shards import Shards, find_shards, packed_readings
+from foveal.data.layouts.shards import ARCHIVES, Shards, find_shards, packed_readings
 from foveal.data.layouts.tables import table_readings
 from foveal.data.problems import Problems
 from foveal.data.samples import LabelledSamples
@@ -54,12 +54,11 @@ class ImageReader(LayoutReader[LabelledSamples]):
             return {split: read_parquet(files, self.labelled, self.config.columns, own)}
 
         def archives(_: str, files: list[Path], own: Problems) -> dict[str, LabelledSamples]:
-            return read_archives(files, self.labelled, self.config.encoding, self._in_archives, own)
+            encoding, is_all = self.config.encoding, self.config.layout == ALL_FOLDERS
+            return read_archives(files, self.labelled, encoding, self._in_archives, own, is_all)
 
-        yield from packed_readings(
-            survey, sets(".zip", ".tar"), "archives", Rank.ARCHIVES, archives
-        )
-        if not self.config.label_pattern:
+        yield from packed_readings(survey, sets(*ARCHIVES), "archives", Rank.ARCHIVES, archives)
+        if not self.config.label_pattern and self.config.layout != ALL_FOLDERS:
             tables, arrays = sets(".parquet"), partial(read_npz, self.labelled)
             yield from packed_readings(survey, tables, "Parquet tables", Rank.PARQUET, parquet)
             yield from packed_readings(survey, sets(".npz"), "NumPy arrays", Rank.ARRAYS, arrays)
@@ -68,6 +67,8 @@ class ImageReader(LayoutReader[LabelledSamples]):
         yield from super().every_split(path)
         if not (survey := self.survey(path)).is_file:
             yield from (part.samples for part in all_folders(survey, self.labelled).parts.values())
+        for reading in self.with_fields(layout=ALL_FOLDERS).packed_readings(survey, None):
+            yield from (part.samples for part in reading.parts.values())
 
     def is_enough(self, train: LabelledSamples) -> bool:
         return not self.labelled or sum(map(bool, train.counts().values())) > 1
@@ -108,6 +109,8 @@ class ImageReader(LayoutReader[LabelledSamples]):
         self, survey: Survey, own: list[Reading[LabelledSamples]], problems: Problems
     ) -> Reading[LabelledSamples]:
         is_sole = any(reading.rank[0] == Rank.FORMAT for reading in own)
+        if is_sole and not self.labelled and self.config.layout == ALL_FOLDERS:
+            own[0].flag = f"--layout {ALL_FOLDERS}"
         by_path = () if is_sole and not self.config.label_pattern else self._by_path(survey)
         return self.settle(survey, [*own, *by_path], problems)
 

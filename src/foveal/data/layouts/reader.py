@@ -9,6 +9,7 @@ from pathlib import Path
 from foveal.data.layouts.choice import ambiguous, choose, combine
 from foveal.data.layouts.leftovers import PACKED, leftovers
 from foveal.data.layouts.reading import Rank, Reading, S
+from foveal.data.layouts.shards import ARCHIVES
 from foveal.data.layouts.split_lists import apply_lists, find_lists, is_split_list
 from foveal.data.layouts.tables import flag_of
 from foveal.data.problems import Problems
@@ -132,6 +133,8 @@ class LayoutReader(Reader[S]):
             return (
                 tied[0].flag if tied and [r.rank for r in tied].count(tied[0].rank) == 1 else None
             )
+        if catalog and not len(catalog.survey.tree) and any(catalog.survey.files(ARCHIVES)):
+            return None  # The layout is one of those inside the archives.
         if table := catalog and catalog.find(layout):
             return flag_of(table)
         flags = [reading.flag for reading in readings if reading.flag.startswith("--layout ")]

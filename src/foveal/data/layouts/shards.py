@@ -11,6 +11,8 @@ from foveal.data.split_names import SUBMISSION, split_named_in
 from foveal.data.survey.survey import Survey
 from foveal.errors import InputError
 
+ARCHIVES = (".zip", ".tar")
+
 Shards: TypeAlias = dict[str, list[Path]]
 """The files of each split."""
 
