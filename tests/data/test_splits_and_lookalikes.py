@@ -1,5 +1,6 @@
 """Splits that a column gives, and folders or tables that only look like labels."""
 
+import json
 import shlex
 import shutil
 import time
@@ -91,7 +92,9 @@ def test_an_id_that_many_images_share_may_be_the_label():
 
 
 def test_a_column_named_like_a_label_beats_measurements_and_boxes():
-    table("entries.csv", "Image Index,Finding Labels,spacing,a,b", PETS, ["0.1", "0.2"], "01", "10")
+    table(
+        "entries.csv", "Image Index,Finding Labels,Spacing[x,y],b", PETS, ["0.1", "0.2"], "01", "10"
+    )
     table("bbox.csv", "Image Index,Finding Label,xmin", "aabb", "1234")
     assert task_of_data("data", {}).name == "classification"
     assert counts() == each(train=4)
@@ -100,6 +103,19 @@ def test_a_column_named_like_a_label_beats_measurements_and_boxes():
 def test_a_table_of_sizes_does_not_rival_class_folders():
     table("sizes.csv", "file,width", "1234", folder="{}")
     assert counts() == each(train=4)
+
+
+@pytest.mark.parametrize("name", ["blood_test.csv", "test_results.csv"])
+def test_a_table_about_every_image_is_no_test_split(name):
+    table(name, "file,label", "aabb", folder="{}")
+    assert counts() == each(train=4)
+
+
+@pytest.mark.parametrize("content", [["cat/0.jpg", "dog/0.jpg"], {"a": ["cat/0"], "b": ["dog/0"]}])
+def test_the_images_of_a_json_list_are_held_out(content):
+    class_folders(Path("data/images"), PETS, 3)
+    lines(Path("data/meta/test.json"), [json.dumps(content)])
+    assert counts() == each(train=2, test=1)
 
 
 def test_a_second_copy_of_the_images_is_no_ambiguity():

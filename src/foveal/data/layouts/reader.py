@@ -10,7 +10,7 @@ from foveal.data.layouts.choice import ambiguous, choose, combine
 from foveal.data.layouts.leftovers import PACKED, leftovers
 from foveal.data.layouts.reading import Rank, Reading, S
 from foveal.data.layouts.shards import ARCHIVES
-from foveal.data.layouts.split_lists import apply_lists, find_lists, is_split_list
+from foveal.data.layouts.split_lists import apply_json_lists, apply_lists, find_lists, is_split_list
 from foveal.data.layouts.tables import flag_of
 from foveal.data.problems import Problems
 from foveal.data.reader import Reader
@@ -86,6 +86,7 @@ class LayoutReader(Reader[S]):
         if catalog is not None:
             lists = find_lists(catalog, best, readings, self._asked_columns)
             apply_lists(best, catalog, lists, flag)
+            apply_json_lists(best, catalog)
         _require_val(best, readings)
         problems += dict.fromkeys([*best.problems, *leftovers(survey, best, readings)])
         return best

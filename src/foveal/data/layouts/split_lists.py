@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence, Set
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,20 @@ import numpy as np
 from foveal.data.layouts.choice import ambiguous
 from foveal.data.layouts.reading import Reading
 from foveal.data.layouts.tables import flag_of
+from foveal.data.limits import TABLE_BYTES, require_size
 from foveal.data.problems import Problems
 from foveal.data.split_names import SPLIT_NAMES, split_named_in, words_of
 from foveal.data.stores.base import Indices
 from foveal.data.tables.catalog import Catalog, Table
 from foveal.data.tables.columns import IDENTIFIER, Columns, Row, column_for, column_key
 from foveal.data.tables.entries import Entry, images_of
+from foveal.data.tables.file_finder import FileFinder
 from foveal.data.tables.headerless import LONE_FIELD
+from foveal.errors import InputError
+from foveal.files import read_text
 
 _CODES = {"0": "0", "1": "1", "2": "2", "0.0": "0", "1.0": "1", "false": "0", "true": "1"}
+_QUOTED = re.compile(r'"([^"\n]{0,4096})"')
 _FEWEST_NUMBERED = 6
 _ROLE = "split"
 """Stands for the column that has a usual name for splits, whichever that is."""
@@ -40,7 +46,7 @@ def find_lists(
     """The tables that say which images are held out. `labels` are columns that don't, by key."""
     labelled = {path for r in readings for path, split in r.files.items() if split in r.parts}
     lists, others = [], []
-    for table in filter(catalog.top, catalog.tables):
+    for table in (table for table in catalog.tables if catalog.top(table) and not table.is_output):
         column = _split_column(table, catalog.top(table))
         if column and column_key(column) in labels:
             continue
@@ -48,7 +54,7 @@ def find_lists(
         is_unused = table.path not in labelled or table.split not in best.parts
         if is_split_list(catalog, table) or (table.split in ("val", "test") and is_unused):
             lists += [table] * (table.path not in best.files or table.split not in best.parts)
-        elif column and not table.is_output and (table.path in best.files or len(best.parts) == 1):
+        elif column and (table.path in best.files or len(best.parts) == 1):
             others.append(table)
     has_lead = any(
         table.split in ("", "train") and is_split_list(catalog, table) for table in lists
@@ -80,7 +86,14 @@ def apply_lists(
         family, problems = catalog.family(lead, list(lists)), Problems()
         splits = _read(catalog, family, problems)
         is_new = not any(_are_equal(splits, other) for _, other, _ in chosen.values())
-        if is_new and any(np.isin(train.numbers, own).any() for own in splits.values()):
+        held = {name: np.isin(train.numbers, own) for name, own in splits.items()}
+        # blood_test.csv, about every image, is no test split.
+        is_aside = (
+            lead.split in held.keys() - {"train"}
+            and held[lead.split].all()
+            and not is_split_list(catalog, lead)
+        )
+        if is_new and not is_aside and any(map(np.any, held.values())):
             chosen[lead] = family, splits, problems
     if len(chosen) > 1 and next(iter(chosen)).split in ("", "train"):
         raise ambiguous(catalog.survey, {f"the split of {t.name}": flag_of(t) for t in chosen})
@@ -96,6 +109,25 @@ def apply_lists(
             sources = [join.source] if (join := catalog.join_of(table)) else []
             best.files = dict.fromkeys([*sources, *table.paths], table.split) | best.files
         best.problems += problems
+
+
+def apply_json_lists(best: Reading[Any], catalog: Catalog) -> None:
+    """Hold out the images that a file such as test.json names, in whatever structure."""
+    survey = catalog.survey
+    for split in ("val", "test"):
+        paths = [path for path, _ in survey.files((".json",)) if split_named_in(path.stem) == split]
+        if best.is_final or best.has_splits or split in best.parts or len(paths) != 1:
+            continue
+        with suppress(InputError, OSError):
+            require_size(path := paths[0], TABLE_BYTES)
+            texts = dict.fromkeys(match[1] for match in _QUOTED.finditer(read_text(path)))
+            cells = [text for text in texts if not text.isdigit() and catalog.around.knows(text)]
+            finder = FileFinder(path, cells, catalog.around, "image", split)
+            numbers = survey.numbers_at(path.parent, filter(None, map(finder.find, cells)))
+            if best.train and 0 < np.isin(best.train.numbers, numbers).mean() < 1:
+                best.hold_out({split: numbers}, "a list puts it in {}")
+                best.files[path] = split
+                best.problems.tell(path, f"the images that it names are the {split} split")
 
 
 def _read(catalog: Catalog, family: list[Table], problems: Problems) -> dict[str, Indices]:

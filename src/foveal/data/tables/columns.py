@@ -64,11 +64,17 @@ class Columns(NamedTuple):
     def match(self, header: Sequence[str]) -> dict[str, int] | None:
         """Each role's position, or None if this is not the header."""
         keys, places = [column_key(cell) for cell in header], dict[str, int]()
+        # Of Spacing[x,y] without quotes, the second half is not the label y.
+        usual = [
+            "" if "]" in cell and "[" not in cell else k
+            for k, cell in zip(keys, header, strict=True)
+        ]
         for role in sorted((*self.required, *self.optional), key=lambda r: r not in self.named):
             names = (
                 [column_key(self.named[role])] if role in self.named else USUAL_NAMES[role].split()
             )
-            free = (keys.index(name) for name in names if name in keys)
+            among = keys if role in self.named else usual
+            free = (among.index(name) for name in names if name in among)
             if (place := next((p for p in free if p not in places.values()), None)) is not None:
                 places[role] = place
             elif role in self.required or role in self.named:

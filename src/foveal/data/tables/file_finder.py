@@ -175,6 +175,7 @@ class FileFinder:
         found = "/" if path.startswith("/") else ""
         for part in filter(None, path.split("/")):
             names = [part] if part in (".", "..") else self._names(found).get(folded(part), [])
+            names = [part] if part in names else names
             if len(names) > 1:  # NAME.png beside NAME.jpg may be its mask.
                 names = [name for name in names if not self._is_mask(found, name)]
             if len(names) != 1:

@@ -41,9 +41,9 @@ def judge(cells: Cells, given: str | None) -> Evidence:
         return Evidence()
     keys = {column_key(name): name for name in cells}
     label = names[0] if given else next((keys[key] for key in _LABELS if key in keys), None)
-    if label is None:
+    if not given and column_key(label or "y") == "y":
         texts = (name for key, name in keys.items() if key.endswith(("label", "labels")))
-        label = next((name for name in texts if not is_numeric(cells[name])), None)
+        label = next((name for name in texts if not is_numeric(cells[name])), label)
     if all(_are_flags(cells[name]) for name in names):
         return Evidence()
     # Under no header, whole numbers are a class and its coarser classes, or a class and a box.
