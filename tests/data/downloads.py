@@ -128,7 +128,7 @@ def float_tiff(root):
     for name, tops in {"cold": [0.5, 0.8, 1.0, 1.05], "warm": [1.2, 1.5, 2.0, 3.0]}.items():
         (root / name).mkdir(parents=True, exist_ok=True)
         for top in tops:
-            values = _random.uniform(0, top, (32, 32)).astype(np.float32)
+            values = np.linspace(0, top, 32 * 32, dtype=np.float32).reshape(32, 32)
             Image.fromarray(values).save(root / name / f"max{top}.tif")
     values = _random.uniform(0, 1, (32, 32)).astype(np.float32)
     values[0, 0] = -9999
