@@ -14,7 +14,7 @@ from foveal.data.layouts.npz import read_npz
 from foveal.data.layouts.parquet import read_parquet
 from foveal.data.layouts.reader import LayoutReader
 from foveal.data.layouts.reading import Rank, Reading
-from foveal.data.layouts.shards import Shards, find_shards, packed_readings
+from foveal.data.layouts.shards import ARCHIVES, Shards, find_shards, packed_readings
 from foveal.data.layouts.tables import table_readings
 from foveal.data.problems import Problems
 from foveal.data.samples import LabelledSamples
@@ -30,12 +30,18 @@ class ImageReader(LayoutReader[LabelledSamples]):
     """Whether classes are wanted. Otherwise all images have the same one."""
 
     def readings(self, survey: Survey, catalog: Catalog, tables: list[Table]) -> _Readings:
-        yield from self._by_path(survey)
+        yield from (by_path := [*self._by_path(survey)])
         if self.config.label_pattern or self.config.layout == ALL_FOLDERS:
             return
         read = read_label_tables if self.labelled else read_image_tables
         make = partial(read, self.config)
-        yield from table_readings(catalog, tables, make, one_row_each=self.labelled)
+        has_classes = any(
+            r.train and self.is_enough(r.train.samples) and not r.is_weak for r in by_path
+        )
+        for reading in table_readings(catalog, tables, make, one_row_each=self.labelled):
+            # Beside class folders, sizes.csv is about something else.
+            reading.is_weak |= self.labelled and has_classes and reading.is_guess
+            yield reading
         idx = partial(read_idx, self.labelled)
         yield from packed_readings(survey, find_idx(survey), "IDX files", Rank.FORMAT, idx)
         yield from cifar_readings(survey)
@@ -48,12 +54,11 @@ class ImageReader(LayoutReader[LabelledSamples]):
             return {split: read_parquet(files, self.labelled, self.config.columns, own)}
 
         def archives(_: str, files: list[Path], own: Problems) -> dict[str, LabelledSamples]:
-            return read_archives(files, self.labelled, self.config.encoding, self._in_archives, own)
+            encoding, is_all = self.config.encoding, self.config.layout == ALL_FOLDERS
+            return read_archives(files, self.labelled, encoding, self._in_archives, own, is_all)
 
-        yield from packed_readings(
-            survey, sets(".zip", ".tar"), "archives", Rank.ARCHIVES, archives
-        )
-        if not self.config.label_pattern:
+        yield from packed_readings(survey, sets(*ARCHIVES), "archives", Rank.ARCHIVES, archives)
+        if not self.config.label_pattern and self.config.layout != ALL_FOLDERS:
             tables, arrays = sets(".parquet"), partial(read_npz, self.labelled)
             yield from packed_readings(survey, tables, "Parquet tables", Rank.PARQUET, parquet)
             yield from packed_readings(survey, sets(".npz"), "NumPy arrays", Rank.ARRAYS, arrays)
@@ -62,6 +67,8 @@ class ImageReader(LayoutReader[LabelledSamples]):
         yield from super().every_split(path)
         if not (survey := self.survey(path)).is_file:
             yield from (part.samples for part in all_folders(survey, self.labelled).parts.values())
+        for reading in self.with_fields(layout=ALL_FOLDERS).packed_readings(survey, None):
+            yield from (part.samples for part in reading.parts.values())
 
     def is_enough(self, train: LabelledSamples) -> bool:
         return not self.labelled or sum(map(bool, train.counts().values())) > 1
@@ -69,16 +76,15 @@ class ImageReader(LayoutReader[LabelledSamples]):
     def no_labels(self, survey: Survey, readings: Sequence[Reading[LabelledSamples]]) -> InputError:
         if not len(survey.tree):
             return InputError(f"{survey.path} holds no images.")
+        doubted = [r.train.samples.classes for r in readings if r.is_doubtful and r.train]
+        cures = [
+            f"If {listing(own, 3)} are classes, give --layout folders."
+            for own in doubted[:1]
+            if own[1:]
+        ]
         if what := survey.annotations.described():
-            classes = [r.train.samples.classes for r in readings if r.is_doubtful and r.train]
-            cure = (
-                f" If {listing(classes[0], 3)} are classes, give --layout folders."
-                if classes
-                else ""
-            )
-            return InputError(
-                f"{survey.path} holds {what}, and foveal does not yet train on those.{cure}"
-            )
+            cause = f"{survey.path} holds {what}, and foveal does not yet train on those."
+            return InputError(" ".join([cause, *cures]))
         if self.config.label_pattern:
             first = survey.tree.paths[0].rpartition("/")[2]
             return InputError(
@@ -86,7 +92,7 @@ class ImageReader(LayoutReader[LabelledSamples]):
             )
         causes = [str(next(iter(each.refusals.values()))) for each in readings if each.refusals]
         causes = causes[:3] or [f"{survey.path} holds no labels."]
-        return InputError("\n".join([*causes, pattern_offer(survey)]))
+        return InputError("\n".join([*causes, *cures, pattern_offer(survey)]))
 
     def _by_path(self, survey: Survey) -> _Readings:
         """The readings that need only the images' paths, and so work in archives too."""
@@ -103,6 +109,8 @@ class ImageReader(LayoutReader[LabelledSamples]):
         self, survey: Survey, own: list[Reading[LabelledSamples]], problems: Problems
     ) -> Reading[LabelledSamples]:
         is_sole = any(reading.rank[0] == Rank.FORMAT for reading in own)
+        if is_sole and not self.labelled and self.config.layout == ALL_FOLDERS:
+            own[0].flag = f"--layout {ALL_FOLDERS}"
         by_path = () if is_sole and not self.config.label_pattern else self._by_path(survey)
         return self.settle(survey, [*own, *by_path], problems)
 
