@@ -83,14 +83,16 @@ def _typed(parsed: Any, prefix: str) -> dict[str, Any]:
 
 
 def _table(name: str, pairs: list[str]) -> dict[str, Any]:
-    table = {}
+    table: dict[str, Any] = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
         if not equals:
             raise InputError(f"--{name.replace('_', '-')} takes NAME=VALUE pairs, not '{pair}'.")
         try:
             literal = text.lower() if text in ("True", "False") else text
-            table[key] = tomllib.loads(f"value = {literal}")["value"]
+            value = tomllib.loads(f"value = {literal}")["value"]
+            # A column may be named 3.
+            table[key] = text if name == "columns" and not isinstance(value, str) else value
         except tomllib.TOMLDecodeError:
             table[key] = text
         except RecursionError:

@@ -62,7 +62,10 @@ class RegressionReader(LayoutReader[RegressionSamples]):
             yield from table_readings(catalog, tables, self._from_tables)
             return
         file = survey.path / Path(self.options.values).expanduser()
-        sheet, problems = sources.from_list(survey, file, self.options.order), Problems()
+        sheet, problems = (
+            sources.from_list(survey, file, self.options.order, self.config.encoding),
+            Problems(),
+        )
         samples = self._samples({"train": sheet}, [*sheet.cells], problems)["train"]
         parts = {"train": Part(samples, survey.numbers_of(samples.images))}
         layout, files = "a list of numbers", {file: "train"}

@@ -121,11 +121,11 @@ def from_names(images: Images, pattern: str) -> Sheet:
     return Sheet(images, cells, lambda _: "the pattern", groups)
 
 
-def from_list(survey: Survey, path: Path, order: str | None) -> Sheet:
+def from_list(survey: Survey, path: Path, order: str | None, encoding: str | None) -> Sheet:
     if not path.is_file():
         raise InputError(f"{path} does not exist. Name it as it lies in the data folder.")
     folder, tree = survey.path, survey.tree
-    names, lines = [*tree.paths.take(tree.loose(tree.top))], _lines(path)
+    names, lines = [*tree.paths.take(tree.loose(tree.top))], _lines(path, encoding)
     natural = sorted(names, key=natural_order)
     if len(lines) != len(names):
         raise InputError(
@@ -152,6 +152,6 @@ def find_list(survey: Survey) -> Path | None:
     return None
 
 
-def _lines(path: Path) -> list[str]:
+def _lines(path: Path, encoding: str | None = None) -> list[str]:
     require_size(path, TABLE_BYTES)
-    return read_text(path).rstrip().splitlines()
+    return read_text(path, encoding).rstrip().splitlines()
