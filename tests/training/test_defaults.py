@@ -23,12 +23,12 @@ def large_photos(monkeypatch):
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 70}
     Dinov2Model(Dinov2Config(**sizes)).save_pretrained("hub")
     Path("hub/preprocessor_config.json").write_text(json.dumps({"size": 70}))
-    monkeypatch.setattr(classifier_choices, "_BACKBONE", "hf:hub")
+    monkeypatch.setattr(classifier_choices, "BACKBONE", "hf:hub")
     return write_class_folders(Path("data"), {"red": 10, "green": 10, "blue": 10}, size=(90, 80))
 
 
 def test_few_photos_get_a_head_on_frozen_features_and_are_told_so(cli, large_photos):
-    done = cli("train", "--data", large_photos, "--out", "a")
+    done = cli("train", "--data", large_photos, "--epochs", 30, "--out", "a")
     assert re.search(r"method +linear head on frozen features", done.err)
     assert re.search(r"time +under a minute", done.err)
     assert json.loads(Path("a/summary.json").read_text())["metrics"]["top1"] == 100
@@ -60,13 +60,13 @@ def test_a_prime_number_of_photos_does_not_force_micro_batches_of_one(large_phot
 
 
 def test_many_photos_are_fine_tuned(large_photos, monkeypatch):
-    monkeypatch.setitem(classifier_choices._FEW_PHOTOS, "cpu", 20)
+    monkeypatch.setitem(classifier_choices.FEW_PHOTOS, "cpu", 20)
     chosen = foveal.train(data=large_photos, device="cpu", dry_run=True).settings
     assert (chosen["probe"], chosen["layer_decay"]) == ("none", 0.75)
 
 
 def test_fine_tuning_starts_from_the_probes_answers(large_photos):
-    probe = foveal.train(data=large_photos)
+    probe = foveal.train(data=large_photos, probe="linear")
     tuned = foveal.train(data=large_photos, weights=probe, steps=1, lr=1e-12)
     assert tuned.settings["probe"] == "none"
     before, after = (foveal.load(run).predict(large_photos, top_k=3) for run in (probe, tuned))

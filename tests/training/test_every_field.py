@@ -113,6 +113,8 @@ TESTED_ELSEWHERE = {
         parallel.strategy parallel.sync_batchnorm parallel.timeout parallel.unused_parameters
         patience save_every save_minutes time_limit workers""",
     "tests/models": "head_rows offset_multiplier weights_key",
+    "tests/training/test_fused_probe.py": "unfreeze views",
+    "tests/training/test_search.py": "budget",
     "tests/optim": "attention_only",
     "tests/reporting": "track.tensorboard track.tensorboard_axis track.wandb",
     "tests/training": """backbone_multiplier categories channels_last distill.model_args

@@ -92,13 +92,14 @@ def test_a_probe_computes_each_feature_once_and_leaves_the_backbone_alone(
     seen, features = [], Probe.features
 
     def count_features(probe, images):
-        seen.append(len(images) * bool(images.any()))  # Blank ones only try or time the model.
+        # Other images try or time the model, name its store or fill up a batch.
+        seen.extend(image for image in images if len(images) > 1 and image.std((1, 2)).any())
         return features(probe, images)
 
     monkeypatch.setattr(Probe, "features", count_features)
     recipe = {"data": photos, "weights": "start", "probe": kind, "batch_size": 12, "epochs": 20}
     run = foveal.train(**recipe, out="unbroken")
-    assert sum(seen) == 36 + 12
+    assert len(seen) == 36 + 12
     assert run.metrics["top1"] > 90
     assert foveal.load(run).evaluate(photos) == pytest.approx(run.metrics, abs=1e-6)
 

@@ -38,11 +38,7 @@ def run(arguments: Sequence[str]) -> None:
     found = reader.find(data)
     decoding, refusal = options.decoding, None
     try:  # These steps refuse what train would, which is said after the findings.
-        run_data = RunData.of(reader, data, found.splits)
-        share = run_data.choose_val_share(None)
-        train, _ = run_data.by_group(run_data.choose_val_by_group(None, share)).split_to_train(
-            share
-        )
+        train, _ = RunData.of(reader, data, found.splits).split_as_new_run(None, None)
         decoding = choose_decoding(train.images, decoding)
     except InputError as error:
         refusal = error

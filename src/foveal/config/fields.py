@@ -12,9 +12,9 @@ Kind = TypeVar("Kind", bound=Settings)
 
 # Fields whose value is a dictionary. Any other dictionary at the top is a section.
 _TABLES = {n for n, field in Recipe.model_fields.items() if get_origin(field.annotation) is dict}
-# Two ways to say one thing. A later layer that uses either replaces both.
+# Ways to say one thing. A later layer that uses any replaces them all.
 _RIVALS = (
-    {"epochs", "steps"},
+    {"epochs", "steps", "budget"},
     {"schedule.warmup_epochs", "schedule.warmup_steps"},
     {"val_data", "val_share"},
 )

@@ -3,7 +3,15 @@
 from functools import cache
 from typing import Any, Literal, Self, TypeVar
 
-from pydantic import Field, JsonValue, NonNegativeFloat, PositiveInt, create_model, model_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    create_model,
+    model_validator,
+)
 
 from foveal.config.labels import LabelConfig
 from foveal.config.options import TASK_HELP
@@ -32,7 +40,7 @@ Part = TypeVar("Part", bound=Settings)
 # The list is closed: a task's new fields go in its own section.
 _OPTIONAL = {
     *(LabelConfig.model_fields.keys() - {"loss"}),
-    *("probe", "head_rows", "channels_last", "cache", "backbone_multiplier"),
+    *("probe", "views", "unfreeze", "head_rows", "channels_last", "cache", "backbone_multiplier"),
     *("augment.erase", "augment.scales"),
     *("multi_label", "label_separator", "label_pattern", "categories", "exclude_categories"),
     *("classes", "top_k", "mask_ratio", "normalize_targets"),
@@ -81,8 +89,17 @@ class InputConfig(Settings):
     weights_key: str | None = None
     """The entry to load from a checkpoint that holds several sets of weights, as in model_ema."""
 
-    probe: Literal["none", "linear", "attentive"] = "none"
-    """Freeze the model and train only such a head on its features."""
+    probe: Literal["none", "linear", "attentive", "fused"] = "none"
+    """Freeze the model and train only such a head on its features. fused reads several layers."""
+
+    views: int | None = Field(default=None, ge=2)
+    """Store a probe's features of this many views of each image: the plain one, and augmented."""
+
+    unfreeze: bool | None = None
+    """Fine-tune the backbone under the heads of a trained fused probe, which weights names."""
+
+    budget: PositiveFloat | None = None
+    """Minutes for the whole command. The size, the method and the length are chosen to fit."""
 
     head_rows: Location | None = None
     """A file with the stored head's row for each class, as in a map from ImageNet-22k to 1k."""
@@ -157,7 +174,16 @@ class Recipe(InputConfig, DataConfig, RunSettings, ImageConfig, LabelConfig):
             spec.validate(self)
         if self.mix.is_on and self.micro_batch == 1:
             raise ValueError("mixing needs partners, so a micro_batch of 2 or more")
-        if self.probe != "none":
+        self.refuse_both("budget", "epochs")
+        self.refuse_both("budget", "steps")
+        if self.probe != "fused":
+            self.refuse_unused("unless probe is fused", "unfreeze")
+        is_per_step = (
+            self.mix.is_on or self.distill.teacher or self.augment.erase or self.augment.scales
+        )
+        if self.probe == "none" or self.unfreeze or is_per_step:
+            self.refuse_unused("unless a frozen probe sees only crops, flips and colours", "views")
+        if self.probe != "none" and not self.unfreeze:
             unused = ("head_rows", "layer_decay", "attention_only", "activation_checkpointing")
             self.refuse_unused("on a probe", *unused)
             if self.parallel.strategy == "fsdp":

@@ -22,8 +22,9 @@ log = logging.getLogger(__name__)
 
 RECIPE, FINGERPRINT, SUMMARY = "recipe.toml", "data.json", "summary.json"
 REPORT, FINDINGS, HARDWARE = "report.html", "findings.json", "hardware.json"
+SEARCH, TRIALS = "search.json", "trials"
 _OUTPUTS = ("checkpoints", "best", "last", "metrics.jsonl", SUMMARY, REPORT, FINDINGS, HARDWARE)
-RUN_FILES = (*_OUTPUTS, RECIPE, FINGERPRINT)
+RUN_FILES = (*_OUTPUTS, RECIPE, FINGERPRINT, SEARCH)
 
 # Fields, and sections, that say how to compute a run and not which run it is.
 _FREE = (
@@ -76,7 +77,8 @@ class RunFolder:
             )
         return None
 
-    def begin(self, fields: Fields, fingerprint: dict[str, Any], automatic: list[str]) -> None:
+    def lock(self) -> None:
+        """Make the folder if it is new, and lock it."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -85,6 +87,10 @@ class RunFolder:
             ) from error
         if self._lock is None:
             self._take_lock()
+
+    def begin(self, fields: Fields, fingerprint: dict[str, Any], automatic: list[str]) -> None:
+        if self._lock is None:
+            self.lock()
             if self.holds_run:
                 raise InputError(f"Another run has just begun in {self.path}.")
         self.check_lock()
@@ -194,11 +200,16 @@ def default_folder(words: list[str], given: Fields, has_our_data: Callable[[Path
     code = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:6]
     runs = Path("runs")
     for path in sorted(runs.glob(f"*{code}")):
-        if RunFolder(path).holds_run and has_our_data(path):
+        if _is_taken(path) and has_our_data(path):
             return path
     stem = re.sub(r"[^\w.-]+", "-", "-".join(words)).strip("-.")
     names = (f"{stem}-{code}" if n == 1 else f"{stem}-{n}-{code}" for n in itertools.count(1))
-    return next(runs / name for name in names if not RunFolder(runs / name).holds_run)
+    return next(runs / name for name in names if not _is_taken(runs / name))
+
+
+def _is_taken(path: Path) -> bool:
+    """A search holds no run until its first trial has ended."""
+    return RunFolder(path).holds_run or (path / SEARCH).is_file()
 
 
 def _is_free(name: str) -> bool:

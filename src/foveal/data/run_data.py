@@ -27,6 +27,7 @@ class RunData(Generic[S]):
     reader: Reader[S]
     train: S
     val: S | None
+    test: S | None = None
 
     @classmethod
     def read(cls, reader: Reader[S], data: str, val_data: str | None) -> Self:
@@ -34,7 +35,7 @@ class RunData(Generic[S]):
         val = found.val if val_data is None else _read_validation(reader, val_data, found.train)
         check_quickly(found.train.images, val.images if val else None).announce()
         shared_groups({"train": found.train, "val": val}).announce()
-        return cls(reader, found.train, val)
+        return replace(found, val=val)
 
     @classmethod
     def of(cls, reader: Reader[S], data: str, splits: dict[str, S]) -> Self:
@@ -45,7 +46,7 @@ class RunData(Generic[S]):
                 "held-out data all the same, give --data its own folder or file."
             )
         reader.require_trainable(data, splits["train"])
-        return cls(reader, splits["train"], splits.get("val") or None)
+        return cls(reader, splits["train"], splits.get("val") or None, splits.get("test") or None)
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
@@ -79,7 +80,7 @@ class RunData(Generic[S]):
                 return None
             log.warning(
                 f"Validation holds out whole groups by {groups.source}, so that none lies on "
-                "both sides. To split by image, give --val-by-group False."
+                "both sides. To split by image, train with --no-val-by-group."
             )
         return True
 
@@ -95,6 +96,10 @@ class RunData(Generic[S]):
         if given is not None:
             raise InputError("val_share has no effect, because the data has a validation split.")
         return None
+
+    def split_as_new_run(self, share: float | None, by_group: bool | None) -> tuple[S, S]:
+        share = self.choose_val_share(share)
+        return self.by_group(self.choose_val_by_group(by_group, share)).split_to_train(share)
 
     def split_to_train(self, val_share: float | None) -> tuple[S, S]:
         """Split, and refuse validation samples that the trained model could not be scored on."""

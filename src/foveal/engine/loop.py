@@ -60,8 +60,11 @@ class TrainJob:
     """Validate at step 0 too, because the initial weights are trained and may be the best."""
     frozen_prefix: str | None = None
     """Tensors whose names have this prefix never change, so they are stored once."""
-    prepare: Callable[[], object] | None = None
-    """Called before the first step of every start or resume, for example to cache features."""
+    prepare: Callable[[int, Callable[[], bool]], object] | None = None
+    """Called with the step before every start or resume, for example to store features. All ranks
+    may ask its second argument, together, whether the run is stopping."""
+    variants: Mapping[str, Callable[[], object]] = field(default_factory=dict)
+    """Settings of the model by name, of which each validation keeps the best."""
 
 
 class Stop(NamedTuple):
@@ -156,7 +159,9 @@ class Loop:
             config.keep_checkpoints,
             check_lock,
         )
-        self.validator = Validator(self.stepper, self.best, self.checkpoints, job.inspect)
+        self.validator = Validator(
+            self.stepper, self.best, self.checkpoints, job.inspect, job.variants
+        )
         # The keys are stored in state.json.
         self._parts: dict[str, Stateful] = {
             "guard": self.guard,
@@ -187,6 +192,8 @@ class Loop:
             stack.enter_context(closing(self.logger.writer))
             stack.callback(self.checkpoints.writer.wait)
             self._start()
+            if self.stop:
+                return
             self.hooks.call("on_start")
             stack.callback(self.hooks.call, "on_end")
 
@@ -209,8 +216,14 @@ class Loop:
             return
         if self.job.prepare is not None:
             started = time.perf_counter()
-            self.job.prepare()
+            self.job.prepare(self.progress.step, self._is_stopping)
             self.logger.seconds["model"] += time.perf_counter() - started
+            if self.stop:
+                return
+            # It may have set weights.
+            self.stepper.buffers.snapshot()
+            if self.stepper.ema is not None and self.progress.step == 0:
+                self.stepper.ema.reset()
         self.job.task.start_step(self.progress.step, self.progress.steps)
         self.oom_retry.prepare(self.progress.step)
         if self.config.compile:
@@ -270,6 +283,10 @@ class Loop:
             self.stop = self.stop or status.stop
         self.oom_retry.set_micro_batch(min(status.micro_batch for status in statuses))
         return statuses[0].save
+
+    def _is_stopping(self) -> bool:
+        self.stop = next(filter(None, self.group.gather(self._local_stop())), None)
+        return self.stop is not None
 
     def _local_stop(self) -> Stop | None:
         if self._signalled:

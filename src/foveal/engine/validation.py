@@ -45,15 +45,15 @@ class BestModelTracker:
 
     def update(self, step: int, candidates: dict[str, dict[str, float]]) -> str | None:
         """Return the candidate that is the new best, if any. The lower loss breaks a tie."""
-        winner = max(candidates, key=lambda name: self._sort_key(candidates[name]))
-        new, old = self._sort_key(candidates[winner]), self._sort_key(self.metrics)
+        winner = max(candidates, key=lambda name: self.sort_key(candidates[name]))
+        new, old = self.sort_key(candidates[winner]), self.sort_key(self.metrics)
         self.without_gain = 0 if new[0] > old[0] else self.without_gain + 1
         if new <= old:
             return None
         self.best_step, self.best_weights, self.metrics = step, winner, candidates[winner]
         return winner
 
-    def _sort_key(self, metrics: dict[str, float]) -> tuple[float, float]:
+    def sort_key(self, metrics: dict[str, float]) -> tuple[float, float]:
         if metrics and self.monitor not in metrics:
             raise InputError(f"The monitor '{self.monitor}' is none of: {listing(metrics, 9)}.")
         key = self.sign * metrics.get(self.monitor, math.nan), -metrics.get("loss", 0.0)
@@ -76,11 +76,13 @@ class Validator:
         best: BestModelTracker,
         checkpoints: CheckpointManager,
         inspect: Inspect | None,
+        variants: Mapping[str, Callable[[], object]],
     ) -> None:
         self._strategy = stepper.strategy
         self._best = best
         self._checkpoints = checkpoints
         self._inspect = inspect
+        self._variants = variants
         self._skipped: list[int] = []
         self._applied: dict[str, Callable[[], AbstractContextManager[None]]] = {"raw": nullcontext}
         if stepper.ema is not None:
@@ -88,7 +90,7 @@ class Validator:
 
     def run(self, evaluator: Evaluator, step: int, is_last: bool) -> dict[str, float]:
         """Validate, and return the metrics under the names that are logged."""
-        scores, line = {}, dict[str, float]()
+        scores, line = {}, self._choose_variant(evaluator)
         for name, applied in self._applied.items():
             with applied():
                 scores[name] = evaluator(self._strategy)
@@ -110,6 +112,17 @@ class Validator:
         """Fill best/ in a run without validation data: with the EMA if there is one."""
         with self._applied.get("ema", nullcontext)():
             self._checkpoints.save_best()
+
+    def _choose_variant(self, evaluator: Evaluator) -> dict[str, float]:
+        """Leave the model in its best variant, and return the monitored metric of each."""
+        scores = {}
+        for name, apply in self._variants.items():
+            apply()
+            scores[name] = evaluator(self._strategy).metrics
+        if scores:
+            self._variants[max(scores, key=lambda name: self._best.sort_key(scores[name]))]()
+        monitor = self._best.monitor
+        return {f"{name}_{monitor}": metrics[monitor] for name, metrics in scores.items()}
 
     def _make_comparable(self, evaluator: Evaluator, scores: Scores, is_last: bool) -> bool:
         """Return whether `scores` and the best metrics cover the same samples.

@@ -15,7 +15,7 @@ from foveal.errors import InputError
 from foveal.heads import main_output
 from foveal.inference.predictor import ExportSpec, LoadedModel, Predictor
 from foveal.models.create import load_into
-from foveal.models.probe import Probe
+from foveal.models.fused_probe import build_probe
 from foveal.models.ref import ModelRef, count_outputs, use_channels_last
 
 
@@ -36,7 +36,7 @@ class PooledPredictor(Predictor[S]):
         count = len(config.classes)
         module = ref.architecture.build(args | {"num_classes": count * (config.probe == "none")})
         if config.probe != "none":
-            module = Probe(module, config.probe, size, count)
+            module = build_probe(module, config.probe, size, count)
         load_into(module, name, ref.tensors, ref.weights, head="required")
         if ref.suits_channels_last:
             use_channels_last(module)

@@ -29,7 +29,7 @@ class Backbone(nn.Module):
         height, width = as_shape(image_size)
         with torch.enable_grad():
             maps = self._all_maps(torch.zeros(1, 3, height, width))
-        self._indices = _choose_maps(maps)
+        self._indices = choose_maps(maps)
         info = getattr(body, "feature_info", ())
         self.channels: list[int] = [maps[index].shape[1] for index in self._indices]
         self.strides: list[int] = [
@@ -71,7 +71,8 @@ def create_backbone(
         ) from error
 
 
-def _choose_maps(maps: list[Tensor]) -> list[int]:
+def choose_maps(maps: list[Tensor]) -> list[int]:
+    """The last map of each of the last stages, or evenly spaced maps if all have one size."""
     last_of_each_size = {tuple(each.shape[2:]): index for index, each in enumerate(maps)}
     if len(last_of_each_size) > 1:
         return [*last_of_each_size.values()][-_MOST_MAPS:]

@@ -24,7 +24,7 @@ class ModelConfig(Settings):
     classes: tuple[str, ...]
     preprocessing: Preprocessing
     task_args: dict[str, Any] = {}  # noqa: RUF012
-    probe: Literal["none", "linear", "attentive"] = "none"
+    probe: Literal["none", "linear", "attentive", "fused"] = "none"
     revisions: dict[str, str] = {}  # noqa: RUF012
     """The commit of each repository on the hub that the model began from."""
     transformers_version: str | None = None

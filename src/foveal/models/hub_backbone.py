@@ -66,6 +66,10 @@ class HubClassifier(nn.Module):
 
     def feature_maps(self, images: Tensor) -> list[Tensor]:
         """Returns each stage's or layer's output as NCHW, without class and register tokens."""
+        return self.layers_of(images)[1]
+
+    def layers_of(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns each layer's class token, if the model has one, and its feature map."""
         config, options = self.backbone.config, self._options | {"output_hidden_states": True}
         if config.model_type == "swin":
             options["output_hidden_states_before_downsampling"] = True
@@ -74,10 +78,11 @@ class HubClassifier(nn.Module):
         hidden = output.get("reshaped_hidden_states") or output.hidden_states
         states: list[Tensor] = list(hidden[1:])  # The first is the embedding.
         if states[-1].ndim == 4:
-            return states
+            return [], states
         states[-1] = output.last_hidden_state  # The same, after the final norm.
         rows, columns = (side // config.patch_size for side in images.shape[2:])
-        return [state[:, -rows * columns :].mT.unflatten(2, (rows, columns)) for state in states]
+        maps = [state[:, -rows * columns :].mT.unflatten(2, (rows, columns)) for state in states]
+        return [state[:, 0] for state in states if self._special_tokens], maps
 
     def get_classifier(self) -> nn.Module:
         return self.head

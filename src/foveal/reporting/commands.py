@@ -46,7 +46,9 @@ def load_faster(run: Record) -> list[str]:
 def fine_tune(run: Record) -> list[str]:
     # The same validation images, or the head would be scored on some that it was trained on.
     data = _settings(run, "data", "val_data", "val_share", *_reading(run))
-    start = {**_settings(run, "model"), "weights": run.folder, "probe": "none"}
+    # A fused probe is fine-tuned under its own heads.
+    head = {} if run.settings.get("probe") == "fused" else {"probe": "none"}
+    start = {**_settings(run, "model"), "weights": run.folder, **head}
     return _command(run, "train", *_flags(data | start))
 
 

@@ -110,6 +110,13 @@ class History:
         return values.get("count", 0), next(scores, 0), -values["loss"]
 
 
+def figures_at(path: Path, step: int) -> dict[str, float]:
+    """All that was logged at one step."""
+    with path.open("rb") as file:
+        lines = (line for line in map(_parse, file) if line.get("step") == step)
+        return {key: value for line in lines for key, value in line.items()}
+
+
 def _parse(text: bytes) -> dict[str, float]:
     """Returns the figures of a line, and none if it is damaged."""
     try:

@@ -48,7 +48,11 @@ def remarks(run: Record) -> Iterator[Remark]:
     yield from map(Remark, [*_sentences(run)][1:] + run.data.remarks)
     first = _first_metric(run)
     can_improve = first is not None and not (first.is_percent and metrics[first.key] >= 95)
-    if run.settings.get("probe", "none") != "none" and can_improve:
+    if (
+        run.settings.get("probe", "none") != "none"
+        and can_improve
+        and not run.settings.get("unfreeze")
+    ):
         yield Remark(
             "Only the head was trained. If the images are unlike everyday photos, fine-tuning "
             "should do better.",

@@ -12,6 +12,7 @@ from torch import nn
 from foveal.protocols import Hook, Progress
 from foveal.reporting.bars import Bar, NotebookBar
 from foveal.reporting.console import console
+from foveal.reporting.search_record import SearchRecord
 from foveal.reporting.text import duration, format_values, number
 from foveal.spec import TaskSpec
 
@@ -35,6 +36,17 @@ def show_plan(facts: Mapping[str, str], chosen: Mapping[str, Any]) -> None:
         )
         for index, line in enumerate(lines):
             log.info(f"{'' if index else topic:8}{line}")
+
+
+def show_search(record: SearchRecord) -> None:
+    header, *rows = record.rows()
+    width = max(len(title) for title, *_ in rows)
+    for index, (title, score, took) in enumerate(rows):
+        log.info(
+            f"{'' if index else 'tried':8}{title:{width}}  {header[1]} {score:6} {took}".rstrip()
+        )
+    for line in record.remarks():
+        log.info(line)
 
 
 def show_ending(

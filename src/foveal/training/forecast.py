@@ -35,11 +35,9 @@ def forecast(
         raise
     val = len(resolved(job.evaluator).source)
     if keeps_features:
-        return _roughly(each * (len(job.source) + val))
-    steps = job.schedule.steps
-    forwards = (
-        steps * resolved(recipe.batch_size) * (_FORWARDS_IN_A_STEP if recipe.probe == "none" else 1)
-    )
+        return _roughly(each * (len(job.source) * (recipe.views or 1) + val))
+    steps, is_tuned = job.schedule.steps, recipe.probe == "none" or recipe.unfreeze
+    forwards = steps * resolved(recipe.batch_size) * (_FORWARDS_IN_A_STEP if is_tuned else 1)
     forwards += val * -(-steps // resolved(recipe.eval_every))
     return _roughly(each * forwards / (1 if device.type == "cpu" else processes))
 

@@ -17,7 +17,8 @@ from foveal.heads import head_keys
 from foveal.models.architectures import is_users_own
 from foveal.models.config import ModelConfig
 from foveal.models.create import load_into
-from foveal.models.probe import Probe, as_plain_head
+from foveal.models.fused_probe import AnyProbe, FusedProbe, build_probe
+from foveal.models.probe import as_plain_head
 from foveal.models.ref import count_outputs, use_channels_last
 from foveal.models.resizing import resize_deterministically
 from foveal.models.weight_files import WeightFile, read_backbone, read_tensors
@@ -28,7 +29,13 @@ from foveal.training.auto import TaskDefaults
 from foveal.training.builder import Builder
 from foveal.training.forecast import forecast
 from foveal.training.pooled_defaults import choose_pooled, pooled_defaults
-from foveal.training.probing import can_cache_features, on_features, plain_batch
+from foveal.training.probing import (
+    can_store_features,
+    is_augmented,
+    needs_images,
+    on_features,
+    plain_batch,
+)
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +70,7 @@ class PooledBuilder(Builder[S]):
         return {}
 
     def choose(self) -> None:
-        choose_pooled(self)
+        choose_pooled(self, self.outputs)
 
     def model_config(self) -> ModelConfig:
         architecture, earlier = self.ref.architecture, self.earlier.card if self.earlier else None
@@ -87,10 +94,12 @@ class PooledBuilder(Builder[S]):
                 raise InputError(
                     f"To be probed, '{name}' must give features when num_classes is 0."
                 )
-            model = Probe(model, recipe.probe, size, count)
+            model = build_probe(model, recipe.probe, size, count)
+            if isinstance(model, FusedProbe) and recipe.unfreeze:
+                self._unfreeze(model)
             # Few images would never unlearn a random start. LARS steps in proportion to weights.
             if recipe.probe == "linear" and "lar" not in (recipe.optimizer or ""):
-                for parameter in model.head.parameters():
+                for parameter in model.get_submodule("head").parameters():
                     nn.init.zeros_(parameter)
         if (found := count_outputs(model, name, size)) != count:
             raise InputError(
@@ -109,11 +118,26 @@ class PooledBuilder(Builder[S]):
     def defaults(self, model: nn.Module, train: BatchDataset) -> TaskDefaults:
         assert isinstance(train, ImageDataset)
         defaults = pooled_defaults(self.recipe, model, train)
-        samples = len(self.train) + len(self.val)
-        if isinstance(model, Probe) and can_cache_features(self.recipe, model, samples):
+        recipe = self.recipe
+        if recipe.views and not is_augmented(recipe):
+            raise InputError(
+                "views has no effect without augmentation. Give --augment.crop resized."
+            )
+        if recipe.probe == "fused" and needs_images(recipe) and not recipe.unfreeze:
+            raise InputError(
+                "A fused probe trains on stored features. To augment, give --views; mixing and "
+                "teachers need another --probe."
+            )
+        entries = len(self.train) * (recipe.views or 1) + len(self.val)
+        # Ranks fill the store together, and their disks may differ.
+        if isinstance(model, AnyProbe) and self.dist.on_main(
+            lambda: can_store_features(recipe, model, entries)
+        ):
             self.caches_features = True
             # An epoch takes moments, and each better score rewrites the whole backbone.
-            interval = 1 if self.recipe.patience else 10
+            interval = (
+                1 if recipe.patience else defaults.epochs // (2 if recipe.probe == "fused" else 3)
+            )
             return defaults._replace(cpu_micro_batch=None, epochs_between_evaluations=interval)
         return defaults
 
@@ -121,13 +145,15 @@ class PooledBuilder(Builder[S]):
         if isinstance(job.model, WhitenedCNN) and self.is_fresh:
             every = range(0, len(self.train), -(-len(self.train) // _IMAGES_FOR_WHITENING))
             job.model.fit_whitening(plain_batch(self.train.images, self.preprocessing, every))
-        if isinstance(job.model, Probe):
+        if isinstance(job.model, AnyProbe) and not self.recipe.unfreeze:
             job = replace(job, frozen_prefix="backbone.")
-        return on_features(job, self.recipe, self.dist.device) if self.caches_features else job
+        return on_features(job, self.recipe, self.dist) if self.caches_features else job
 
     def describe(self, job: TrainJob) -> dict[str, str]:
         plan, recipe, run = super().describe(job), self.recipe, self.run
-        if recipe.probe != "none":
+        if recipe.unfreeze:
+            plan["method"] = "fine-tuning under the heads of a fused probe"
+        elif recipe.probe != "none":
             plan["method"] = f"{recipe.probe} head on frozen features; --probe none fine-tunes"
         elif recipe.weights != "none":
             faster = "; --probe linear trains only a head, far sooner"
@@ -143,6 +169,18 @@ class PooledBuilder(Builder[S]):
         names = stored.classes if stored and stored.task == self.spec.name else ()
         rows = {name: row for row, name in enumerate(names)}
         return [rows.get(n, -1) for n in self.outputs] if rows.keys() & set(self.outputs) else None
+
+    def _unfreeze(self, probe: FusedProbe) -> None:
+        card, file = self.ref.card, self.ref.file_to_load
+        if not self.run.has_checkpoint:
+            if not (card and card.probe == "fused" and card.classes == self.outputs):
+                raise InputError(
+                    "unfreeze needs --weights to name a fused probe that has the same outputs."
+                )
+            if file is not None:
+                load_into(probe, card.architecture, read_tensors(file.path), self.ref.weights)
+                self.is_trained = not self.run.is_trial  # A search has scored it already.
+        probe.unfreeze()
 
     def _network(self, config: ModelConfig) -> nn.Module:
         """The architecture with its starting weights, and for a probe without a head."""
@@ -165,7 +203,7 @@ class PooledBuilder(Builder[S]):
         tensors, stored, name = read_backbone(file), file.card, self.ref.architecture.name
         if self.recipe.probe != "none":
             load_into(model, name, tensors, origin)
-            if stored and stored.classes:
+            if stored and stored.classes and not self.recipe.unfreeze:
                 log.info(f"A probe's head starts fresh, so that of {origin} is not used.")
             return False
         if stored and stored.probe == "linear":

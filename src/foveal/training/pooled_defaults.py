@@ -21,16 +21,24 @@ from foveal.training.builder import Builder
 from foveal.training.probing import needs_images
 
 _SMALL_NETS = ("whitened_cnn", "small_cnn")
-_BACKBONE, _FROM_SCRATCH = "hf:facebook/dinov2-small", "resnet18"
+BACKBONE, _FROM_SCRATCH = "hf:facebook/dinov2-small", "resnet18"
 # Below these many photos a probe does as well as fine-tuning, or on a CPU saves hours.
-_FEW_PHOTOS = {"cpu": 100_000, "mps": 10_000, "cuda": 2_000}
+FEW_PHOTOS = {"cpu": 100_000, "mps": 10_000, "cuda": 2_000}
 
 
-def choose_pooled(builder: Builder[Any]) -> None:
+def choose_pooled(builder: Builder[Any], outputs: tuple[str, ...]) -> None:
     side, recipe = typical_side(builder.train.images), builder.recipe
     if recipe.model is None and recipe.weights in (None, "pretrained", "none"):
         _choose_architecture(builder, side)
     builder.find_model()
+    card = builder.ref.card
+    is_same_probe = card and (card.probe, card.task, card.classes) == (
+        "fused",
+        builder.spec.name,
+        outputs,
+    )
+    if is_same_probe and not builder.run.given.keys() & {"probe", "head_rows"}:
+        builder.prefer({"probe": "fused", "unfreeze": True})
     _choose_arguments(builder)
     _choose_method(builder)
     _choose_images(builder, side)
@@ -40,7 +48,11 @@ def pooled_defaults(recipe: Recipe, model: nn.Module, dataset: ImageDataset) -> 
     samples, shape = len(dataset), dataset.preprocessing.shape
     is_small = max(shape) <= LARGEST_SMALL_IMAGE
     batch_size = (64 if is_small else 32) * (1 if samples < 20_000 else 2)
-    if recipe.probe != "none":
+    if recipe.probe == "fused" and not recipe.unfreeze:
+        batch_size, epochs, lr = 16 if samples < 5_000 else 64, fused_epochs(recipe.views), 1.5e-3
+    elif recipe.unfreeze:
+        batch_size, epochs, lr = 16 if samples < 5_000 else 64, 5, 5e-5
+    elif recipe.probe != "none":
         batch_size, epochs, lr = 64, 30, 1e-3
     elif recipe.weights != "none" and is_autoencoder(resolved(recipe.model)):
         epochs, lr = (50 if samples < 20_000 else 20), 2e-3 if is_small else 5e-4
@@ -67,6 +79,10 @@ def pooled_defaults(recipe: Recipe, model: nn.Module, dataset: ImageDataset) -> 
     )
 
 
+def fused_epochs(views: int | None) -> int:
+    return 6 + 2 * (views or 1)
+
+
 def _choose_architecture(builder: Builder[Any], side: int) -> None:
     recipe = builder.recipe
     if side <= LARGEST_SMALL_IMAGE and recipe.weights != "pretrained" and recipe.probe == "none":
@@ -75,8 +91,8 @@ def _choose_architecture(builder: Builder[Any], side: int) -> None:
     elif recipe.weights == "none":
         builder.fill({"model": _FROM_SCRATCH})
     else:
-        builder.fill({"model": _BACKBONE, "crop_ratio": 1.0})
-        are_few = len(builder.train) < _FEW_PHOTOS[builder.dist.device.type]
+        builder.fill({"model": BACKBONE, "crop_ratio": 1.0})
+        are_few = len(builder.train) < FEW_PHOTOS[builder.dist.device.type]
         if are_few and "probe" in builder.spec.uses and not _asks_for_fine_tuning(recipe):
             builder.prefer({"probe": "linear"})
 
@@ -110,12 +126,15 @@ def _is_grey(image: LazyImage) -> bool:
 def _choose_method(builder: Builder[Any]) -> None:
     recipe, given = builder.recipe, builder.run.given
     augment, model = recipe.augment, resolved(recipe.model)
-    if recipe.probe != "none":
+    if recipe.unfreeze:
+        builder.prefer({"layer_decay": 0.85})
+        builder.fill({"augment.flip": 0})
+    elif recipe.probe != "none":
         if recipe.weights == "none" and "weights" not in given:
             raise InputError(
                 "A probe needs a trained backbone. Name one with --model or --weights."
             )
-        crops = augment.min_area or augment.shift or augment.interpolation
+        crops = augment.min_area or augment.shift or augment.interpolation or recipe.views
         builder.fill({"augment.crop": None if crops else "none", "augment.flip": 0})
     elif recipe.weights == "none":
         needs_adam = recipe.amsgrad or recipe.parallel.strategy == "fsdp"
@@ -124,7 +143,7 @@ def _choose_method(builder: Builder[Any]) -> None:
             builder.prefer({"nesterov": True, "weight_decay": 0.1})
             if not any(name.startswith("schedule.") and "warmup" not in name for name in given):
                 builder.prefer({"schedule.shape": "linear"})
-    elif model == _BACKBONE:
+    elif model == BACKBONE:
         builder.prefer({"layer_decay": 0.75})
     elif is_autoencoder(model):  # As its authors fine-tune it.
         builder.fill({"model_args": {"drop_path_rate": 0.1}})

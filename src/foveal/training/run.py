@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import math
 import os
 import platform
 import signal
@@ -14,8 +15,9 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from foveal.config.fields import Fields, to_fields, to_settings
-from foveal.config.recipe import FolderConfig, RunSettings, foreign_fields
-from foveal.config.run_folder import FINGERPRINT, REPORT, SUMMARY, RunFolder, continued
+from foveal.config.recipe import FolderConfig, RunSettings, foreign_fields, recipe_class
+from foveal.config.recipe_files import read_recipe
+from foveal.config.run_folder import FINGERPRINT, RECIPE, REPORT, SUMMARY, RunFolder, continued
 from foveal.distributed import DistContext
 from foveal.engine.checkpoints import list_checkpoints
 from foveal.engine.config import EngineConfig
@@ -89,6 +91,7 @@ class RunContext(NamedTuple, Generic[Kind]):
     """Refuses a fingerprint other than the run's."""
     stored_data: dict[str, Any] | None
     """The run's fingerprint, unless the run is new."""
+    is_trial: bool
 
 
 def run_training(
@@ -99,8 +102,12 @@ def run_training(
     processes: int,
     hooks: Sequence[Hook],
     build: Callable[[RunContext[Kind]], TrainSetup],
+    is_trial: bool = False,
 ) -> Run:
-    """`processes` differs from the group's size only in a dry run, which starts none."""
+    """`processes` differs from the group's size only in a dry run, which starts none.
+
+    A search shows its own plan and ending, so its trials show only their progress.
+    """
     with closing(RunFolder(out)) as folder, fork_rng(dist.device):
         stored = dist.on_main(lambda: folder.claim(given))
         if stored is None and given.get("extend"):
@@ -129,7 +136,9 @@ def run_training(
 
         stored_data = None if stored is None else read_json(out / FINGERPRINT)
         settings, job, fingerprint, plan, spec, examine = build(
-            RunContext(asked, fields, out, processes, has_checkpoint, check_data, stored_data)
+            RunContext(
+                asked, fields, out, processes, has_checkpoint, check_data, stored_data, is_trial
+            )
         )
         final = to_fields(settings)
         before = to_fields(asked)
@@ -162,7 +171,8 @@ def run_training(
                 job, engine, optim, dist, out, observers, store_micro_batch, folder.check_lock
             )
             loop.restore(settings.extend)
-            _announce(loop, settings.extend, plan, chosen)
+            if not is_trial:
+                _announce(loop, settings.extend, plan, chosen)
             if not loop.is_finished:
                 announce_changes(stored or final, final, dist.device)
                 dist.on_main(lambda: folder.begin(_own_fields(final, spec), fingerprint, automatic))
@@ -175,12 +185,21 @@ def run_training(
         if dist.size > 1:
             dist.gather(None)  # A barrier, so that no rank reads the folder before it is complete.
 
-    show_ending(out, summary, spec, final.get("task"))
+    if not is_trial:
+        show_ending(out, summary, spec, final.get("task"))
     public_fields = _own_fields(final, spec, is_stored=False)
     run = Run(out, summary["status"], summary["steps"], summary["metrics"], public_fields)
-    if loop.stop and loop.stop.signal_number and not loop.is_finished:
+    # After a trial more would follow, so a signal in its last step still counts.
+    if loop.stop and loop.stop.signal_number and (is_trial or not loop.is_finished):
         raise Stopped(loop.stop.signal_number, run)
     return run
+
+
+def stored_run(out: Path, spec: TaskSpec) -> Run:
+    summary, stored = read_json(out / SUMMARY), read_recipe(out / RECIPE)
+    fields = to_fields(to_settings(recipe_class(stored.get("task")), stored))
+    metrics = {name: math.nan if v is None else v for name, v in summary["metrics"].items()}
+    return Run(out, summary["status"], summary["steps"], metrics, _own_fields(fields, spec, False))
 
 
 def interruptible(work: Callable[[], Run]) -> Run:

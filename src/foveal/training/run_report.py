@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from foveal.config.recipe_files import read_recipe
-from foveal.config.run_folder import FINDINGS, RECIPE, REPORT, SUMMARY
+from foveal.config.run_folder import FINDINGS, RECIPE, REPORT, SEARCH, SUMMARY, RunFolder
 from foveal.distributed import DistContext
 from foveal.errors import InputError, first_line
 from foveal.files import read_json, write_json, write_text, writing
@@ -17,7 +17,8 @@ from foveal.registry import DEFAULT_TASK, builtin_specs, get_spec
 from foveal.reporting.history import History
 from foveal.reporting.page import comparison_page, run_page
 from foveal.reporting.record import Record, Summary
-from foveal.reporting.report_data import ReportData
+from foveal.reporting.report_data import ReportData, Table
+from foveal.reporting.search_record import SearchRecord
 from foveal.rng import fork_rng, seed_generators
 from foveal.spec import TaskSpec
 
@@ -89,6 +90,12 @@ def read_record(
     if not (folder / RECIPE).is_file():
         raise InputError(f"{run} is not a run folder: it has no {RECIPE}.")
     data = _read(folder / FINDINGS, ReportData) or ReportData()
+    if search := SearchRecord.read(folder / SEARCH):
+        data.tables.insert(0, Table("What was tried", search.rows()))
+        # An extended run has a new summary, and weights that the test split has not seen.
+        if "test_metrics" not in (RunFolder(folder).summary() if summary is None else summary):
+            search.test = None
+        data.remarks += search.remarks()
     settings = read_recipe(folder / RECIPE)
     # A report never imports a task. One that is not built in has stored its metrics.
     spec = builtin_specs().get(str(settings.get("task", DEFAULT_TASK)))

@@ -1,6 +1,7 @@
 """`foveal.train` and `foveal resume`: from a recipe to a run, on one process or many."""
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from foveal.config.fields import Fields, flatten, overlay, to_settings
 from foveal.config.recipe import Recipe, recipe_class
 from foveal.config.recipe_files import find_recipe, read_recipe
-from foveal.config.run_folder import FINGERPRINT, RECIPE, RunFolder, default_folder
+from foveal.config.run_folder import FINGERPRINT, RECIPE, SEARCH, RunFolder, default_folder
 from foveal.config.task_choice import TaskChoice, task_of_data
 from foveal.data.reader import absolute_name, open_reader
 from foveal.data.run_data import RunData
@@ -23,9 +24,11 @@ from foveal.models.ref import locate_if_path, locate_model
 from foveal.protocols import Hook
 from foveal.registry import DEFAULT_TASK, get_spec, spec_of_model
 from foveal.reporting.console import showing_notices
+from foveal.reporting.search_record import SearchRecord
 from foveal.training.builder import build_run, default_data
 from foveal.training.hardware import automatic_fields
 from foveal.training.run import Run, RunContext, TrainSetup, interruptible, run_training
+from foveal.training.search.search import describe_search, is_search, likeliest_start, run_search
 
 _TEACHER = ("distill.teacher", "distill.weights")
 # The fields that are needed before a stored run is opened. The others may lean on stored ones.
@@ -51,6 +54,7 @@ def train(
         RunError: The run failed. Its last checkpoint is intact.
         SystemExit: A signal or the time limit stopped the run, after saving.
     """
+    started = time.monotonic()
     if isinstance(recipe, Recipe):
         base = flatten(recipe.model_dump(exclude_unset=True))
     else:
@@ -70,7 +74,7 @@ def train(
     model = None if asked.model == stored.get("model") else given.pop("model", None)
     given |= locate_model(model, asked.weights)
 
-    work = partial(_train_on_rank, task, given, hooks)
+    work = partial(_train_on_rank, task, given, hooks, started)
     if rank := rank_from_launcher():
         if asked.devices not in (None, rank.size, rank.local_size) and "devices" not in base:
             raise InputError(f"devices is {asked.devices}, but this job has {rank.size} processes.")
@@ -83,7 +87,8 @@ def train(
 
 
 def resume(run: str, fields: Fields) -> Run:
-    RunFolder(Path(run).expanduser()).require_run()
+    if not _unfinished_search(path := Path(run).expanduser()):
+        RunFolder(path).require_run()
     stored = _stored_fields(run)
     if "data" not in stored:
         raise InputError(f"{run} was begun by a foveal.Trainer. Run its script again to resume it.")
@@ -94,11 +99,20 @@ def resume(run: str, fields: Fields) -> Run:
 
 def _stored_fields(out: object) -> Fields:
     """A run's settings, without those that were chosen to suit the hardware."""
-    if not isinstance(out, str) or not RunFolder(path := Path(out).expanduser()).holds_run:
+    if not isinstance(out, str):
+        return {}
+    if search := _unfinished_search(path := Path(out).expanduser()):
+        return {name: value for name, value in search.given.items() if name != "out"}
+    if not RunFolder(path).holds_run:
         return {}
     stored = read_recipe(path / RECIPE)
     automatic = automatic_fields(path, stored)
     return {name: value for name, value in stored.items() if name not in automatic}
+
+
+def _unfinished_search(out: Path) -> SearchRecord | None:
+    record = SearchRecord.read(out / SEARCH)
+    return None if record is None or record.is_finished else record
 
 
 def _choose_task(given: Fields, stored: Fields) -> TaskChoice:
@@ -120,16 +134,29 @@ def _choose_task(given: Fields, stored: Fields) -> TaskChoice:
 
 
 def _train_on_rank(
-    task: TaskChoice, given: Fields, hooks: Sequence[Hook], processes: int, rank: RankInfo
+    task: TaskChoice,
+    given: Fields,
+    hooks: Sequence[Hook],
+    started: float,
+    processes: int,
+    rank: RankInfo,
 ) -> Run:
     spec, early = get_spec(task.name), overlay(_stored_fields(given.get("out")), given)
     reader = open_reader(spec, early, task.survey)
     read = cache(partial(RunData.read, reader))
+    kind, plan = recipe_class(task.name), {"task": f"{spec.name} ({task.reason})"}
     timeout = early.get("parallel.timeout", ParallelConfig().timeout)
 
     def build(run: RunContext[Recipe]) -> TrainSetup:
         setup = build_run(reader, read, dist, run)
-        return setup._replace(plan={"task": f"{spec.name} ({task.reason})", **setup.plan})
+        return setup._replace(plan=plan | setup.plan)
+
+    def run(fields: Fields, hooks: Sequence[Hook], is_trial: bool = True) -> Run:
+        folder = Path(fields["out"]) if is_trial else out
+        return run_training(kind, fields, folder, dist, processes, hooks, build, is_trial)
+
+    def found() -> RunData[Any]:
+        return read(data, early.get("val_data"))
 
     with (
         showing_notices(rank.rank == 0),
@@ -138,7 +165,35 @@ def _train_on_rank(
         data = default_data(spec, early.get("data"))
         out = dist.on_main(lambda: _choose_folder(given, data, read))
         given = given | {"devices": processes}  # Stored, so that a resume starts as many.
-        return run_training(recipe_class(task.name), given, out, dist, processes, hooks, build)
+        search, holds_run = dist.on_main(
+            lambda: (SearchRecord.read(out / SEARCH), RunFolder(out).holds_run)
+        )
+        if search and not search.is_finished:
+            given, searches = overlay(search.given, given), True
+        elif search or holds_run:
+            given, searches = _without_spent_budget(out, given, search), False
+        else:
+            to_settings(kind, given)
+            searches = not given.get("extend") and is_search(
+                spec, given, bool(hooks), lambda: found().train, dist
+            )
+        if searches and given.get("dry_run"):
+            plan["search"] = f"{describe_search(spec, given)}. The rest is its likeliest start."
+            given = likeliest_start(spec, given, found().train, dist)
+        elif searches:
+            given = {"data": data} | given
+            return run_search(spec, given, out, found(), plan, dist, run, hooks, started)
+        return run(given, hooks, is_trial=False)
+
+
+def _without_spent_budget(out: Path, given: Fields, search: SearchRecord | None) -> Fields:
+    """The same command finds its search finished. The winner is then an ordinary run."""
+    if "budget" in given and given["budget"] != (search and search.given.get("budget")):
+        raise InputError(
+            f"{out} holds a run that began without this budget. Choose another --out: the features "
+            "that it stored are found again."
+        )
+    return {name: value for name, value in given.items() if name != "budget"}
 
 
 def _choose_folder(given: Fields, data: str, read: Callable[..., RunData[Any]]) -> Path:
@@ -147,10 +202,14 @@ def _choose_folder(given: Fields, data: str, read: Callable[..., RunData[Any]]) 
     val_data = given.get("val_data")
 
     def has_our_data(run: Path) -> bool:
-        stored = read_recipe(run / RECIPE)
+        search = _unfinished_search(run)
+        if not (search or RunFolder(run).holds_run):
+            return False
+        stored = search.given if search else read_recipe(run / RECIPE)
         if (stored.get("data"), stored.get("val_data")) == (data, val_data):
             return True
-        ours, theirs = read(data, val_data).fingerprint, read_json(run / FINGERPRINT)
+        ours = read(data, val_data).fingerprint
+        theirs = search.data if search else read_json(run / FINGERPRINT)
         return all(ours.get(split) == theirs.get(split) for split in ("train", "val"))
 
     words = [Path(name).name.rpartition(":")[2] for name in (data, given.get("model")) if name]

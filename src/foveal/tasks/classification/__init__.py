@@ -24,7 +24,15 @@ SPEC = TaskSpec(
     ),
     uses=frozenset(
         {"label_smoothing", "cosub", "class_weights", "balance", "mix", "distill", "head_rows"}
-        | {"probe", "channels_last", "cache", "augment.erase", "augment.scales"}
+        | {
+            "probe",
+            "views",
+            "unfreeze",
+            "channels_last",
+            "cache",
+            "augment.erase",
+            "augment.scales",
+        }
         | {"multi_label", "label_separator", "label_pattern", "classes", "top_k"}
     ),
     losses=("ce", "bce"),

@@ -57,7 +57,9 @@ class ClassificationBuilder(PooledBuilder[LabelledSamples]):
         recipe, given = self.recipe, self.run.given
         if recipe.head_rows and not (self.run.has_checkpoint or self.ref.file):
             raise InputError("head_rows has no effect unless weights names a file or a folder.")
-        smooths = recipe.loss == "ce" and recipe.distill.alpha < 1 and recipe.probe == "none"
+        smooths = (
+            recipe.loss == "ce" and recipe.distill.alpha < 1 and recipe.probe in ("none", "fused")
+        )
         self.fill({"label_smoothing": 0.1 if smooths else 0.0})
         # MAE's authors fine-tune with mixing, which needs more than one image in a micro-batch.
         is_tuned = recipe.probe == "none" and recipe.weights != "none"
@@ -109,11 +111,11 @@ class ClassificationBuilder(PooledBuilder[LabelledSamples]):
 
     def finish(self, job: TrainJob) -> TrainJob:
         recipe = self.recipe
-        if (
-            isinstance(job.model, HubClassifier)
-            and self.is_fresh
-            and recipe.weights == "pretrained"
-        ):
+        # A fused probe has no head that a plain model could take over.
+        is_after_probe = self.ref.card is not None and self.ref.card.probe == "fused"
+        is_new = self.is_fresh and recipe.weights == "pretrained"
+        is_new |= is_after_probe and not (self.run.has_checkpoint or recipe.dry_run)
+        if isinstance(job.model, HubClassifier) and is_new:
             is_fitted = fit_head(job.model, self.train, self.preprocessing, self.dist.device)
             job = replace(job, score_start=is_fitted)
         if recipe.balance == "sampling":

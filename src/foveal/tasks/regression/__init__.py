@@ -58,6 +58,17 @@ SPEC = TaskSpec(
     ),
     config=RegressionConfig,
     data_config=NumberSource,
-    uses=frozenset({"mix", "probe", "channels_last", "cache", "augment.erase", "augment.scales"}),
+    uses=frozenset(
+        {
+            "mix",
+            "probe",
+            "views",
+            "unfreeze",
+            "channels_last",
+            "cache",
+            "augment.erase",
+            "augment.scales",
+        }
+    ),
     losses=("huber", "l1", "mse"),
 )

@@ -1,0 +1,216 @@
+"""Decides whether a command is a search, and takes it from its folder to its winner."""
+
+import logging
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from foveal.config.fields import Fields, to_settings
+from foveal.config.options import InferenceOptions
+from foveal.config.recipe import recipe_class
+from foveal.config.run_folder import SEARCH, TRIALS, RunFolder, continued
+from foveal.data.config import DataConfig, Decoding
+from foveal.data.run_data import RunData
+from foveal.data.samples import Samples
+from foveal.distributed import DistContext
+from foveal.errors import InputError, Stopped, first_line, listing
+from foveal.inference.load import load_predictor
+from foveal.protocols import Hook
+from foveal.reporting.search_record import SearchRecord
+from foveal.reporting.terminal import show_ending, show_plan, show_search
+from foveal.settings import resolved
+from foveal.spec import TaskSpec
+from foveal.training.run import Run
+from foveal.training.search.ladder import Ladder, first_fields, is_worth_a_search
+from foveal.training.search.timed import PILOT, timed_trial
+from foveal.training.search.trials import RunTrial, StoppedByHook, Trials
+
+log = logging.getLogger(__name__)
+
+# Fields and sections that leave the method open. With any other, the user has chosen it.
+_OPEN = {
+    *DataConfig.model_fields,
+    *Decoding.model_fields,
+    *("task", "data", "val_data", "val_share", "val_by_group", "out", "dry_run", "budget", "seed"),
+    *("device", "devices", "workers", "precision", "deterministic", "cache", "parallel.timeout"),
+    *(
+        "log_every",
+        "save_every",
+        "save_minutes",
+        "keep_checkpoints",
+        "time_limit",
+        "guard",
+        "track",
+    ),
+}
+
+
+def is_method_open(spec: TaskSpec, given: Fields) -> bool:
+    return "views" in spec.uses and not _method_fields(spec, given)
+
+
+def _method_fields(spec: TaskSpec, given: Fields) -> list[str]:
+    allowed = _OPEN | {spec.name, "extend"}
+    return [name for name in given if not {name, name.partition(".")[0]} & allowed]
+
+
+def is_search(
+    spec: TaskSpec, given: Fields, has_hooks: bool, train: Callable[[], Samples], dist: DistContext
+) -> bool:
+    """For a new run. Hooks and trackers follow one run, so only a budget overrules them."""
+    if "budget" in given:
+        return True
+    is_watched = has_hooks or any(name.startswith("track.") for name in given)
+    if is_watched or not is_method_open(spec, given):
+        return False
+    samples = train()
+    return dist.on_main(lambda: is_worth_a_search(samples, dist.device.type))
+
+
+def describe_search(spec: TaskSpec, given: Fields) -> str:
+    budget = f"{given['budget']:g} minutes" if "budget" in given else None
+    if not is_method_open(spec, given):
+        return f"one run, as long as {budget} allow"
+    more = f"; then a larger size, more views, a larger backbone and fine-tuning, as {budget} allow"
+    first = "heads on a frozen DINOv2 at the best size, and for small images a CNN from scratch"
+    return first + (more if budget else "; --budget MINUTES tries more")
+
+
+def likeliest_start(spec: TaskSpec, given: Fields, train: Samples, dist: DistContext) -> Fields:
+    """What a dry run shows, since it measures nothing."""
+    fields = {name: value for name, value in given.items() if name != "budget"}
+    return fields | (first_fields(train, dist.device.type) if is_method_open(spec, given) else {})
+
+
+def run_search(
+    spec: TaskSpec,
+    given: Fields,
+    out: Path,
+    found: RunData[Any],
+    plan: dict[str, str],
+    dist: DistContext,
+    run_trial: RunTrial,
+    hooks: Sequence[Hook],
+    started: float,
+) -> Run:
+    with closing(RunFolder(out)) as folder, _each_warning_once():
+        recipe = to_settings(recipe_class(given.get("task")), given)
+        train, val = found.split_as_new_run(recipe.val_share, recipe.val_by_group)
+        record = dist.on_main(lambda: _claim(folder, spec, given, found.fingerprint))
+        test_size = 0 if found.test is None else len(found.test)
+        trials = Trials(folder, record, spec, dist, run_trial, hooks, started, test_size)
+        trials.save()
+        data = f"{len(train)} train, {len(val)} val" + " held out from it" * (found.val is None)
+        show_plan(
+            plan | {"data": data, "search": describe_search(spec, given), "run": str(out)}, {}
+        )
+        try:
+            if is_method_open(spec, given):
+                Ladder(trials, train, val, recipe).climb()
+            else:
+                timed_trial(trials, "run", "the run", {}, len(val))
+        except (Stopped, StoppedByHook) as stop:
+            is_trial = isinstance(stop.run, Run) and stop.run.path.name != PILOT
+            run = trials.stopped(stop.run if is_trial else None)
+            log.warning(f"Stopped and saved. To go on: foveal resume {shlex.quote(str(out))}")
+            if isinstance(stop, Stopped):
+                raise Stopped(stop.signal_number, run) from None
+            return resolved(run)
+        except InputError:
+            if not record.trials and not any((out / TRIALS).glob("*/checkpoints/*")):
+                _withdraw(trials)  # It has nothing to lose, and would block the corrected command.
+            raise
+        return _finish(trials, found)
+
+
+def _claim(
+    folder: RunFolder, spec: TaskSpec, given: Fields, fingerprint: dict[str, Any]
+) -> SearchRecord:
+    out = folder.path
+    if (record := SearchRecord.read(out / SEARCH)) is None:
+        folder.claim(given)
+        if (out / TRIALS).exists():
+            raise InputError(f"{out} is not a run, but holds {TRIALS}. Choose another --out.")
+        folder.lock()
+        return SearchRecord(given=given, data=fingerprint)
+    folder.lock()
+    # Whatever is accepted here is stored, and would bind every later start.
+    if given.get("extend"):
+        raise InputError(
+            f"{out} has not finished its search. Run foveal resume {shlex.quote(str(out))} first."
+        )
+    merged = continued(out, record.given, given)
+    added = _method_fields(spec, merged)
+    if added and is_method_open(spec, record.given):
+        raise InputError(
+            f"{out} is in the middle of a search, which chooses {listing(added)} for each trial. "
+            "Resume it without, or choose another --out."
+        )
+    record.given = merged
+    if record.data != fingerprint:
+        raise InputError(
+            f"The data of {out} has changed. Restore it, or start anew with another --out."
+        )
+    return record
+
+
+def _finish(trials: Trials, found: RunData[Any]) -> Run:
+    record, out, dist = trials.record, trials.folder.path, trials.dist
+    winner = resolved(record.leader)
+    run = trials.outcome(winner)
+    trials.publish(winner.name)
+    if found.test is not None and record.test is None:
+        record.test = _score_test(out, found.test, record.given.get("task"), dist)
+        trials.save()  # The report reads it from there.
+    record.is_finished = True
+    trials.report(**({"test_metrics": record.test} if record.test else {}))
+    trials.save()
+    # The winner's recipe starts from the weights of the trial that it names.
+    start = Path(winner.fields.get("weights", "")).parent.name
+    trials.discard(*(path.name for path in (out / TRIALS).glob("*") if path.name != start))
+    if dist.is_main:
+        show_search(record)
+        summary = trials.folder.summary() | {"timings": {"all": record.seconds}}
+        show_ending(out, summary, trials.spec, run.settings.get("task"))
+    return replace(run, path=out)
+
+
+def _score_test(
+    out: Path, test: Samples, task: str | None, dist: DistContext
+) -> dict[str, Any] | None:
+    try:
+        predictor = load_predictor(str(out), InferenceOptions(task=task), dist)
+        return predictor.evaluate(test).metrics
+    except InputError as error:
+        log.warning(f"The test split is not scored. {first_line(error)}")
+        return None
+
+
+def _withdraw(trials: Trials) -> None:
+    out = trials.folder.path
+    if trials.dist.is_main and not trials.folder.holds_run:
+        trials.remove(*(path.name for path in (out / TRIALS).glob("*")))
+        (out / SEARCH).unlink(missing_ok=True)
+
+
+@contextmanager
+def _each_warning_once() -> Iterator[None]:
+    """Every trial reads the same data, and would say the same about it."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        is_repeat = record.levelno >= logging.WARNING and record.getMessage() in seen
+        seen.update([record.getMessage()] * (record.levelno >= logging.WARNING))
+        return not is_repeat
+
+    handlers = logging.getLogger("foveal").handlers[:1]
+    for handler in handlers:
+        handler.addFilter(is_new)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_new)
