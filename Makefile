@@ -54,13 +54,18 @@ else
 	@echo "To time the defaults too, give PHOTOS=a folder with train/ and val/."
 endif
 
-# Hours of training, most of it on Debian's dataset-fashion-mnist.
+# Hours of training, most of it on Debian's dataset-fashion-mnist. DOMAINS lists data folders.
 experiments: .venv/has-bench
 	$(BIN)/python benchmarks/small_images.py
 	$(BIN)/foveal train cgformer-small --out runs/shapes
 	$(BIN)/python benchmarks/referring.py runs/shapes
 	$(BIN)/python benchmarks/distillation.py
 	$(BIN)/python benchmarks/mae_transfer.py
+	$(BIN)/python benchmarks/token_memory.py
+ifdef DOMAINS
+	$(BIN)/python benchmarks/domains.py $(DOMAINS)
+	$(BIN)/python benchmarks/domains.py $(DOMAINS) --budget 10
+endif
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
