@@ -48,11 +48,6 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/loader.py $(PHOTOS)
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/survey.py
-ifdef PHOTOS
-	$(BIN)/python benchmarks/photo_defaults.py $(PHOTOS)
-else
-	@echo "To time the defaults too, give PHOTOS=a folder with train/ and val/."
-endif
 
 # Hours of training, most of it on Debian's dataset-fashion-mnist. DOMAINS lists data folders.
 experiments: .venv/has-bench
