@@ -16,6 +16,7 @@ BUILTIN = {
     "mae": "foveal.tasks.mae:SPEC",
     "referring": "foveal.tasks.referring:SPEC",
     "regression": "foveal.tasks.regression:SPEC",
+    "segmentation": "foveal.tasks.segmentation:SPEC",
 }
 DEFAULT_TASK = next(iter(BUILTIN))
 
