@@ -36,6 +36,10 @@ class TaskSpec:
     """Its section of the recipe: [name] in TOML, and --name.field on the command line."""
     data_config: type[Settings] | None = None
     """The fields of that section that `check` and `eval` take too: `config`, or its base class."""
+    predict_config: type[Settings] | None = None
+    """Those that `eval`, `predict` and `foveal.load` take, to run a stored model differently."""
+    ladder: str | type | None = None
+    """The methods that a search tries. Without any, a budget chooses only the run's length."""
     uses: frozenset[str] = frozenset()
     """The optional shared fields that it honours. The others are refused."""
     losses: tuple[str, ...] = ()

@@ -6,7 +6,7 @@ from tyro.conf import FlagCreatePairsOff, Positional
 from foveal.cli.flags import named_task, parse
 from foveal.config.fields import to_settings
 from foveal.config.options import EvalOptions
-from foveal.config.recipe import with_data_sections
+from foveal.config.recipe import with_model_sections
 from foveal.errors import InputError
 from foveal.files import to_json
 from foveal.reporting.text import format_values, print_table
@@ -23,7 +23,7 @@ class Eval:
 
 
 def run(arguments: Sequence[str]) -> None:
-    options = with_data_sections(EvalOptions, named_task(arguments))
+    options = with_model_sections(EvalOptions, named_task(arguments))
     command, fields = parse("eval", arguments, Eval, options)
     to_settings(options, fields)  # Refuses a bad value before torch is imported.
     if command.details and not command.json:

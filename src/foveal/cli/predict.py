@@ -5,8 +5,10 @@ from pathlib import Path
 
 from tyro.conf import FlagCreatePairsOff, Positional, UseAppendAction
 
-from foveal.cli.flags import parse
+from foveal.cli.flags import named_task, parse
+from foveal.config.fields import to_settings
 from foveal.config.options import PredictOptions
+from foveal.config.recipe import with_model_sections
 from foveal.errors import InputError
 from foveal.reporting.console import say
 
@@ -28,8 +30,9 @@ class Predict:
 
 
 def run(arguments: Sequence[str]) -> None:
-    command, fields = parse("predict", arguments, Predict, PredictOptions)
-    options, out = PredictOptions.parse(fields), command.out
+    kind = with_model_sections(PredictOptions, named_task(arguments))
+    command, fields = parse("predict", arguments, Predict, kind)
+    options, out = to_settings(kind, fields), command.out
     if not command.images:
         raise InputError("Name the images to predict on: foveal predict MODEL IMAGES")
     if command.features and (out is None or out.suffix != ".npz"):

@@ -197,12 +197,18 @@ class Recipe(InputConfig, DataConfig, RunSettings, ImageConfig, LabelConfig):
 
 def recipe_class(task: str | None = None) -> type[Recipe]:
     """`Recipe` with a section for each built-in task, and for this one."""
-    return _with_sections(Recipe, "config", None if task in BUILTIN else task)
+    return _with_sections(Recipe, ("config",), None if task in BUILTIN else task)
 
 
 def with_data_sections(base: type[Part], task: str | None) -> type[Part]:
     """The options of a command that reads data, with the fields that each task reads it by."""
-    return _with_sections(base, "data_config", None if task in BUILTIN else task)
+    return _with_sections(base, ("data_config",), None if task in BUILTIN else task)
+
+
+def with_model_sections(base: type[Part], task: str | None) -> type[Part]:
+    """The options of a command that runs a model, and reads data too if it is a `DataConfig`."""
+    parts = ("predict_config", *["data_config"] * issubclass(base, DataConfig))
+    return _with_sections(base, parts, None if task in BUILTIN else task)
 
 
 def foreign_fields(spec: TaskSpec) -> set[str]:
@@ -222,12 +228,15 @@ def refuse_foreign_fields(settings: Settings, spec: TaskSpec) -> None:
 
 
 @cache
-def _with_sections(base: type[Part], part: str, task: str | None) -> type[Part]:
+def _with_sections(base: type[Part], parts: tuple[str, ...], task: str | None) -> type[Part]:
     sections: dict[str, Any] = {}
     for spec in [*builtin_specs().values(), *([get_spec(task)] if task else [])]:
         if spec.name in base.model_fields:
             raise InputError(f"A task cannot be named '{spec.name}', as a field is. Rename it.")
-        if config := getattr(spec, part):
+        if configs := tuple(filter(None, (getattr(spec, part) for part in parts))):
+            config = configs[0]
+            if configs[1:]:
+                config = create_model(spec.name, __base__=configs, __doc__=spec.config.__doc__)
             sections[spec.name] = (config, config())
     # The module is where pickle finds the public class again.
     return create_model(

@@ -55,7 +55,7 @@ class TrainJob:
     model_files: Mapping[str, str] = field(default_factory=dict)
     """The text of other files for the model folder, by file name."""
     inspect: Inspect | None = None
-    """Called on every rank with each new best model and its unsummed validation rows."""
+    """Called on every rank with each new best model and its validation rows and totals."""
     score_start: bool = False
     """Validate at step 0 too, because the initial weights are trained and may be the best."""
     frozen_prefix: str | None = None

@@ -104,7 +104,8 @@ class Validator:
                     self._checkpoints.save_best()
                     if self._inspect is not None:
                         with evaluating(self._strategy.model):
-                            self._inspect(self._strategy.model, scores[winner].rows)
+                            found = scores[winner]
+                            self._inspect(self._strategy.model, found.totals | found.rows)
                         self._strategy.reshard()
         return line
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from foveal.config.fields import Fields, flatten, to_settings
 from foveal.config.options import EvalOptions, ScoringConfig
-from foveal.config.recipe import refuse_foreign_fields, with_data_sections
+from foveal.config.recipe import refuse_foreign_fields, with_model_sections
 from foveal.config.recipe_files import read_recipe
 from foveal.config.run_folder import FINGERPRINT, RECIPE, RunFolder
 from foveal.data.config import DataConfig
@@ -43,7 +43,7 @@ def read_split(predictor: Predictor[Any], data: str, split: str | None, fields: 
 
 
 def _parse(fields: Fields) -> EvalOptions:
-    return to_settings(with_data_sections(EvalOptions, fields.get("task")), fields)
+    return to_settings(with_model_sections(EvalOptions, fields.get("task")), fields)
 
 
 def _evaluate_on_rank(source: str, fields: Fields, rank: RankInfo) -> Evaluation | None:
@@ -58,8 +58,11 @@ def _evaluate_on_rank(source: str, fields: Fields, rank: RankInfo) -> Evaluation
 
 
 def _samples(source: str, options: EvalOptions, predictor: Predictor[Any]) -> Samples:
-    names = {*DataConfig.model_fields, predictor.spec.name}
-    reading = flatten(options.model_dump(include=names, exclude_defaults=True))
+    spec = predictor.spec
+    own = spec.data_config.model_fields if spec.data_config else ()
+    names = {*DataConfig.model_fields, *(f"{spec.name}.{name}" for name in own)}
+    changed = flatten(options.model_dump(exclude_defaults=True))
+    reading = {name: value for name, value in changed.items() if name in names}
     if options.data is not None:
         return read_split(predictor, options.data, options.split, reading)
     path = Path(source).expanduser()

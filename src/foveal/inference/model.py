@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from foveal.config.fields import flatten
+from foveal.config.fields import flatten, to_settings
 from foveal.config.options import AnswerConfig, InferenceOptions, ScoringConfig
+from foveal.config.recipe import with_model_sections
 from foveal.data.images.decode import PathLike
 from foveal.inference.evaluate import read_split, score
 from foveal.inference.inputs import Paths, find_inputs
@@ -66,4 +67,5 @@ def load(source: PathLike, /, **options: Any) -> Model:
         **options: The flags that `eval` and `predict` share: `weights`, `weights_key`, `model`
             and `task` (to name your own again), `device`, `precision`, `batch_size`, and so on.
     """
-    return Model(load_predictor(os.fspath(source), InferenceOptions.parse(flatten(options))))
+    kind = with_model_sections(InferenceOptions, options.get("task"))
+    return Model(load_predictor(os.fspath(source), to_settings(kind, flatten(options))))

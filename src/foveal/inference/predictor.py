@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -40,6 +40,8 @@ from foveal.spec import TaskSpec
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -52,8 +54,8 @@ class Prediction:
     picture: Pixels | None = field(default=None, repr=False, compare=False)
     """A reconstruction, or a mask drawn over its image."""
     text: str | None = None
-    mask: Bitmap | None = field(default=None, repr=False, compare=False)
-    """What `text` refers to, at the image's own size."""
+    mask: Bitmap | Pixels | None = field(default=None, repr=False, compare=False)
+    """At the image's own size: what `text` refers to, or each pixel's place in `Model.classes`."""
     top: tuple[tuple[str, float], ...] = field(default=(), repr=False)
     """The likeliest labels, each with its probability."""
 
@@ -194,15 +196,19 @@ class Predictor(ABC, Generic[S]):
         self, images: Images, work: Callable[[Mapping[str, Tensor]], Tensor]
     ) -> Iterator[tuple[int, Any, str | None]]:
         """Yield each image's index, its row of `work(batch)` as an array, and its error if any."""
-        device, starts = self.dist.device, range(0, len(images), self._batch_size)
-        requests = in_order(len(images), self._batch_size)
-        with closing(
-            load_batches(self.dataset(images), requests, self._workers, device)
-        ) as batches:
+        return self.run_dataset(self.dataset(images), lambda batch: work(batch).cpu().numpy())
+
+    def run_dataset(
+        self, dataset: BatchDataset, work: Callable[[Any], Iterable[T]]
+    ) -> Iterator[tuple[int, T, str | None]]:
+        """The same for any batches, and any answer for each of their samples."""
+        device, starts = self.dist.device, range(0, len(dataset), self._batch_size)
+        requests = in_order(len(dataset), self._batch_size)
+        with closing(load_batches(dataset, requests, self._workers, device)) as batches:
             for start, (batch, unreadable) in zip(starts, batches, strict=True):
                 with torch.no_grad(), autocast(device, self._precision), fork_rng(device):
                     seed_generators(derive(0, "prediction", start), device)
-                    rows = work(batch).cpu().numpy()
+                    rows = [*work(batch)]
                 for index, row in enumerate(rows, start):
                     yield index, row, unreadable.get(index)
 

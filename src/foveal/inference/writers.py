@@ -19,7 +19,7 @@ class Drawing(NamedTuple):
     inputs: tuple[str | None, ...]
     """What to print before the names of its files."""
     stem: str
-    pictures: Mapping[str, NDArray[Any]]
+    pictures: Mapping[str, NDArray[Any] | Image.Image]
     """By the ending of each one's name. None of them if the image could not be read."""
 
 
@@ -64,9 +64,10 @@ def write_drawings(drawings: Iterable[Drawing], folder: Path) -> Path:
         stems = (f"{stem}-{n}" if n > 1 else stem for n in count(1))
         choices = ([folder / f"{stem}{ending}.png" for ending in pictures] for stem in stems)
         paths = next(paths for paths in choices if not any(path.exists() for path in paths))
-        for path, pixels in zip(paths, pictures.values(), strict=True):
+        for path, picture in zip(paths, pictures.values(), strict=True):
             with writing(path) as scratch:
-                Image.fromarray(pixels).save(scratch, "PNG")
+                image = picture if isinstance(picture, Image.Image) else Image.fromarray(picture)
+                image.save(scratch, "PNG")
         has_drawn |= bool(paths)
         _print_row(str(cell) for cell in (*inputs, *paths) if cell is not None)
     if not has_drawn:

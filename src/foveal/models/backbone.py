@@ -28,31 +28,31 @@ class Backbone(nn.Module):
         self.body = body.eval()  # So that the trial below leaves BatchNorm's statistics alone.
         height, width = as_shape(image_size)
         with torch.enable_grad():
-            maps = self._all_maps(torch.zeros(1, 3, height, width))
-        self._indices = choose_maps(maps)
+            maps = all_maps(body, torch.zeros(1, 3, height, width))
+        self.indices = choose_maps(maps)
         info = getattr(body, "feature_info", ())
-        self.channels: list[int] = [maps[index].shape[1] for index in self._indices]
+        self.channels: list[int] = [maps[index].shape[1] for index in self.indices]
         self.strides: list[int] = [
             info[index]["reduction"]
             if len(info) == len(maps)
             else 2 ** round(math.log2(max(height, width) / max(maps[index].shape[2:])))
-            for index in self._indices
+            for index in self.indices
         ]
-        trainable = {parameter for parameter in body.parameters() if parameter.requires_grad}
-        _drop(body, trainable - _parameters_behind(maps[index] for index in self._indices))
+        _drop(body, unused_parameters(body, (maps[index] for index in self.indices)))
         self.train()
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        maps = self._all_maps(images)
-        return [maps[index] for index in self._indices]
+        maps = all_maps(self.body, images)
+        return [maps[index] for index in self.indices]
 
-    def _all_maps(self, images: Tensor) -> list[Tensor]:
-        maps: list[Tensor] = (
-            self.body.feature_maps(images)
-            if hasattr(self.body, "feature_maps")
-            else self.body.forward_intermediates(images, norm=True, intermediates_only=True)
-        )
-        return maps
+
+def all_maps(body: Any, images: Tensor) -> list[Tensor]:
+    maps: list[Tensor] = (
+        body.feature_maps(images)
+        if hasattr(body, "feature_maps")
+        else body.forward_intermediates(images, norm=True, intermediates_only=True)
+    )
+    return maps
 
 
 def create_backbone(
@@ -60,6 +60,10 @@ def create_backbone(
 ) -> Backbone:
     """Builds a model without its classifier. `name`, `weights` and `args` are `create_model`'s."""
     body = create_model(name, weights, 0, **find_architecture(name).size_options(image_size) | args)
+    return as_backbone(body, name, image_size)
+
+
+def as_backbone(body: nn.Module, name: str, image_size: ImageSize) -> Backbone:
     if not hasattr(body, "forward_intermediates"):
         raise InputError(f"'{name}' gives no feature maps: it lacks timm's forward_intermediates.")
     try:
@@ -80,14 +84,15 @@ def choose_maps(maps: list[Tensor]) -> list[int]:
     return [len(maps) * part // count - 1 for part in range(1, count + 1)]
 
 
-def _parameters_behind(outputs: Iterable[Tensor]) -> set[Tensor]:
-    """Finds the parameters that would get a gradient, without the cost of a backward pass."""
+def unused_parameters(model: nn.Module, outputs: Iterable[Tensor]) -> set[Tensor]:
+    """Finds the trainable parameters that would get no gradient, without a backward pass."""
     pending, seen = [output.grad_fn for output in outputs], set[Any]()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += [parent for parent, _ in node.next_functions]
-    return {node.variable for node in seen if hasattr(node, "variable")}
+    used = {node.variable for node in seen if hasattr(node, "variable")}
+    return {p for p in model.parameters() if p.requires_grad and p not in used}
 
 
 def _drop(module: nn.Module, unused: set[Tensor]) -> None:

@@ -35,6 +35,11 @@ class Standardizer(nn.Module):
         self.mean.copy_(rows.mean(0))
         self.std.copy_(rows.std(0, correction=0) + 1e-3)
 
+    def then(self, linear: nn.Linear, x: Tensor) -> Tensor:
+        """`linear(self(x))`. Standardising the weights instead spares two passes over the batch."""
+        weight = linear.weight / self.std
+        return functional.linear(x, weight, linear.bias - (weight * self.mean).sum(1))
+
 
 class SideNetwork(nn.Module):
     """A projection, a depthwise convolution, one transformer layer, and pooling by queries."""
@@ -56,10 +61,7 @@ class SideNetwork(nn.Module):
         nn.init.zeros_(self.output.bias)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        # Standardising the weights in place of the tokens spares two passes over the batch.
-        weight = self.project.weight / self.standardize.std
-        bias = self.project.bias - (weight * self.standardize.mean).sum(1)
-        x = functional.linear(tokens, weight, bias) + resize_grid(self.positions, self.grid)
+        x = self.standardize.then(self.project, tokens) + resize_grid(self.positions, self.grid)
         x = x + functional.gelu(self.conv(x.mT.unflatten(2, self.grid))).flatten(2).mT
         q, k, v = self.qkv(self.norm1(x)).unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
         # On a CPU, the fused kernel's backward pass takes as long as all the rest of a step.
@@ -98,7 +100,7 @@ class FusedProbe(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         summary, tokens = self.split(self.features(inputs) if inputs.ndim == 4 else inputs)
-        side = self.side(tokens.to(_compute_dtype(tokens)))
+        side = self.side(tokens.to(compute_dtype(tokens)))
         if self.training and self.is_frozen:
             return side  # type: ignore[no-any-return]
         linear = self.linear(self.standardize(summary.float()))
@@ -145,8 +147,8 @@ class FusedProbe(nn.Module):
             own = maps[index]
             if own.shape[2:] != self.grid:
                 own = functional.interpolate(own, self.grid, mode="bilinear")
-            tokens.append(_normalized(own.flatten(2).mT))
-            parts = [_normalized(classes[index])] if classes else []
+            tokens.append(normalized(own.flatten(2).mT))
+            parts = [normalized(classes[index])] if classes else []
             summaries.append(torch.cat([*parts, tokens[-1].mean(1)], 1))
         return summaries, torch.cat(tokens, 2)
 
@@ -165,12 +167,12 @@ def build_probe(backbone: nn.Module, kind: Any, image_size: ImageSize, count: in
     return Probe(backbone, kind, image_size, count)
 
 
-def _normalized(tokens: Tensor) -> Tensor:
+def normalized(tokens: Tensor) -> Tensor:
     """Inner layers have outliers that would overflow fp16."""
     return functional.layer_norm(tokens.float(), tokens.shape[-1:])
 
 
-def _compute_dtype(tensor: Tensor) -> torch.dtype:
+def compute_dtype(tensor: Tensor) -> torch.dtype:
     kind = tensor.device.type
     is_mixed = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_mixed else torch.float32

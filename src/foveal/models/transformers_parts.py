@@ -68,13 +68,16 @@ def is_architecture(key: str) -> bool:
     return not key.startswith(_NOT_ARCHITECTURE) and key not in _OTHER_REPOSITORY
 
 
-def instantiate(kind: Any, config: Any, origin: str | None = None) -> Any:
-    """Builds the model without its pooler, with weights from `origin` or random ones."""
+def instantiate(kind: Any, config: Any, origin: str | None = None, **loading: Any) -> Any:
+    """Builds the model without its pooler, with weights from `origin` or random ones.
+
+    `loading` goes to `from_pretrained`.
+    """
     _refuse_foreign_code(config.to_dict())
     has_pooler = "add_pooling_layer" in inspect.signature(kind.__init__).parameters
     options = {"add_pooling_layer": False} if has_pooler else {}
     build = partial(kind, config, **options)
-    model = build() if origin is None else _load(kind, config, origin, options)
+    model = build() if origin is None else _load(kind, config, origin, options | loading)
     add_stored_names(model, build)
     return model
 

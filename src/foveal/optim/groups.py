@@ -92,14 +92,14 @@ def _select(names: Collection[str], patterns: Iterable[str], field: str) -> set[
 def _layer_scales(model: Any, decay: float) -> dict[str, float]:
     if decay == 1:
         return {}
-    layers = _layer_numbers(model)
+    layers = layer_numbers(model)
     last = max(layers.values())
     if last == 0:
         raise InputError("layer_decay has no effect, because the model has a single layer.")
     return {name: decay ** (last - layer) for name, layer in layers.items()}
 
 
-def _layer_numbers(model: Any) -> dict[str, int]:
+def layer_numbers(model: Any) -> dict[str, int]:
     """Number the layers by `layer_number`, by timm's `group_matcher`, or in module order."""
     if hasattr(model, "layer_number"):
         return {name: model.layer_number(name) for name, _ in model.named_parameters()}

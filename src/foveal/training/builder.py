@@ -44,7 +44,7 @@ from foveal.training.run import RunContext, TrainSetup
 from foveal.user_loss import UserLoss
 
 Rows: TypeAlias = Mapping[str, Tensor]
-"""The task's unsummed validation rows, and under "index" the sample that each belongs to."""
+"""The task's validation totals and unsummed rows, and under "index" each row's sample."""
 
 _SHOWN = 12
 

@@ -93,16 +93,17 @@ def _choose_architecture(builder: Builder[Any], side: int) -> None:
     else:
         builder.fill({"model": BACKBONE, "crop_ratio": 1.0})
         are_few = len(builder.train) < FEW_PHOTOS[builder.dist.device.type]
-        if are_few and "probe" in builder.spec.uses and not _asks_for_fine_tuning(recipe):
+        is_tuned = asks_for_fine_tuning(recipe) or needs_images(recipe)
+        if are_few and "probe" in builder.spec.uses and not is_tuned:
             builder.prefer({"probe": "linear"})
 
 
-def _asks_for_fine_tuning(recipe: Recipe) -> bool:
-    """Whether a setting concerns the backbone's training, or would pass each image many times."""
+def asks_for_fine_tuning(recipe: Recipe) -> bool:
+    """Whether a setting concerns the backbone's training."""
     names = ("layer_decay", "lr_multipliers", "freeze", "train_only", "attention_only", "cosub")
     changed = recipe.model_dump(include={*names, "activation_checkpointing"}, exclude_defaults=True)
     is_sharded, drops = recipe.parallel.strategy == "fsdp", "drop" in str(recipe.model_args)
-    return bool(changed) or is_sharded or drops or needs_images(recipe)
+    return bool(changed) or is_sharded or drops
 
 
 def _choose_arguments(builder: Builder[Any]) -> None:

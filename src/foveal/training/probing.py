@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from foveal.config.recipe import Recipe
 from foveal.data.config import Preprocessing
 from foveal.data.loading.dataset import Request
 from foveal.data.loading.feature_dataset import FeatureDataset, Views
 from foveal.data.loading.image_dataset import ImageDataset
+from foveal.data.loading.stored_features import StoredFeatures
 from foveal.data.stores.base import Images
 from foveal.data.token_store import TokenStore, capacity, evict
 from foveal.data.transforms.normalize import Normalizer
@@ -84,13 +85,7 @@ def feature_dataset(
         return features.half() if isinstance(probe, FusedProbe) else features
 
     def source() -> str:
-        weights = {k: v.cpu().contiguous() for k, v in probe.backbone.state_dict().items()}
-        # Arguments can change a model's output and not its weights.
-        sample = extract(
-            torch.arange(math.prod(shape) * 3).remainder(251).byte().view(1, *shape, 3)
-        )
-        digests = checksum_of(weights), checksum_of({"sample": sample.cpu().contiguous()})
-        return f"{digests} {device.type} {precision} {chunk}"
+        return f"{signature(probe.backbone, extract, (*shape, 3))} {device.type} {precision} {chunk}"
 
     shape = views.plain.preprocessing.shape
     chunk = eval_batch_size(shape, device)
@@ -98,8 +93,17 @@ def feature_dataset(
     return FeatureDataset(views, store, extract, chunk, is_training)
 
 
+def signature(
+    backbone: nn.Module, extract: Callable[[Tensor], Tensor], shape: tuple[int, ...]
+) -> str:
+    """Names a backbone by its weights and by a sample's features, which its arguments change."""
+    weights = {k: v.cpu().contiguous() for k, v in backbone.state_dict().items()}
+    sample = extract(torch.arange(math.prod(shape)).remainder(251).byte().view(1, *shape))
+    return str((checksum_of(weights), checksum_of({"sample": sample.cpu().contiguous()})))
+
+
 def fill_store(
-    datasets: list[FeatureDataset], workers: int, dist: DistContext, stops: Callable[[], bool]
+    datasets: list[StoredFeatures], workers: int, dist: DistContext, stops: Callable[[], bool]
 ) -> bool:
     """Pass the images through the backbone, and return whether the pass was completed."""
     needed = sum(len(each.views) * each.store.entry_bytes for each in datasets)

@@ -41,7 +41,7 @@ class LazyImage(ABC):
 
 def open_lazily(images: Images, index: int) -> LazyImage:
     if not isinstance(images, EncodedImages):
-        return _Decoded(np.asarray(images.open(index)))
+        return DecodedImage(np.asarray(images.open(index)))
     content, name = images.content(index), images.name(index)
     decode = partial(decode_image, content, name, images.decoding)
     if (tiff := TiffHeader.read(content)) and not tiff.is_picture:
@@ -49,10 +49,10 @@ def open_lazily(images: Images, index: int) -> LazyImage:
     with suppress(UnknownFormat), opening(name, content) as header:
         if header.format in ("JPEG", "MPO") and header.mode in ("RGB", "L"):
             return _Jpeg(content, name, header.size, orientation_of(header))
-    return _Decoded(np.asarray(decode()))
+    return DecodedImage(np.asarray(decode()))
 
 
-class _Decoded(LazyImage):
+class DecodedImage(LazyImage):
     def __init__(self, pixels: Pixels) -> None:
         self._pixels, self.size = pixels, (pixels.shape[1], pixels.shape[0])
 

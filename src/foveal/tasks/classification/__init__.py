@@ -22,6 +22,7 @@ SPEC = TaskSpec(
             "The mean average precision is {value:.1f}% on {count:,} validation images.",
         ),
     ),
+    ladder="foveal.training.search.pooled:PooledLadder",
     uses=frozenset(
         {"label_smoothing", "cosub", "class_weights", "balance", "mix", "distill", "head_rows"}
         | {

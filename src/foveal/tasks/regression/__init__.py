@@ -58,6 +58,7 @@ SPEC = TaskSpec(
     ),
     config=RegressionConfig,
     data_config=NumberSource,
+    ladder="foveal.training.search.pooled:PooledLadder",
     uses=frozenset(
         {
             "mix",

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.spec import Metric, TaskSpec
-from foveal.tasks.segmentation.config import SegmentationConfig
+from foveal.tasks.segmentation.config import SegmentationConfig, TileConfig
 from foveal.tasks.segmentation.mask_config import MaskConfig
 
 
@@ -43,6 +43,8 @@ SPEC = TaskSpec(
     ),
     config=SegmentationConfig,
     data_config=MaskConfig,
+    predict_config=TileConfig,
+    ladder=f"{__name__}.ladder:SegmentationLadder",
     uses=frozenset({"probe", "views", "unfreeze", "class_weights"}),
     losses=("ce", "ce+dice"),
     validate=_validate,

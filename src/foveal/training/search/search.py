@@ -19,13 +19,14 @@ from foveal.distributed import DistContext
 from foveal.errors import InputError, Stopped, first_line, listing
 from foveal.inference.load import load_predictor
 from foveal.protocols import Hook
+from foveal.registry import import_named
 from foveal.reporting.search_record import SearchRecord
 from foveal.reporting.terminal import show_ending, show_plan, show_search
 from foveal.settings import resolved
 from foveal.spec import TaskSpec
 from foveal.training.run import Run
-from foveal.training.search.ladder import Ladder, first_fields, is_worth_a_search
-from foveal.training.search.timed import PILOT, timed_trial
+from foveal.training.search.ladder import Ladder
+from foveal.training.search.timed import PILOT
 from foveal.training.search.trials import RunTrial, StoppedByHook, Trials
 
 log = logging.getLogger(__name__)
@@ -49,12 +50,17 @@ _OPEN = {
 
 
 def is_method_open(spec: TaskSpec, given: Fields) -> bool:
-    return "views" in spec.uses and not _method_fields(spec, given)
+    return spec.ladder is not None and not _method_fields(spec, given)
+
+
+def _ladder(spec: TaskSpec) -> type[Ladder[Any]]:
+    return import_named(spec.ladder or Ladder)  # type: ignore[no-any-return]
 
 
 def _method_fields(spec: TaskSpec, given: Fields) -> list[str]:
     allowed = _OPEN | {spec.name, "extend"}
-    return [name for name in given if not {name, name.partition(".")[0]} & allowed]
+    own = {f"{spec.name}.{name}" for name in _ladder(spec).chooses}
+    return [n for n in given if n in own or not {n, n.partition(".")[0]} & allowed]
 
 
 def is_search(
@@ -67,22 +73,23 @@ def is_search(
     if is_watched or not is_method_open(spec, given):
         return False
     samples = train()
-    return dist.on_main(lambda: is_worth_a_search(samples, dist.device.type))
+    return dist.on_main(lambda: _ladder(spec).is_worth_climbing(samples, dist.device.type))
 
 
 def describe_search(spec: TaskSpec, given: Fields) -> str:
     budget = f"{given['budget']:g} minutes" if "budget" in given else None
     if not is_method_open(spec, given):
         return f"one run, as long as {budget} allow"
-    more = f"; then a larger size, more views, a larger backbone and fine-tuning, as {budget} allow"
-    first = "heads on a frozen DINOv2 at the best size, and for small images a CNN from scratch"
-    return first + (more if budget else "; --budget MINUTES tries more")
+    ladder = _ladder(spec)
+    more = f"then {ladder.further}, as {budget} allow" if budget else "--budget MINUTES tries more"
+    return f"{ladder.summary}; {more}"
 
 
 def likeliest_start(spec: TaskSpec, given: Fields, train: Samples, dist: DistContext) -> Fields:
-    """What a dry run shows, since it measures nothing."""
     fields = {name: value for name, value in given.items() if name != "budget"}
-    return fields | (first_fields(train, dist.device.type) if is_method_open(spec, given) else {})
+    if is_method_open(spec, given):
+        fields |= _ladder(spec).first_fields(train, dist.device.type)
+    return fields
 
 
 def run_search(
@@ -107,11 +114,12 @@ def run_search(
         show_plan(
             plan | {"data": data, "search": describe_search(spec, given), "run": str(out)}, {}
         )
+        ladder = _ladder(spec)(trials, train, val, recipe)
         try:
             if is_method_open(spec, given):
-                Ladder(trials, train, val, recipe).climb()
+                ladder.climb()
             else:
-                timed_trial(trials, "run", "the run", {}, len(val))
+                ladder.run_as_given()
         except (Stopped, StoppedByHook) as stop:
             is_trial = isinstance(stop.run, Run) and stop.run.path.name != PILOT
             run = trials.stopped(stop.run if is_trial else None)

@@ -1,6 +1,7 @@
 """Gives a run of any task the length that the rest of the budget allows."""
 
 import math
+from collections.abc import Callable
 from typing import Self
 
 from foveal.config.fields import Fields
@@ -31,9 +32,19 @@ class TooLittleTime(InputError):
 
 
 def timed_trial(
-    trials: Trials, name: str, title: str, fields: Fields, val_size: int, fewest_samples: int = 1
+    trials: Trials,
+    name: str,
+    title: str,
+    fields: Fields,
+    scoring: Callable[[Fields], tuple[float, float]],
+    fewest_samples: int = 1,
+    most_steps: int = _ENDLESS,
 ) -> bool:
     """Run it for as long as there is time, and return whether that was enough to begin.
+
+    Args:
+        scoring: From a run's settings, the work of one validation and of scoring the test split,
+            counted in its training samples.
 
     Raises:
         TooLittleTime: It was not, and nothing else has been trained.
@@ -51,16 +62,14 @@ def timed_trial(
         start = max(0, timer.start_seconds - _SPARED_BY_THE_STORE * stored)
         # All ranks must agree, or some would refuse the budget while the others wait.
         step, batch = max(trials.dist.gather(timer.step_seconds)), pilot.settings["batch_size"]
-        # A frozen fused probe validates each of its mixes, and then the best.
-        is_mixed = pilot.settings.get("probe") == "fused" and "unfreeze" not in pilot.settings
-        evaluation = 1 + _EVALUATION_COST * val_size * step / batch * (4 if is_mixed else 1)
-        left = min(trials.dist.gather(_FILLED * trials.seconds_left - start))
-        left -= _EVALUATION_COST * trials.test_size * step / batch
+        validation, test = (_EVALUATION_COST * n * step / batch for n in scoring(pilot.settings))
+        evaluation = 1 + validation
+        left = min(trials.dist.gather(_FILLED * trials.seconds_left - start)) - test
         count = max(1, min(_MOST_EVALUATIONS, int(_EVALUATING_SHARE * left / evaluation)))
         if every := trials.record.given.get("eval_every"):
-            steps = int((left - evaluation) / (step + evaluation / every))
+            steps = min(most_steps, int((left - evaluation) / (step + evaluation / every)))
         else:
-            every = max(0, int((left - count * evaluation) / step / count))
+            every = max(0, int(min(most_steps, (left - count * evaluation) / step) / count))
             steps = count * every
         if steps * batch >= fewest_samples:
             return {"steps": steps, "eval_every": every}
