@@ -123,17 +123,21 @@ def _side(size: int | Mapping[str, int] | None) -> int | None:
     return (size.get("shortest_edge") or size.get("height")) if isinstance(size, Mapping) else size
 
 
+def changed_config(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Any:
+    published = parse_config(stored)
+    if unknown := [k for k in changes if not (is_architecture(k) and hasattr(published, k))]:
+        raise ValueError(f"its config has no entry '{unknown[0]}'")
+    return parse_config({**stored, **changes})
+
+
 def _backbone(origin: str | None, stored: Mapping[str, Any], changes: Mapping[str, Any]) -> Any:
     from transformers import MODEL_MAPPING
 
     if "vision_config" in stored:  # The image half of a model such as CLIP.
         stored = {"model_type": f"{stored['model_type']}_vision_model", **stored["vision_config"]}
-    published = parse_config(stored)
-    if unknown := [k for k in changes if not (is_architecture(k) and hasattr(published, k))]:
-        raise ValueError(f"its config has no entry '{unknown[0]}'")
     if changes:
         stored = {key: value for key, value in stored.items() if key not in _STAGE_ENTRIES}
-    config = parse_config({**stored, **changes})
+    config = changed_config(stored, changes)
     if config.model_type == "vit_mae":
         raise InputError("This is a masked autoencoder. Give it to --weights, not to --model.")
     kind: Any = MODEL_MAPPING.get(type(config), None)

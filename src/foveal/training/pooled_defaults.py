@@ -21,7 +21,7 @@ from foveal.training.builder import Builder
 from foveal.training.probing import needs_images
 
 _SMALL_NETS = ("whitened_cnn", "small_cnn")
-BACKBONE, _FROM_SCRATCH = "hf:facebook/dinov2-small", "resnet18"
+BACKBONE, FROM_SCRATCH = "hf:facebook/dinov2-small", "resnet18"
 # Below these many photos a probe does as well as fine-tuning, or on a CPU saves hours.
 FEW_PHOTOS = {"cpu": 100_000, "mps": 10_000, "cuda": 2_000}
 
@@ -89,7 +89,7 @@ def _choose_architecture(builder: Builder[Any], side: int) -> None:
         # On the very smallest, Muon would take longer than the net itself.
         builder.fill({"model": "whitened_cnn" if side >= 16 else "small_cnn"})
     elif recipe.weights == "none":
-        builder.fill({"model": _FROM_SCRATCH})
+        builder.fill({"model": FROM_SCRATCH})
     else:
         builder.fill({"model": BACKBONE, "crop_ratio": 1.0})
         are_few = len(builder.train) < FEW_PHOTOS[builder.dist.device.type]

@@ -71,6 +71,13 @@ class StoredFeatures:
             rows[places] = self._compute(pixels, [*map(self.store.key, pixels.numpy())])
         return torch.from_numpy(rows)
 
+    def features_of(self, pixels: Tensor) -> Tensor:
+        """Those of at most `chunk` views, found by their pixels."""
+        keys = [*map(self.store.key, pixels.numpy())]
+        rows = [row for row in map(self.store.get, keys) if row is not None]
+        is_stored = len(rows) == len(keys)
+        return torch.from_numpy(np.stack(rows) if is_stored else self._compute(pixels, keys))
+
     def _requests(self) -> Iterable[Request]:
         return in_order(len(self.views), self._chunk)
 

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from foveal.config.labels import LabelConfig
 from foveal.data.config import Decoding
 from foveal.data.loading.sampler import StepSampler
-from foveal.data.names import normal_name
 from foveal.data.samples import LabelledSamples
 from foveal.engine.loop import TrainJob
-from foveal.errors import InputError, listing, suggestion
+from foveal.errors import InputError, listing
 from foveal.heads import head_keys
 from foveal.models.config import ModelConfig
 from foveal.models.hub_backbone import HubClassifier
@@ -28,6 +27,7 @@ from foveal.tasks.classification.teacher import Teacher, load_teacher, teacher_d
 from foveal.tasks.classification.training import ClassifierTraining, MultiLabelTraining
 from foveal.tasks.classification.warm_start import fit_head
 from foveal.training.builder import Rows
+from foveal.training.class_weights import named_weights
 from foveal.training.pooled import PooledBuilder
 
 log = logging.getLogger(__name__)
@@ -178,12 +178,4 @@ def class_weights(config: LabelConfig, train: LabelledSamples) -> Tensor | None:
         name: len(train) / (len(counts) * max(1, count)) if config.balance == "loss" else 1.0
         for name, count in counts.items()
     }
-    for name, weight in config.class_weights.items():
-        if normal_name(name) not in weights:
-            raise InputError(
-                f"class_weights names no class with '{name}'.{suggestion(name, counts)}"
-            )
-        weights[normal_name(name)] *= weight
-    if not any(weights.values()):
-        raise InputError("class_weights gives every class a weight of 0, so nothing can be learnt.")
-    return torch.tensor(list(weights.values()))
+    return named_weights(config.class_weights, weights)

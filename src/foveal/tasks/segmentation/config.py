@@ -1,8 +1,8 @@
 """The section [segmentation] of a recipe."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from foveal.settings import PositiveShare, Settings, Share
 from foveal.tasks.segmentation.mask_config import MaskConfig
@@ -11,6 +11,7 @@ Head = Literal["light", "upernet", "own"]
 
 GRID = 32
 """The coarsest stride of a backbone. Tiles have sides and corners that are multiples of it."""
+OVERLAP = 0.25
 
 
 class TileConfig(Settings):
@@ -50,3 +51,14 @@ class SegmentationConfig(MaskConfig, TileConfig):
         if self.head == "own":
             self.refuse_unused("on a model's own head", "head_width")
         return self
+
+
+class ModelFacts(Settings):
+    """What a model folder's config.json holds under task_args."""
+
+    head: Head
+    head_width: PositiveInt | None
+    tiling: TileConfig
+    usual_scale: PositiveFloat
+    """The factor by which a typical training image was resized."""
+    legend: dict[str, Any]

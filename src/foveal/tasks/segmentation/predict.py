@@ -1,0 +1,195 @@
+"""Loads a segmentation model, scores it, and writes masks and overlays."""
+
+import json
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from foveal.config.options import InferenceOptions, ModelOptions
+from foveal.data.config import ImageSize, Preprocessing
+from foveal.data.reader import Reader
+from foveal.distributed import DistContext
+from foveal.errors import InputError, listing
+from foveal.inference.inputs import PredictInputs
+from foveal.inference.predictor import Evaluation, ExportSpec, LoadedModel, Prediction, Predictor
+from foveal.inference.writers import Drawing, write_drawings
+from foveal.models.ref import ModelRef
+from foveal.spec import TaskSpec
+from foveal.tasks.segmentation.config import OVERLAP, ModelFacts, TileConfig
+from foveal.tasks.segmentation.data.legend import IGNORE, Legend
+from foveal.tasks.segmentation.data.reader import SegmentationReader
+from foveal.tasks.segmentation.data.samples import SegmentationSamples
+from foveal.tasks.segmentation.datasets import WholeImages
+from foveal.tasks.segmentation.models.create import (
+    Decoder,
+    build_model,
+    implied_args,
+    load_segmenter,
+)
+from foveal.tasks.segmentation.models.layers import resize
+from foveal.tasks.segmentation.pictures import overlay, palette_image
+from foveal.tasks.segmentation.scores import class_table, per_class
+from foveal.tasks.segmentation.task import Segmentation
+from foveal.tasks.segmentation.tiling import Tiling
+
+log = logging.getLogger(__name__)
+
+_FAR_SMALLER = 4
+# As mmsegmentation scores its ADE20K models.
+_PUBLISHED_SIDE = 512
+
+
+@dataclass(frozen=True)
+class LoadedSegmenter(LoadedModel):
+    tiling: Tiling = field(kw_only=True)
+    legend: Legend = field(kw_only=True)
+    facts: ModelFacts | None = field(kw_only=True)
+    """None for a bare file of weights."""
+
+
+class SegmentationPredictor(Predictor[SegmentationSamples]):
+    model: LoadedSegmenter
+
+    def __init__(
+        self, spec: TaskSpec, model: LoadedSegmenter, options: InferenceOptions, dist: DistContext
+    ) -> None:
+        super().__init__(spec, model, options, dist)
+        weights = torch.ones(len(model.classes))
+        self._task = Segmentation(self.normalize, model.tiling, self._batch_size, weights)
+        if model.tiling.config.tiles:
+            self._batch_size = 1
+
+    @classmethod
+    def recognizes(cls, ref: ModelRef) -> bool:
+        return Decoder.stored_in(ref) is not None
+
+    @classmethod
+    def load(
+        cls,
+        ref: ModelRef,
+        args: dict[str, Any],
+        preprocessing: Preprocessing,
+        options: ModelOptions,
+    ) -> LoadedSegmenter:
+        if (decoder := Decoder.stored_in(ref)) is None:
+            raise InputError(f"{ref.weights} has no decoder for masks. Train it on masks first.")
+        if options.crop_ratio not in (None, 1):
+            raise InputError("crop_ratio has no effect on masks, which cover the whole image.")
+        facts = ModelFacts.parse(ref.card.task_args) if ref.card else None
+        changes: dict[str, Any] = {"crop_ratio": 1.0, "fit": "squash"}
+        if facts is None:
+            size = changes["image_size"] = options.image_size or _PUBLISHED_SIDE
+            changes["interpolation"] = options.interpolation or "bilinear"
+            args = implied_args(ref) | args | ref.architecture.size_options(size)
+        preprocessing = preprocessing.model_copy(update=changes)
+        tiling = Tiling(preprocessing, _tiles(facts, options, preprocessing))
+        module = build_model(ref, args, preprocessing.image_size, decoder, pretrained=False)
+        load_segmenter(module, ref, decoder, decoder)
+        return LoadedSegmenter(
+            module,
+            preprocessing,
+            ref.suits_channels_last,
+            decoder.classes,
+            tiling=tiling,
+            legend=Legend.parse(facts.legend) if facts else Legend.of_names(decoder.classes),
+            facts=facts,
+        )
+
+    @classmethod
+    def benchmark(
+        cls, ref: ModelRef, args: dict[str, Any], size: ImageSize, count: int
+    ) -> tuple[nn.Module, list[Tensor]]:
+        decoder = Decoder.stored_in(ref) or Decoder("light", None, ("background", "object"))
+        return build_model(ref, ref.stored_args() | args, size, decoder, pretrained=False), []
+
+    def adapt(self, reader: Reader[SegmentationSamples]) -> Reader[SegmentationSamples]:
+        assert isinstance(reader, SegmentationReader)
+        return reader.with_legend(self.model.legend) if self.model.facts else reader
+
+    def evaluate(self, samples: SegmentationSamples) -> Evaluation:
+        model, names = self.model, samples.legend.names
+        if len(names) != len(model.classes) or (model.facts and names != model.classes):
+            raise InputError(
+                f"The model has {len(model.classes)} classes, and the masks have {len(names)}: "
+                f"{listing(names)}. --segmentation.ignore leaves some out."
+            )
+        scores = self.run_evaluation(self._task, WholeImages(samples.images, model.tiling, samples))
+        classes = per_class(scores.totals["confusion"], names)
+        return Evaluation(scores.metrics, {"per_class": classes}, class_table(classes))
+
+    def predict(self, inputs: PredictInputs) -> Iterator[Prediction]:
+        images, has_warned = WholeImages(inputs.images, self.model.tiling), False
+        segment = partial(self._task.segment, self.model.module)
+        for index, classes, error in self.run_dataset(images, segment):
+            path, mask = images.name(index), classes.numpy()
+            if error is not None or mask.max() == IGNORE:
+                yield Prediction(path, error=error or "the model gives NaN")
+                continue
+            has_warned = has_warned or self._warn_if_shrunk(path, mask.size)
+            picture = overlay(np.asarray(inputs.images.open(index)), mask, self.model.legend)
+            yield Prediction(path, picture=picture, mask=mask)
+
+    def write(
+        self, predictions: Iterable[Prediction], inputs: PredictInputs, out: Path | None
+    ) -> Path:
+        return write_drawings(map(self._drawing, predictions), out or Path("masks"))
+
+    def export_spec(self) -> ExportSpec:
+        metadata = {
+            "classes": json.dumps(self.model.classes),
+            "palette": json.dumps(self.model.legend.colours),
+        }
+        if (config := self.model.tiling.config).tiles:
+            metadata["tiles"] = config.model_dump_json(exclude_none=True, exclude={"tiles"})
+            metadata["resize"] = (
+                "the image as 'tiles' says; then cut it into overlapping tiles of the input's "
+                "size, with black outside, and average the logits where they overlap"
+            )
+        return ExportSpec(
+            lambda module, images: resize(module(images), images.shape[2:]), ("logits",), metadata
+        )
+
+    def _drawing(self, each: Prediction) -> Drawing:
+        stem = Path(each.path).stem
+        if each.mask is None or each.picture is None:
+            return Drawing((each.path, each.error), stem, {})
+        mask = palette_image(each.mask.view(np.uint8), self.model.legend)
+        return Drawing((each.path,), stem, {"": mask, "-overlay": each.picture})
+
+    def _warn_if_shrunk(self, path: str, pixels: int) -> bool:
+        facts, tiling = self.model.facts, self.model.tiling
+        if facts is None or tiling.config.tiles:
+            return False
+        factor = facts.usual_scale * math.sqrt(pixels / math.prod(tiling.tile))
+        if factor >= _FAR_SMALLER:
+            log.warning(
+                f"{path} is shrunk {factor:.0f} times as much as the training images were. If it "
+                "shows a wider scene, and not the same in more pixels, give --segmentation.tiles."
+            )
+        return factor >= _FAR_SMALLER
+
+
+def _tiles(
+    facts: ModelFacts | None, options: ModelOptions, preprocessing: Preprocessing
+) -> TileConfig:
+    """The stored tiling, with the user's changes."""
+    section = getattr(options, "segmentation", TileConfig())
+    given = section.model_dump(include={*TileConfig.model_fields}, exclude_none=True)
+    if facts is None:
+        stored = TileConfig(tiles=True, shorter_side=min(preprocessing.shape), overlap=OVERLAP)
+    elif facts.tiling.tiles or not given:
+        stored = facts.tiling
+    else:
+        stored = TileConfig(tiles=True, scale=facts.usual_scale, overlap=OVERLAP)
+    if given.get("tiles") is False:
+        return TileConfig(tiles=False)
+    replaced = {"scale", "shorter_side"} if given.keys() & {"scale", "shorter_side"} else set()
+    return TileConfig.parse(stored.model_dump(exclude=replaced) | given)

@@ -1,0 +1,108 @@
+"""The loss on tiles, and the masks and scores of whole images at their own size."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from foveal.data.transforms.normalize import Normalizer
+from foveal.errors import InputError
+from foveal.protocols import Task
+from foveal.tasks.segmentation.blending import strips_of
+from foveal.tasks.segmentation.data.legend import IGNORE
+from foveal.tasks.segmentation.losses import pixel_loss
+from foveal.tasks.segmentation.models.layers import resize
+from foveal.tasks.segmentation.scores import class_iou, mean_scores
+from foveal.tasks.segmentation.tiling import Tiling
+from foveal.user_loss import UserLoss
+
+_WEIGHTS_OF_HEADS = {"logits": 1.0, "auxiliary": 0.4}
+
+
+@dataclass
+class Segmentation(Task):
+    normalize: Normalizer
+    tiling: Tiling
+    tiles_in_a_pass: int
+    class_weights: Tensor
+    with_dice: bool = False
+    user_loss: UserLoss | None = None
+    stored_features: Callable[[Tensor], list[Tensor]] | None = None
+    """Gives a frozen backbone's maps of the tiles that are scored."""
+
+    monitor = "miou"
+    maximize = True
+    unsummed = ("image_miou",)
+
+    def loss(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        images, masks = self.normalize(batch["image"]), batch["mask"]
+        output = model(images, batch["features"]) if "features" in batch else model(images)
+        heads = output if isinstance(output, dict) else {"logits": output}
+        if self.user_loss is not None:
+            heads = {name: resize(logits, masks.shape[1:]) for name, logits in heads.items()}
+            return self.user_loss(heads if len(heads) > 1 else heads["logits"], masks.long())
+        weights = self.class_weights = self.class_weights.to(masks.device)
+        losses = [
+            _WEIGHTS_OF_HEADS[name] * pixel_loss(logits, masks, weights, self.with_dice)
+            for name, logits in heads.items()
+        ]
+        return {"loss": torch.stack(losses).sum()}
+
+    def score(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        images = zip(self._logits(model, batch), batch["mask"], strict=True)
+        entropies, confusions = zip(*(self._compare(*each) for each in images), strict=True)
+        return {
+            "entropy": torch.stack(entropies),
+            "confusion": torch.stack(confusions),
+            "image_miou": torch.stack([class_iou(each).nanmean() for each in confusions]),
+        }
+
+    def summarize(self, totals: Mapping[str, Tensor], count: int) -> dict[str, float]:
+        """The loss is the plain cross-entropy of a labelled pixel."""
+        confusion = totals["confusion"]
+        if not confusion.any():
+            raise InputError("Nothing can be scored, because every pixel of the masks is ignored.")
+        return {"loss": (totals["entropy"] / confusion.sum()).item(), **mean_scores(confusion)}
+
+    def segment(self, model: nn.Module, batch: Mapping[str, Any]) -> Iterator[Tensor]:
+        """Yields each image's class numbers on the CPU, with IGNORE where the logits are NaN."""
+        for strips in self._logits(model, batch):
+            best = (strip.max(2) for strip in strips)
+            yield torch.cat([c.byte().masked_fill(top.isnan(), IGNORE).cpu() for top, c in best])
+
+    def _logits(self, model: nn.Module, batch: Mapping[str, Any]) -> Iterator[Iterator[Tensor]]:
+        """Yields each image's strips, which must be used up before the next image's."""
+        tiles = (tile for image in batch["image"] for tile in self._tiles(image))
+
+        def logits() -> Iterator[Tensor]:
+            while chunk := [*islice(tiles, self.tiles_in_a_pass)]:
+                pixels = torch.stack(chunk)
+                stored = [self.stored_features(pixels)] if self.stored_features else []
+                yield from model(self.normalize(pixels), *stored).float().permute(0, 2, 3, 1)
+
+        stream = logits()
+        return (strips_of(stream, self.tiling, size) for size in batch["size"])
+
+    def _tiles(self, image: Tensor) -> Iterator[Tensor]:
+        width, height = self.tiling.tile
+        for left, top in self.tiling.corners((image.shape[1], image.shape[0])):
+            part = image[top : top + height, left : left + width]
+            yield functional.pad(part, (0, 0, 0, width - part.shape[1], 0, height - part.shape[0]))
+
+    def _compare(self, strips: Iterator[Tensor], mask: Tensor) -> tuple[Tensor, Tensor]:
+        """One image's summed cross-entropy and its confusion matrix."""
+        count, top = len(self.class_weights), 0
+        entropy, cells = torch.zeros((), dtype=torch.float64), torch.zeros(count**2).double()
+        for strip in strips:
+            truth, top = mask[top : top + len(strip)].flatten().long(), top + len(strip)
+            logits = strip.flatten(0, 1)
+            losses = functional.cross_entropy(logits, truth, ignore_index=IGNORE, reduction="none")
+            entropy += losses.cpu().double().sum()
+            # Ignored pixels land in a row after the last.
+            pairs = truth.clamp(max=count) * count + logits.argmax(1)
+            cells += pairs.bincount(minlength=count**2)[: count**2].cpu()
+        return entropy, cells.view(count, count)
