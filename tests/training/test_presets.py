@@ -13,6 +13,7 @@ from foveal.optim.config import OptimConfig
 from foveal.optim.groups import parameter_groups
 from foveal.training.auto import schedule_of
 from tests.referring_support import SWIN, write_mask_table
+from tests.segmentation_support import write_scenes
 from tests.support import lines_of
 
 
@@ -62,6 +63,17 @@ TABLES = {
     "mae-cifar10-probe": Table(100, 5, 256, F * 0.1, 0.1, 0, 0.05, None, 0, PLAIN),
     "cgformer-refcoco": Table(50, 0, 64, 1e-4, 1e-4, 0, 1e-4, None, None, {}),
 }
+# The crop, the rate, its decay by layer, weight decay, drop path, clipping and the head's width.
+ADE20K = {
+    "internimage-t-ade20k": (512, 6e-5, 1, 0.05, 0.2, 0, 512),
+    "internimage-s-ade20k": (512, 6e-5, 1, 0.05, 0.3, 0, 512),
+    "internimage-b-ade20k": (512, 6e-5, 1, 0.05, 0.4, 0, 512),
+    "internimage-l-ade20k": (640, 2e-5, 0.94, 0.05, 0.4, 0.1, 512),
+    "internimage-xl-ade20k": (640, 2e-5, 0.94, 0.05, 0.4, 0.1, 512),
+    "internimage-h-ade20k": (896, 2e-5, 0.95, 0.05, 0.5, 0.1, 512),
+    "vim-tiny-ade20k": (512, 6e-5, 1, 0.01, None, 0, 192),
+    "vim-small-ade20k": (512, 6e-5, 1, 0.01, None, 0, 384),
+}
 OWN = {"digits", "fine-tune", "mae-small", "cgformer-small", "small-images"}
 
 
@@ -97,7 +109,19 @@ def groups_on_meta(name):
 
 
 def test_every_preset_is_foveals_own_or_has_a_table():
-    assert presets().keys() == TABLES.keys() | OWN
+    assert presets().keys() == TABLES.keys() | ADE20K.keys() | OWN
+
+
+@pytest.mark.parametrize("name", ADE20K)
+def test_segmentation_follows_the_papers(name):
+    recipe = recipe_of(name)
+    rates = (recipe.lr, recipe.layer_decay, recipe.weight_decay)
+    rest = (recipe.model_args.get("drop_path_rate"), recipe.clip, recipe.segmentation.head_width)
+    assert (recipe.image_size, *rates, *rest) == ADE20K[name]
+    schedule = schedule_of(recipe, samples=20_210)
+    assert (recipe.batch_size, schedule.steps) == (16, 160_000)
+    shares = [schedule(step) / recipe.lr for step in (0, 1500, 80_000)]
+    assert shares == pytest.approx([1e-6, 1 - 1500 / 160_000, 0.5], 1e-4)
 
 
 @pytest.mark.parametrize("name", TABLES)
@@ -180,6 +204,10 @@ def test_every_preset_trains_a_shrunken_model(name, photos, text_encoder, tmp_pa
     shrunken |= SWIN if name == "cgformer-refcoco" else {}
     data = write_mask_table(tmp_path / "data") if recipe.task == "referring" else photos
     small = {"image_size": 32, "batch_size": 4, "steps": 2, "weights": "none", "device": "cpu"}
+    if recipe.task == "segmentation":
+        data = write_scenes(tmp_path / "data")
+        shrunken |= {"depth": 4} if "depth" in shrunken else {}
+        small["segmentation"] = {"head_width": 8, "shorter_side": 32}
     if name == "fine-tune":
         small["model"] = "test_resnet"
     run = foveal.train(name, data=data, model_args=shrunken, **small)

@@ -21,7 +21,7 @@ from foveal.engine.loop import Loop
 from foveal.errors import InputError
 from foveal.models.fused_probe import FusedProbe
 from foveal.registry import get_spec
-from foveal.training.search import ladder, measuring, trials
+from foveal.training.search import measuring, pooled, trials
 from foveal.training.search.measuring import Speed
 from tests.pretend_gpu import pretend_gpu
 from tests.support import (
@@ -43,9 +43,9 @@ TINY_MAE |= {"model_args": {"patch_size": 4, "depth": 1, "decoder_depth": 1}}
 @pytest.fixture(autouse=True)
 def _tiny(monkeypatch):
     write_default_backbone()
-    monkeypatch.setattr(ladder, "SIZES", (28, 42, 56))
-    monkeypatch.setattr(ladder, "BACKBONES", ladder.BACKBONES[:1])
-    monkeypatch.setitem(ladder._LARGEST_UNASKED, "cpu", 42)
+    monkeypatch.setattr(pooled, "SIZES", (28, 42, 56))
+    monkeypatch.setattr(pooled, "BACKBONES", pooled.BACKBONES[:1])
+    monkeypatch.setitem(pooled._LARGEST_UNASKED, "cpu", 42)
 
 
 def write_noisy(root, size, splits=("train", "val")):
@@ -334,7 +334,7 @@ def test_a_budget_leaves_time_for_the_test_split(pretend_clock):
 
 
 def test_a_search_climbs_to_fine_tuning_on_a_pretend_gpu(pretend_clock, monkeypatch):
-    monkeypatch.setitem(ladder._LARGEST_UNASKED, "cuda", 42)
+    monkeypatch.setitem(pooled._LARGEST_UNASKED, "cuda", 42)
     with pretend_gpu(autocast=False):
         foveal.train(data=write_noisy("data", 70), budget=1.2, workers=0, out="run")
     assert names_in("run")[-1] == "tuned"

@@ -30,10 +30,10 @@ def describe_model(name: str, model: nn.Module) -> str:
 
 def show_plan(facts: Mapping[str, str], chosen: Mapping[str, Any]) -> None:
     choices = " ".join(f"{name}={number(value)}" for name, value in chosen.items())
+    width = max(40, console.width - 8)
+    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
     for topic, text in {**facts, "chosen": choices}.items():
-        lines = textwrap.wrap(
-            text, max(40, console.width - 8), break_long_words=False, break_on_hyphens=False
-        )
+        lines = [line for part in text.split("\n") for line in wrapper.wrap(part)]
         for index, line in enumerate(lines):
             log.info(f"{'' if index else topic:8}{line}")
 

@@ -181,8 +181,8 @@ class SegmentationBuilder(Builder[SegmentationSamples]):
         def prepare(step: int, stops: Callable[[], bool]) -> None:
             stores = [crops.stored, resolved(self.stored_tiles).stored]
             is_filled = fill_store(stores, resolved(self.recipe.workers), self.dist, stops)
-            if is_filled and not step and not self._keeps_decoder:
-                assert isinstance(self._model, LightSegmenter)
+            assert isinstance(self._model, LightSegmenter)
+            if is_filled and self._model.decode_head.is_untrained:
                 self._model.decode_head.standardize(crops.sample_of_features())
 
         return replace(job, prepare=prepare, frozen_prefix="backbone.")
@@ -256,11 +256,13 @@ class SegmentationBuilder(Builder[SegmentationSamples]):
         options, ref = self.options, self.ref
         if options.scale or options.shorter_side or options.overlap is not None:
             self._fill_own({"tiles": True})
+        if ref.card and self.stored and self.stored.classes == self.train.legend.names:
+            self._keep_view(ref.card)
         if "img_size" in self.recipe.model_args:
             self.fill({"image_size": self.recipe.model_args["img_size"]})
         plan = self._statistics.plan(PIXELS[self.dist.device.type])
         fields = self._statistics.size_fields(plan, self.options.tiles)
-        if options.shorter_side:
+        if self.options.shorter_side:
             del fields["segmentation.scale"]
         self.fill(fields | {"crop_ratio": 1.0, "fit": "squash", "interpolation": "bilinear"})
         if self.options.tiles:
@@ -271,6 +273,12 @@ class SegmentationBuilder(Builder[SegmentationSamples]):
         is_chosen = any(name.startswith("augment.") for name in self.run.given)
         if self.is_frozen and plan.views > 1 and not is_chosen:
             self.fill({"views": plan.views})
+
+    def _keep_view(self, card: ModelConfig) -> None:
+        """A model that goes on with the same classes sees images as it did."""
+        if self.recipe.image_size is None and self.options.tiles is None:
+            self.fill({"image_size": card.preprocessing.image_size})
+            self._fill_own(ModelFacts.parse(card.task_args).tiling.model_dump(exclude_none=True))
 
     def _choose_augmentation(self) -> None:
         if self.is_frozen and not self.recipe.views:

@@ -134,7 +134,7 @@ class SegmentationLadder(Ladder[SegmentationSamples]):
         return {"model": model, "probe": "fused"} | self._statistics.size_fields(plan) | views
 
     def _affordable(self, model: str, share: float) -> float:
-        """The training pixels that have time to pass through the backbone, and room in the store."""
+        """The training pixels for which there is time, and room in the store."""
         in_time = share * self.trials.seconds_left / self._seconds_a_pixel(model)
         return min(in_time, max(capacity(), 2**28) / _BYTES_PER_PIXEL[model]) / self._with_val
 

@@ -65,7 +65,8 @@ def timed_trial(
         validation, test = (_EVALUATION_COST * n * step / batch for n in scoring(pilot.settings))
         evaluation = 1 + validation
         left = min(trials.dist.gather(_FILLED * trials.seconds_left - start)) - test
-        count = max(1, min(_MOST_EVALUATIONS, int(_EVALUATING_SHARE * left / evaluation)))
+        evaluating = _EVALUATING_SHARE * min(left, most_steps * step)
+        count = max(1, min(_MOST_EVALUATIONS, int(evaluating / evaluation)))
         if every := trials.record.given.get("eval_every"):
             steps = min(most_steps, int((left - evaluation) / (step + evaluation / every)))
         else:

@@ -76,6 +76,10 @@ class LightDecoder(nn.Module):
         edges: Tensor = self.conv_edges(outputs[-1])
         return edges + resize(self.conv_seg(outputs[-len(_STEM_STRIDES)]), edges.shape[2:])
 
+    @property
+    def is_untrained(self) -> bool:
+        return not self.get_buffer("stem.0.bn.num_batches_tracked")
+
     def standardize(self, maps: Sequence[Tensor]) -> None:
         """Fits each channel's mean and spread, which differ a hundredfold in a ViT."""
         for project, features in zip(self.projections, maps, strict=True):

@@ -1,0 +1,16 @@
+from pathlib import Path
+
+from tests.segmentation_support import write_scenes
+
+PREDICT_OUT = "masks"
+
+
+def settings(root: Path) -> dict:
+    return {
+        "data": write_scenes(root / "scenes", sizes=((80, 48), (100, 90))),
+        "model": "test_resnet",
+        "weights": "none",
+        "image_size": 64,
+        "batch_size": 4,
+        "segmentation": {"head_width": 16, "tiles": True},
+    }
