@@ -49,7 +49,7 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/survey.py
 
-# Hours of training, most of it on Debian's dataset-fashion-mnist. DOMAINS lists data folders.
+# Hours of training, most of it on Debian's dataset-fashion-mnist. DOMAINS and MASKS list data folders.
 experiments: .venv/has-bench
 	$(BIN)/python benchmarks/small_images.py
 	$(BIN)/foveal train cgformer-small --out runs/shapes
@@ -61,6 +61,7 @@ ifdef DOMAINS
 	$(BIN)/python benchmarks/domains.py $(DOMAINS)
 	$(BIN)/python benchmarks/domains.py $(DOMAINS) --budget 10
 endif
+	for data in $(MASKS); do $(BIN)/python benchmarks/masks.py $$data; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
