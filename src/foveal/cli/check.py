@@ -57,6 +57,9 @@ def run(arguments: Sequence[str]) -> None:
         names = sorted({name for own in counts.values() for name in own})
         rows = [[name, *(str(own.get(name, 0)) for own in counts.values())] for name in names]
         print_table([["", *counts], *rows, ["(images)", *map(str, images.values())]])
+        split, samples = max(found.splits.items(), key=lambda item: item[0] == "train")
+        if lines := reader.describe(samples):
+            print(f"\nin {split}:", *map(one_line, lines), sep="\n")
         print(f"\nproblems: {len(problems) or 'none'}")
         for problem in problems:
             print(one_line(str(problem)))

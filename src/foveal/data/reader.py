@@ -102,6 +102,10 @@ class Reader(ABC, Generic[S]):
     def check(self, usable: Mapping[str, S], problems: Problems) -> None:
         """Note further problems of the readable samples, for `foveal check`."""
 
+    def describe(self, samples: S) -> list[str]:
+        """Lines on how the targets were read, for `foveal check`."""
+        return []
+
     def val_share(self, train: S) -> float:
         """The fraction to hold out where the data has no validation split."""
         return 0.2 if len(train) < 10_000 else 0.1

@@ -85,7 +85,9 @@ def feature_dataset(
         return features.half() if isinstance(probe, FusedProbe) else features
 
     def source() -> str:
-        return f"{signature(probe.backbone, extract, (*shape, 3))} {device.type} {precision} {chunk}"
+        return (
+            f"{signature(probe.backbone, extract, (*shape, 3))} {device.type} {precision} {chunk}"
+        )
 
     shape = views.plain.preprocessing.shape
     chunk = eval_batch_size(shape, device)

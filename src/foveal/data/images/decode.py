@@ -96,7 +96,7 @@ def decode_image(content: bytes, name: PathLike, decoding: Decoding | None = Non
     if raster is None:
         return _decode_picture(content, name)
     with _blaming(name):
-        return _turned(as_image(raster.pixels(decoding.pixel_range)), raster.orientation)
+        return _made_upright(as_image(raster.pixels(decoding.pixel_range)), raster.orientation)
 
 
 def read_raster(content: bytes, name: PathLike, bands: Bands | None) -> Raster | None:
@@ -120,7 +120,12 @@ def read_raster(content: bytes, name: PathLike, bands: Bands | None) -> Raster |
 
 def upright(stored: Image.Image, decoded: Image.Image) -> Image.Image:
     """Applies to `stored` the EXIF rotation that `decode_image` applied to `decoded`."""
-    turn = _TURNS.get(decoded.info.get("orientation", 1))
+    return turned(stored, decoded.info.get("orientation", 1))
+
+
+def turned(stored: Image.Image, orientation: int) -> Image.Image:
+    """Applies an EXIF orientation."""
+    turn = _TURNS.get(orientation)
     return stored if turn is None else stored.transpose(turn)
 
 
@@ -197,7 +202,7 @@ def _decode_picture(content: bytes, name: PathLike) -> Image.Image:
     with opening(name, content) as image:
         image.load()
         orientation = orientation_of(image)
-        return _turned(_as_rgb(image), orientation)
+        return _made_upright(_as_rgb(image), orientation)
 
 
 def _deep_picture(image: Image.Image, content: bytes) -> Raster:
@@ -209,7 +214,7 @@ def _deep_picture(image: Image.Image, content: bytes) -> Raster:
     return Raster(values, alpha=alpha, orientation=orientation_of(image))
 
 
-def _turned(rgb: Image.Image, orientation: int) -> Image.Image:
+def _made_upright(rgb: Image.Image, orientation: int) -> Image.Image:
     rgb.info = {"orientation": orientation}
     return upright(rgb, rgb)
 

@@ -213,7 +213,10 @@ class PooledLadder(Ladder[Samples]):
         timed_trial(trials, "tuned", title, fields | self._augmentation, self.scoring, samples)
 
     def _probe(self, model: str, size: int, views: int | None = None) -> Trial:
-        name, title = f"{short_name(model)}-{size}", f"{short_name(model)}, frozen, at {size} pixels"
+        name, title = (
+            f"{short_name(model)}-{size}",
+            f"{short_name(model)}, frozen, at {size} pixels",
+        )
         if views is None:
             return self.trials.trial(name, title, fused_fields(model, size))
         fields = fused_fields(model, size) | self._augmentation | {"views": views}

@@ -1,0 +1,89 @@
+"""The classes of a model or a data set, and how masks encode them."""
+
+import colorsys
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Annotated, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from foveal.settings import Settings
+from foveal.tasks.segmentation.data.codes import Codes, Colour, nearest, parse_code
+
+IGNORE = 255
+"""The class number of pixels that are neither learnt nor scored."""
+MOST_CLASSES = 255
+
+_Channel = Annotated[int, Field(ge=0, le=255)]
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+class Legend(Settings):
+    """Values and colours are kept as text, such as "7" and "#9B9B9B"."""
+
+    names: tuple[str, ...] = Field(min_length=2, max_length=MOST_CLASSES)
+    colours: tuple[tuple[_Channel, _Channel, _Channel], ...]
+    """A distinct one to show each class in."""
+    values: tuple[tuple[str, ...], ...]
+    """For each class, the values or colours that stand for it in the masks."""
+    ignored: tuple[str, ...] = ()
+    ignored_names: tuple[str, ...] = ()
+    """Ignored classes, which other data may give other values."""
+    by_index: bool = False
+    """Whether a palette image is read by its indices, and not by their colours."""
+    snaps: bool = False
+    """Whether an unlisted value counts as the nearest listed one. Otherwise it is ignored."""
+
+    @model_validator(mode="after")
+    def _check_classes(self) -> Self:
+        if not len(self.names) == len(self.colours) == len(self.values):
+            raise ValueError("a legend needs a colour and values for each name")
+        if len(set(self.colours)) < len(self.colours):
+            raise ValueError("a legend's colours must differ")
+        if any(parse_code(text) is None for own in (*self.values, self.ignored) for text in own):
+            raise ValueError("a legend's values must be numbers, or colours such as #9B9B9B")
+        return self
+
+    @classmethod
+    def of_names(cls, names: Sequence[str]) -> Self:
+        """The legend in which value i is class i."""
+        values = [[str(number)] for number in range(len(names))]
+        colours = distinct_colours([None] * len(names))
+        return cls.parse({"names": names, "colours": colours, "values": values, "by_index": True})
+
+    @property
+    def table(self) -> dict[int, int]:
+        """The class number of each listed code."""
+        rows = [*enumerate(self.values), (IGNORE, self.ignored)]
+        codes = ((parse_code(text), number) for number, texts in rows for text in texts)
+        return {code: number for code, number in codes if code is not None}
+
+    def classes_of(self, codes: Codes) -> NDArray[np.uint8]:
+        table = self.table
+        distinct, places = np.unique(codes, return_inverse=True)
+        if self.snaps:
+            classes = np.array([*table.values()], np.uint8)[nearest(distinct, [*table])]
+        else:
+            classes = np.array([table.get(code, IGNORE) for code in distinct.tolist()], np.uint8)
+        return classes[places]
+
+
+def distinct_colours(wanted: Sequence[Colour | None]) -> list[Colour]:
+    """These colours, with a new one wherever one is missing or repeats."""
+    spare = (colour for colour in _spread_colours() if colour not in wanted)
+    colours: list[Colour] = []
+    for colour in wanted:
+        while colour is None or colour in colours:
+            colour = next(spare)
+        colours.append(colour)
+    return colours
+
+
+def _spread_colours() -> Iterator[Colour]:
+    """Steps of the golden ratio keep each hue far from all before it."""
+    for step in count():
+        saturation, value = (0.8, 0.55, 0.95)[step // 8 % 3], (0.95, 0.65)[step // 4 % 2]
+        red, green, blue = colorsys.hsv_to_rgb((0.6 + step * _GOLDEN) % 1, saturation, value)
+        yield round(255 * red), round(255 * green), round(255 * blue)
