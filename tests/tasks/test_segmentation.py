@@ -116,16 +116,16 @@ def test_masks_follow_their_images_through_augmentation(scenes, monkeypatch):
 
 def test_fine_tuning_starts_from_the_frozen_model(trained, scenes):
     run = foveal.train(data=scenes, weights=trained.path, **SHORT, device="cpu")
-    assert lines_of(run, "miou")[0]["miou"] == pytest.approx(trained.metrics["miou"], abs=0.01)
-    before, after = weights_of(trained.path), weights_of(run.path)
+    assert lines_of(run, "val_miou")[0]["val_miou"] == pytest.approx(trained.metrics["miou"], abs=0.01)
+    before, after = (foveal.load(each.path / "last").module.state_dict() for each in (trained, run))
     key = next(key for key in before if key.endswith("projection.weight"))
     assert not torch.equal(before[key], after[key])
 
 
-def test_another_head_takes_only_the_backbone(trained, scenes, caplog):
+def test_another_head_takes_only_the_backbone(trained, scenes, capsys):
     upernet = {"segmentation": {"head": "upernet"}, "device": "cpu"}
     assert foveal.train(data=scenes, weights=trained.path, **SHORT, **upernet).status == "finished"
-    assert "only its backbone" in caplog.text
+    assert "only its backbone" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("head", ["light", "upernet"])
@@ -164,7 +164,7 @@ def test_a_file_of_mmsegmentations_predicts_and_fine_tunes(scenes):
     torch.save({"meta": {"iter": 2}, "state_dict": tensors}, "upernet.pth")
     bare = {"weights": "upernet.pth", "model_args": INTERNIMAGE, "image_size": 64}
     model = foveal.load("internimage_t", **bare, segmentation={"scale": 1})
-    assert model.evaluate(scenes)["loss"] == pytest.approx(lines_of(run, "miou")[-1]["loss"])
+    assert model.evaluate(scenes)["loss"] == pytest.approx(run.metrics["loss"])
     tuned = foveal.train(data=scenes, model="internimage_t", **bare, **SHORT, out="tuned")
     assert tuned.settings["segmentation.head"] == "upernet"
 
@@ -191,13 +191,13 @@ def test_a_transformers_model_fine_tunes_under_its_own_head(scenes, tmp_path):
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])
-def test_an_image_that_cannot_be_read_is_skipped(tmp_path, frozen, is_frozen, caplog):
+def test_an_image_that_cannot_be_read_is_skipped(tmp_path, frozen, is_frozen, capsys):
     data = write_scenes(tmp_path / "data")
     for name in ("train/images/1.png", "val/images/101.png"):
         (data / name).write_bytes((data / name).read_bytes()[:200])
     run = foveal.train(data=data, **frozen if is_frozen else TINY, steps=2)
     assert run.metrics["count"] == 2
-    assert "1.png" in caplog.text
+    assert "1.png" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

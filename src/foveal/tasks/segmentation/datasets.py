@@ -141,7 +141,7 @@ class WholeImages(BatchDataset):
                 unreadable[index], size = error.reason, (1, 1)
                 pixels = np.zeros((*self._tiling.scaled(size)[::-1], 3), np.uint8)
                 mask = np.full(size, IGNORE, np.uint8)
-            batch["image"].append(torch.from_numpy(np.require(pixels, requirements="CW")))
+            batch["image"].append(torch.from_numpy(np.require(pixels, requirements=["C", "W"])))
             batch["size"].append(size)
             if self._samples is not None:
                 batch["mask"].append(torch.from_numpy(np.array(mask)))

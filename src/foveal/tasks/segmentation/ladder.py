@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 
@@ -58,7 +59,7 @@ class SegmentationLadder(Ladder[SegmentationSamples]):
         unstored = _BACKBONE_WORK * _COSTS.get(settings["model"], 1) if is_frozen else 1
         return len(self.val) * work, self.trials.test_size * work * unstored
 
-    def _first_plan(self) -> list[float]:
+    def _first_plan(self) -> list[Any]:
         most = PIXELS[self.trials.dist.device.type]
         plan = self._statistics.plan(min(most, self._affordable(_SMALL, _FIRST_SHARE)))
         lacking = self._seconds(_SMALL, plan) / _LARGEST_SHARE - self.trials.seconds_left
@@ -67,7 +68,7 @@ class SegmentationLadder(Ladder[SegmentationSamples]):
         return [*plan]
 
     def _more_detail(self) -> None:
-        def choose() -> list[float] | None:
+        def choose() -> list[Any] | None:
             plan = self._statistics.plan(self._affordable(_SMALL, _DETAIL_SHARE), _MOST_VIEWS, 2)
             is_more = self._statistics.pixels_of(plan) > 1.5 * self._statistics.pixels_of(
                 self._plan
