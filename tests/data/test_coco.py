@@ -140,7 +140,7 @@ def test_an_annotation_that_cannot_be_used_is_named_and_left_out(content, fields
 def test_a_file_of_boxes_is_refused_for_that(content, outline):
     for annotation in content["annotations"]:
         annotation |= {"segmentation": outline, "bbox": [0, 0, 2, 4]}
-    with pytest.raises(InputError, match=r"holds boxes.*referring segmentation cannot train"):
+    with pytest.raises(InputError, match=r"holds boxes.*segmentation cannot train"):
         read(content)
 
 

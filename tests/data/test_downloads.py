@@ -21,7 +21,7 @@ PETS, PLANES = ("cat", "dog"), ("A320", "Cessna 172", "Falcon 900")
 # case: (the classes of each split, what must be said)
 CASES = {
     "folders_and_val_table": ({"train": each(6, *PETS), "val": each(2, *PETS)}, []),
-    "oxford_pets": ({"train": each(4, *"123"), "test": each(2, *"123")}, ["18 masks"]),
+    "oxford_pets": ({"train": each(12, "0", "255"), "test": each(6, "0", "255")}, []),
     "masks_beside_images": ({"train": each(4, "benign", "malignant")}, ["8 masks"]),
     "twelve_bit_in_16": ({"train": each(4, "bar", "plain")}, []),
     "float_tiff": ({"train": each(4, "cold", "warm")}, ["nodata.tif"]),
@@ -54,6 +54,7 @@ CASES = {
         [],
     ),
 }
+TASKS = {"coco_repeated_annotation_ids": "referring", "oxford_pets": "segmentation"}
 
 
 @pytest.fixture
@@ -72,7 +73,7 @@ def test_a_download_is_read_as_it_is_meant(check, case):
     splits, said = CASES[case]
     outcome, found = check(case)
     assert (outcome.status, found["splits"]) == (0, splits)
-    assert found["task"] == ("referring" if "coco" in case else "classification")
+    assert found["task"] == TASKS.get(case, "classification")
     text = outcome.err + str(found["problems"])
     assert [words for words in said if words not in text] == []
     assert said or not (outcome.err or found["problems"])
@@ -85,6 +86,12 @@ def test_the_refusal_of_labels_in_names_gives_a_flag_that_works(check):
     outcome, found = check("label_in_file_name", *flag)
     assert (outcome.status, found["splits"]) == (0, {"train": each(6, *PETS)})
     assert "sampleSubmission.csv" in str(found["problems"])
+
+
+def test_the_pets_give_their_breeds_on_request(check):
+    _, found = check("oxford_pets", "--task", "classification")
+    assert found["splits"] == {"train": each(4, *"123"), "test": each(2, *"123")}
+    assert "18 masks" in str(found["problems"])
 
 
 def test_labels_with_spaces_between_them(check):

@@ -83,7 +83,10 @@ class ImageReader(LayoutReader[LabelledSamples]):
             if own[1:]
         ]
         if what := survey.annotations.described():
-            cause = f"{survey.path} holds {what}, and foveal does not yet train on those."
+            cause = (
+                f"{survey.path} holds {what}, and no class for each image. Masks and outlines "
+                "take --task segmentation, and foveal does not yet train on boxes."
+            )
             return InputError(" ".join([cause, *cures]))
         if self.config.label_pattern:
             first = survey.tree.paths[0].rpartition("/")[2]

@@ -100,8 +100,12 @@ def _masks(survey: Survey, numbers: Indices) -> Iterator[Problem]:
 
 def _sidecars(survey: Survey, best: Reading[Any]) -> Iterator[Problem]:
     found = survey.annotations
-    if count := sum(map(len, found.sidecars.values())):
-        folder, names = next(pair for pair in found.sidecars.items() if pair[1])
+    unused = {
+        folder: [name for name in names if survey.tree.path_of(folder) / name not in best.files]
+        for folder, names in found.sidecars.items()
+    }
+    if count := sum(map(len, unused.values())):
+        folder, names = next(pair for pair in unused.items() if pair[1])
         what = f"{found.box_format} file" if found.box_format else "file"
         why = f"not used, one to an image, such as {folder.prefix}{min(names)}"
         yield Problem(str(survey.path), f"{_counted(count, what)} {why}")

@@ -16,6 +16,7 @@ from foveal.data.images.decode import UnreadableImage
 from foveal.data.split_names import words_of
 from foveal.data.stores.base import Images, Indices
 from foveal.data.survey.tree import Folder, Tree
+from foveal.errors import listing
 
 T = TypeVar("T")
 
@@ -49,7 +50,7 @@ class Annotations:
     box_format: str | None
     """What the sidecars hold, if it is boxes or outlines."""
 
-    coco_file: str | None
+    coco_files: list[str]
 
     @property
     def masks(self) -> int:
@@ -64,7 +65,7 @@ class Annotations:
         found = {
             f"{self.masks:,} segmentation masks": self.masks,
             f"{self.box_files:,} {self.box_format} files of boxes or outlines": self.box_files,
-            f"boxes in COCO's format ({self.coco_file})": self.coco_file,
+            f"boxes or outlines in COCO's format ({listing(self.coco_files, 3)})": self.coco_files,
         }
         return " and ".join(what for what, is_there in found.items() if is_there)
 
@@ -75,13 +76,13 @@ def find_annotations(tree: Tree, images: Images) -> Annotations:
     for kind, numbers in _suspects(tree, images):
         seen = verdicts.setdefault(kind, [])
         if len(seen) < _FOLDERS_SAMPLED:
-            seen.append(classes := _count_classes(images, numbers))
+            seen.append(classes := count_mask_classes(images, numbers))
         else:  # Thousands of folders may be laid out alike.
             classes = min(seen)
         is_mask[numbers] |= classes > 0
     sidecars = _sidecars(tree)
     most = max((classes for seen in verdicts.values() for classes in seen), default=0)
-    return Annotations(is_mask, most, sidecars, _box_format(tree, sidecars), _coco_file(tree))
+    return Annotations(is_mask, most, sidecars, _box_format(tree, sidecars), _coco_files(tree))
 
 
 def _suspects(tree: Tree, images: Images) -> Iterator[tuple[str, Indices]]:
@@ -98,7 +99,7 @@ def _suspects(tree: Tree, images: Images) -> Iterator[tuple[str, Indices]]:
     if named and len(others := np.flatnonzero(~is_named)):
         text = tree.paths.take(others).joined().lower()
         # Among drawings, flat colours say nothing.
-        are_photos = not _count_classes(images, others)
+        are_photos = not count_mask_classes(images, others)
         has_photos: dict[str, bool] = {}
         for at, folder in enumerate(named):
             numbers, words = np.arange(folder.start, folder.end), " ".join(words_of(folder.name))
@@ -135,7 +136,7 @@ def _beside_photos(tree: Tree, folder: Folder, numbers: Indices) -> Iterator[tup
         yield "png", numbers[paired]
 
 
-def _count_classes(images: Images, numbers: Indices) -> int:
+def count_mask_classes(images: Images, numbers: Indices) -> int:
     """The most colours in one of a few of these images, or 0 if they are not masks."""
     most = 0
     for number in _some(numbers.tolist()):
@@ -181,12 +182,9 @@ def _box_format(tree: Tree, sidecars: dict[Folder, set[str]]) -> str | None:
     return None
 
 
-def _coco_file(tree: Tree) -> str | None:
+def _coco_files(tree: Tree) -> list[str]:
     names = (f.prefix + n for f in tree.folders for n in f.files if n.lower().endswith(".json"))
-    for name in islice(names, _FOLDERS_SAMPLED):
-        if _COCO.search(opening_of(tree.root / name)):
-            return name
-    return None
+    return [n for n in islice(names, _FOLDERS_SAMPLED) if _COCO.search(opening_of(tree.root / n))]
 
 
 def opening_of(path: Path) -> bytes:

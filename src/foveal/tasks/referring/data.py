@@ -5,6 +5,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from foveal.data.coco import find_instances, split_of
 from foveal.data.layouts.reader import LayoutReader
 from foveal.data.layouts.reading import Part, Rank, Reading
 from foveal.data.layouts.tables import table_readings
@@ -17,13 +18,7 @@ from foveal.data.tables.columns import Columns
 from foveal.data.tables.read import read_table
 from foveal.errors import InputError, listing, suggestion
 from foveal.tasks.referring.mask_table import read_mask_tables
-from foveal.tasks.referring.refcoco import (
-    find_instances,
-    find_refs,
-    read_instances,
-    read_refer,
-    split_of,
-)
+from foveal.tasks.referring.refcoco import find_refs, read_instances, read_refer
 from foveal.tasks.referring.samples import ReferringSamples
 
 _Reading = Reading[ReferringSamples]
@@ -33,13 +28,13 @@ class ReferringReader(LayoutReader[ReferringSamples]):
     shares_images = True
 
     def detect(self, path: Path) -> Evidence:
-        if self.config.layout or self.config.label_pattern:
-            holds_masks = self._is_mask_table(path)
-        else:
-            holds_masks = bool(find_refs(path) or find_instances(path) or self._is_mask_table(path))
-        return (
-            Evidence(Match.CERTAIN, "the data holds objects' masks") if holds_masks else Evidence()
-        )
+        reason = "the data holds objects' masks"
+        if not (self.config.layout or self.config.label_pattern):
+            if find_refs(path):
+                return Evidence(Match.CERTAIN, reason)
+            if find_instances(path):
+                return Evidence(Match.CERTAIN, f"{reason}; --task segmentation would work too")
+        return Evidence(Match.CERTAIN, reason) if self._is_mask_table(path) else Evidence()
 
     def readings(self, survey: Survey, catalog: Catalog, tables: list[Table]) -> Iterator[_Reading]:
         if not self.config.layout and (reading := _coco_reading(survey)):

@@ -7,19 +7,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
+from foveal.data.coco import CocoFile, CocoImage, Instance, image_folders, split_of
 from foveal.data.limits import TABLE_BYTES, require_size
 from foveal.data.problems import Problems
-from foveal.data.split_names import split_named_in
+from foveal.data.stores.files import ImageFiles
 from foveal.errors import InputError, first_line, listing
 from foveal.files import read_json_value
-from foveal.tasks.referring.coco_file import CocoFile, CocoImage, Instance
 from foveal.tasks.referring.samples import Referent, ReferringSamples
 
 _REFS = re.compile(r"refs\((?P<by>\w+)\)\.(p|json)")
 # The splits that papers report come first.
 _SPLIT_BY = ("unc", "umd", "google")
 _REFER_IMAGES = ("images/mscoco/images/train2014", "images/train2014", "train2014", "images")
-_INSTANCES = ("annotations/instances*.json", "instances*.json", "*/_annotations.coco.json")
 _MALFORMED = (
     pickle.UnpicklingError,
     EOFError,
@@ -42,12 +41,6 @@ def find_refs(path: Path) -> Path | None:
     return min(found, key=lambda f: (order.index(found[f]), f.suffix != ".p"), default=None)
 
 
-def find_instances(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path] if path.suffix.lower() == ".json" else []
-    return next((found for pattern in _INSTANCES if (found := sorted(path.glob(pattern)))), [])
-
-
 def read_refer(refs: Path, problems: Problems) -> dict[str, ReferringSamples]:
     folders = [
         above / name for above in (refs.parent.parent, refs.parent) for name in _REFER_IMAGES
@@ -61,9 +54,10 @@ def read_refer(refs: Path, problems: Problems) -> dict[str, ReferringSamples]:
             if instance is None or not sentences:
                 lacks = "sentence" if instance else "annotation"
                 problems.note(refs, f"ref {ref['ref_id']} has no {lacks}, and is left out")
-            elif referent := coco.referent([instance], sentences):
+            elif mask := coco.mask([instance]):
+                referent = Referent(mask, sentences, instance.category)
                 splits.setdefault(ref["split"], []).append((instance.image, referent))
-    return {name: coco.samples(found) for name, found in splits.items()}
+    return {name: _samples(coco, found) for name, found in splits.items()}
 
 
 def read_instances(files: Sequence[Path], problems: Problems) -> dict[str, ReferringSamples]:
@@ -72,23 +66,22 @@ def read_instances(files: Sequence[Path], problems: Problems) -> dict[str, Refer
     for file in files:
         if (name := split_of(file)) in splits:
             raise InputError(f"{file.parent} has two {name} files. Name the one to use.")
-        own = file.stem.removeprefix("instances_")
-        names = (own, f"images/{own}", "images", ".")
-        coco = CocoFile(file, [top / n for top in file.parents[:2] for n in names], problems)
+        coco = CocoFile(file, image_folders(file), problems)
         groups: dict[tuple[CocoImage, str], list[Instance]] = {}
         for each in coco.instances():
             groups.setdefault((each.image, each.category), []).append(each)
         found = [
-            (image, referent)
+            (image, Referent(mask, (category,), category))
             for (image, category), members in groups.items()
-            if (referent := coco.referent(members, (category,)))
+            if (mask := coco.mask(members))
         ]
-        splits[name] = coco.samples(found)
+        splits[name] = _samples(coco, found)
     return splits
 
 
-def split_of(file: Path) -> str:
-    return split_named_in(file.stem) or split_named_in(file.parent.name) or "train"
+def _samples(coco: CocoFile, found: Sequence[tuple[CocoImage, Referent]]) -> ReferringSamples:
+    images = ImageFiles.of(coco.folder, [image.file for image, _ in found])
+    return ReferringSamples.of(images, [referent for _, referent in found])
 
 
 class _PlainUnpickler(pickle.Unpickler):

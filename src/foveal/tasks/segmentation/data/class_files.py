@@ -3,24 +3,25 @@
 import csv
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
-from foveal.data.names import normal_name
+from foveal.data.names import folded, normal_name
 from foveal.data.survey.survey import Survey
+from foveal.data.survey.tree import is_image_name
 from foveal.data.tables.columns import column_key
 from foveal.files import read_text
 from foveal.tasks.segmentation.data.codes import code_of, parse_code
 
-_FILE_NAME = re.compile(r"class|label|categor|colou?r|palette|legend|names|codes|info|^meta$")
+_NAMED_FOR_CLASSES = re.compile(r"class|label|categor|names|codes")
+_MAY_HOLD_CLASSES = re.compile(r"colou?r|palette|legend|info|^meta$")
 _YAML = (".yaml", ".yml")
 _SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".names", *_YAML)
-_MOST_FILES, _MOST_BYTES, _MOST_CLASSES = 20, 2**20, 4096
+_MOST_FILES, _MOST_BYTES, _MOST_CLASSES, _LONGEST_LINE = 20, 2**20, 4096, 200
 # The keys of records and of lists, best first.
 _NAME = ("name", "classname", "classnames", "title", "label", "class", "category", "readable")
 _VALUE = ("pixelvalue", "value", "id", "idx", "index", "classid", "labelid", "labelidx")
@@ -37,7 +38,6 @@ _LINES = (
     r"(?P<name>.+?)[:,=\s]+(?P<color>#\w{6})",
     r"(?P<id>\d+)[:,=\s]+(?P<name>\D.*)",
     r"(?P<name>\D.*?)\s*[:,=\t]\s*(?P<id>\d+)",
-    r"(?P<name>.+)",
 )
 
 
@@ -53,37 +53,45 @@ class ClassFile(NamedTuple):
     classes: list[Listed]
 
 
-def find_class_files(survey: Survey, encoding: str | None = None) -> list[ClassFile]:
+def find_class_files(survey: Survey) -> list[ClassFile]:
     """The files that are named like a list of classes and read as one, from the top down."""
-    paths = (
+    paths = [
         path
         for path, _ in survey.files(_SUFFIXES)
-        if _FILE_NAME.search(path.stem.lower()) or path.suffix.lower() in (".names", *_YAML)
-    )
-    found = []
-    for path in islice(sorted(paths, key=lambda path: len(path.parts)), _MOST_FILES):
-        classes = read_class_file(path, encoding)
-        # A table of labels may have such a name too, but it lists images.
-        if classes and 2 * sum(map(len, (survey.named(c.name)[:1] for c in classes))) < len(
-            classes
-        ):
-            found.append(ClassFile(path, classes))
-    return found
+        if _is_named_for_classes(path) or _MAY_HOLD_CLASSES.search(path.stem.lower())
+    ]
+    paths.sort(key=lambda path: len(path.parts))
+    files = (ClassFile(path, read_class_file(path)) for path in paths[:_MOST_FILES])
+    return [file for file in files if file.classes and not _is_about_images(survey, file)]
 
 
-def read_class_file(path: Path, encoding: str | None = None) -> list[Listed]:
+def read_class_file(path: Path) -> list[Listed]:
     """Empty if the file is anything else."""
     with suppress(OSError, ValueError, TypeError, RecursionError, csv.Error, yaml.YAMLError):
         if path.is_file() and path.stat().st_size <= _MOST_BYTES:
-            text = read_text(path, encoding).strip()
+            text = read_text(path).strip()
             if path.suffix.lower() in _YAML:
                 records = _in_lists(yaml.safe_load(text))
             elif text.startswith(("{", "[")):
                 records = _in_lists(content := json.loads(text)) or _records(content)
             else:
-                records = _in_text(text)
+                records = _in_text(text, takes_bare_names=_is_named_for_classes(path))
             return list(map(_listed, records)) if len(records) <= _MOST_CLASSES else []
     return []
+
+
+def _is_named_for_classes(path: Path) -> bool:
+    return path.suffix.lower() in (".names", *_YAML) or bool(
+        _NAMED_FOR_CLASSES.search(path.stem.lower())
+    )
+
+
+def _is_about_images(survey: Survey, file: ClassFile) -> bool:
+    """Whether it lists the images, or their class folders."""
+    names = [each.name for each in file.classes]
+    images = sum(is_image_name(name) or bool(survey.named(name)) for name in names)
+    is_repeated = 2 * len({*names}) < len(names)
+    return 2 * images > len(names) or is_repeated or {*map(folded, names)} <= survey.folder_names
 
 
 def _in_lists(content: Any) -> list[dict[str, Any]]:
@@ -111,21 +119,20 @@ def _pair(key: str, item: Any) -> dict[str, Any]:
     return {"name": key, "id" if isinstance(item, int) else "color": item}
 
 
-def _in_text(text: str) -> list[dict[str, Any]]:
+def _in_text(text: str, takes_bare_names: bool) -> list[dict[str, Any]]:
     lines = [line.strip() for line in text.splitlines() if line.strip() and line[0] != "#"]
     for delimiter in ",\t;" if lines else "":
         header = next(csv.reader(lines, delimiter=delimiter))
         if len(header) > 1 and not {*map(column_key, header)}.isdisjoint(_NAME):
             return list(map(_keyed, csv.DictReader(lines, delimiter=delimiter)))
-    return next(_by_pattern(lines), [])
-
-
-def _by_pattern(lines: Sequence[str]) -> Iterator[list[dict[str, Any]]]:
     # Long lines are no class names, and would make the patterns slow.
-    for pattern in _LINES if max(map(len, lines), default=0) < 200 else ():
+    if max(map(len, lines), default=0) > _LONGEST_LINE:
+        return []
+    for pattern in _LINES:
         matches = [match for line in lines if (match := re.fullmatch(pattern, line))]
         if len(matches) == len(lines):
-            yield [match.groupdict() for match in matches]
+            return [match.groupdict() for match in matches]
+    return [{"name": line} for line in lines if takes_bare_names]
 
 
 def _listed(record: Mapping[str, Any]) -> Listed:

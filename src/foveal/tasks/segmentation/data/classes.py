@@ -25,7 +25,7 @@ class Classes:
     source: str = ""
     """What the names come from. Without one, each class is named for its code."""
     unknown: set[int] = field(default_factory=set)
-    """The codes that the source lacks, though it should have all."""
+    """The codes that are no class, though nobody asked to ignore them."""
 
     def spell(self, code: int) -> str:
         return spell_code(code, self.encoding.in_colour)
@@ -45,11 +45,14 @@ def find_classes(
             classes.named = [Named(0, classes.spell(0))] * (0 in classes.unknown) + named
             classes.unknown.discard(0)
             return classes
+    classes.unknown = set(encoding.lone)
+    found = [code for code in found if code not in encoding.lone]
     for file in files:
         problems.tell(
             file.path,
-            f"its classes do not match the masks, which hold {listing(map(classes.spell, found), 8)}"
-            ", so its names are not used. Name the classes with --segmentation.classes VALUE=NAME",
+            "its names are not used, because it does not match the masks, which hold "
+            f"{listing(map(classes.spell, found), 8)}. Name these with --segmentation.classes "
+            "VALUE=NAME",
         )
     for code in found:
         is_same_object = code == 255 and encoding.is_mixed_binary

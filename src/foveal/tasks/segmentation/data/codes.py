@@ -21,7 +21,8 @@ _CODES_AT_ONCE = 4096
 def codes_of(colours: NDArray[Any]) -> Codes:
     """The codes of an array whose last axis is red, green and blue."""
     red, green, blue = np.moveaxis(colours.astype(np.int64), -1, 0)
-    return np.where((red == green) & (red == blue), red, COLOURED | red << 16 | green << 8 | blue)
+    packed: Codes = COLOURED | red << 16 | green << 8 | blue
+    return np.where((red == green) & (red == blue), packed & 255, packed)
 
 
 def code_of(colour: Colour) -> int:

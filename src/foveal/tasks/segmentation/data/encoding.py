@@ -14,7 +14,8 @@ _INNER_SHARE = 0.2
 _FEWEST_BLENDS = 4
 _RIPPLE = 24
 """How far, in any channel, JPEG moves the pixels of an even patch."""
-_STRAY_SHARE = 1e-4
+_RARE_SHARE, _SPECK_SHARE = 0.005, 1e-4
+_MANY_MASKS = 20
 _MOST_PEAKS_TRIED = 2000
 _INDEX_GAP, _SMALL_INDEX = 8, 32
 
@@ -33,24 +34,32 @@ class Encoding:
     """The colour's code of each index, if they are read by index."""
     has_two_objects: bool
     """Whether any one mask holds two codes besides 0."""
+    lone: set[int]
+    """Rare colours that lie almost wholly in one of many masks, as an unpainted part does."""
 
     @classmethod
     def of(cls, contents: Sequence[Content], by_index: bool | None = None) -> Self:
         if by_index is None:
             by_index = _are_indexed(contents)
-        pixels, inner = Counter[int](), Counter[int]()
+        pixels, inner, most, masks = (Counter[int]() for _ in range(4))
         for content in contents:
             rows = zip(content.read_as(by_index), content.pixels, content.inner, strict=True)
             for code, count, inside in rows:
                 pixels[code] += count
                 inner[code] += inside
+                most[code] = max(most[code], count)
+                masks[code] += 1
         solid = {code for code, count in pixels.items() if inner[code] >= _INNER_SHARE * count}
         lossy = sum(content.is_lossy for content in contents)
         is_soft = 2 * lossy > len(contents) or _is_blended(pixels, solid)
-        dominant = _peaks(pixels, solid) if is_soft else _without_strays(pixels, solid)
+        usual = {code for code, count in masks.items() if count > max(1, len(contents) / 10)}
+        dominant = _peaks(pixels, solid) if is_soft else _without_strays(pixels, solid, usual)
+        lone = set[int]()
+        if len(contents) >= _MANY_MASKS and max(dominant) >= COLOURED:
+            lone = {c for c in _rare(pixels) & {*dominant} if most[c] >= 0.9 * pixels[c]}
         palette = dict(_palette_entries(contents)) if by_index else {}
         has_two = any(len({*content.read_as(by_index)} - {0}) > 1 for content in contents)
-        return cls(by_index, pixels, sorted(dominant), is_soft, palette, has_two)
+        return cls(by_index, pixels, sorted(dominant), is_soft, palette, has_two, lone)
 
     @property
     def in_colour(self) -> bool:
@@ -79,9 +88,7 @@ class Encoding:
         if not self.is_soft:
             return code
         closest = self.dominant[nearest(np.array([code]), self.dominant)[0]]
-        return (
-            closest if np.ptp(colours_of(np.array([code, closest])), 0).max() <= _RIPPLE else code
-        )
+        return closest if _neighbours(code, [closest]) else code
 
     def share(self, codes: Iterable[int]) -> float:
         return sum(self.pixels[code] for code in set(codes)) / self.pixels.total()
@@ -127,10 +134,31 @@ def _peaks(pixels: Counter[int], solid: Collection[int]) -> list[int]:
     return [int(codes[at]) for at in peaks]
 
 
-def _without_strays(pixels: Counter[int], solid: Collection[int]) -> list[int]:
-    """A rare number is a rare class, but a rare colour that fills no patch is a slip."""
+def _without_strays(
+    pixels: Counter[int], solid: Collection[int], usual: Collection[int]
+) -> list[int]:
+    """A rare number is a rare class. A rare colour is a slip if it is a near miss, or specks."""
     if max(pixels) < COLOURED:
         return list(pixels)
-    least = _STRAY_SHARE * pixels.total()
-    kept = [code for code, count in pixels.items() if count >= least or code in solid]
+    rare, least = _rare(pixels), _SPECK_SHARE * pixels.total()
+    common = [code for code in pixels if code not in rare]
+    # Where even common colours lie close, they are class numbers in one channel.
+    are_apart = all(_neighbours(code, common) == 1 for code in common)
+
+    def is_stray(code: int) -> bool:
+        is_specks = code not in solid and (code not in usual or pixels[code] < least)
+        return is_specks or (are_apart and _neighbours(code, common) > 0)
+
+    kept = common + [code for code in rare if not is_stray(code)]
     return kept if len(kept) > 1 else list(pixels)
+
+
+def _rare(pixels: Counter[int]) -> set[int]:
+    least = _RARE_SHARE * pixels.total()
+    return {code for code, count in pixels.items() if count < least}
+
+
+def _neighbours(code: int, among: Sequence[int]) -> int:
+    """How many of these codes are within a ripple of this one."""
+    distances = np.abs(colours_of(np.array(among, np.int64)) - colours_of(np.array(code)))
+    return int(np.count_nonzero(distances.max(1) <= _RIPPLE))

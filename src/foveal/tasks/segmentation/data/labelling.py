@@ -13,12 +13,12 @@ from foveal.errors import InputError, listing
 from foveal.tasks.segmentation.data.class_files import ClassFile
 from foveal.tasks.segmentation.data.classes import Classes, find_classes, ignored_codes, new_legend
 from foveal.tasks.segmentation.data.encoding import Encoding
+from foveal.tasks.segmentation.data.layouts.source import Source
 from foveal.tasks.segmentation.data.legend import IGNORE, Legend
 from foveal.tasks.segmentation.data.matching import matched_legend
 from foveal.tasks.segmentation.data.naming import LABELME_VOID, Named
 from foveal.tasks.segmentation.data.samples import SegmentationSamples
 from foveal.tasks.segmentation.data.scan import Content, map_masks, scan
-from foveal.tasks.segmentation.data.source import Source
 from foveal.tasks.segmentation.mask_config import MaskConfig
 
 
@@ -34,6 +34,8 @@ def label(
     contents, kept = _usable(data, scan(source.images, source.masks), problems)
     if source.names is None:
         classes = find_classes(Encoding.of(contents), options, class_files, problems)
+    elif options.classes:
+        raise InputError(f"segmentation.classes has no effect on {data}, which names its classes.")
     else:
         classes = _of_outlines(source.names, contents)
     if model is None:
@@ -49,7 +51,6 @@ def label(
         tuple(source.masks[at] for at in kept),
         np.array([content.size for content in contents], np.int64),
         np.array([content.orientation for content in contents], np.int64),
-        groups=source.groups and source.groups._replace(ids=source.groups.ids[kept]),
     )
     _tell_how(data, legend, classes, problems)
     _note_unknown(samples, contents, classes, problems)
@@ -63,11 +64,12 @@ def _usable(
     for content in contents:
         if content.fault:
             faults.note(content.fault[0], content.fault[1])
-    if 2 * len(faults) > len(contents):
-        raise InputError(f"Most masks of {data} cannot be used.\n{Problems(faults[:8]).in_full()}")
+    if 2 * len(faults) > len(contents) or not contents:
+        shown = Problems([*faults, *problems][:8]).in_full()
+        raise InputError(f"Most masks of {data} cannot be used.\n{shown}")
     problems += faults
     kept = np.flatnonzero([not content.fault for content in contents])
-    return [contents[at] for at in kept], kept
+    return [content for content in contents if not content.fault], kept
 
 
 def _of_outlines(names: Sequence[str], contents: Sequence[Content]) -> Classes:
@@ -118,10 +120,13 @@ def _note_unknown(
     classes: Classes,
     problems: Problems,
 ) -> None:
-    names = {each.code: f" ({each.name})" for each in classes.named}
+    names = {
+        each.code: f" ({each.name})"
+        for each in classes.named
+        if each.name != classes.spell(each.code)
+    }
+    why = f"{classes.source} lacks" if classes.source else "is too rare to be a class"
     for mask, content in zip(samples.masks, contents, strict=True):
         if codes := sorted(classes.unknown.intersection(content.read_as(samples.legend.by_index))):
             held = listing(classes.spell(code) + names.get(code, "") for code in codes)
-            problems.note(
-                mask, f"it holds {held}, which {classes.source} lacks, so those pixels are ignored"
-            )
+            problems.note(mask, f"it holds {held}, which {why}, so those pixels are ignored")

@@ -1,7 +1,8 @@
 """The classes of a model or a data set, and how masks encode them."""
 
 import colorsys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import count
 from typing import Annotated, Self
 
@@ -54,11 +55,9 @@ class Legend(Settings):
         return cls.parse({"names": names, "colours": colours, "values": values, "by_index": True})
 
     @property
-    def table(self) -> dict[int, int]:
+    def table(self) -> Mapping[int, int]:
         """The class number of each listed code."""
-        rows = [*enumerate(self.values), (IGNORE, self.ignored)]
-        codes = ((parse_code(text), number) for number, texts in rows for text in texts)
-        return {code: number for code, number in codes if code is not None}
+        return _table(self.values, self.ignored)
 
     def classes_of(self, codes: Codes) -> NDArray[np.uint8]:
         table = self.table
@@ -79,6 +78,13 @@ def distinct_colours(wanted: Sequence[Colour | None]) -> list[Colour]:
             colour = next(spare)
         colours.append(colour)
     return colours
+
+
+@lru_cache
+def _table(values: tuple[tuple[str, ...], ...], ignored: tuple[str, ...]) -> Mapping[int, int]:
+    rows = [*enumerate(values), (IGNORE, ignored)]
+    codes = ((parse_code(text), number) for number, texts in rows for text in texts)
+    return {code: number for code, number in codes if code is not None}
 
 
 def _spread_colours() -> Iterator[Colour]:

@@ -18,40 +18,32 @@ def matched_legend(
     own: Classes,
     contents: Sequence[Content],
     ignore: Sequence[str],
-    is_named_only: bool,
+    is_drawn: bool,
 ) -> tuple[Legend, Classes]:
     """The model's classes with these masks' codes: by name where names agree, else by value.
 
     Args:
-        is_named_only: The codes are foveal's own numbering of outlines, and mean nothing.
+        is_drawn: The codes are foveal's own numbering of outlines, and mean nothing.
     """
-    table = _by_name(model, own)
+    encoding, table = own.encoding, _by_name(model, own)
     names = {each.name for each in own.named}
     shared = {each.name for each in own.named if each.code in table}
-    if is_named_only or (own.source and 2 * len(shared) > len(names)):
-        encoding = own.encoding
+    if is_drawn or (own.source and 2 * len(shared) > len(names)):
         # What the user's own list leaves out is meant to be ignored.
-        table |= dict.fromkeys(
-            {*encoding.dominant} - {n.code for n in own.named} - own.unknown, IGNORE
-        )
+        unlisted = {*encoding.dominant} - {each.code for each in own.named} - own.unknown
+        table |= dict.fromkeys(unlisted, IGNORE)
     else:
         encoding, table = _by_value(model, contents)
     classes = Classes(encoding, own.named if encoding == own.encoding else [], "the model")
-    # The model's data may have held what these masks lack.
-    known = [*model.names, *model.ignored_names, *(t for t in ignore if parse_code(t) is not None)]
-    ignored = ignored_codes(ignore, classes, known)
-    table = _after_ignoring(model, encoding, ignored) or table
-    unwanted = {at for at, name in enumerate(model.names) if name in ignore}
-    table = {code: IGNORE if number in unwanted else number for code, number in table.items()}
-    table |= dict.fromkeys(ignored, IGNORE)
+    table = _with_ignored(table, model, classes, ignore)
     classes.unknown = set(encoding.dominant) - table.keys() - encoding.voids
-    if all(table.get(code, IGNORE) == IGNORE for code in set(encoding.dominant) - {0}) and (
-        classes.unknown
-    ):
-        theirs = listing(sorted(names) if is_named_only else map(classes.spell, encoding.dominant))
+    # Nearly all masks have a 0, so that alone is no match.
+    if classes.unknown and all(table.get(c, IGNORE) == IGNORE for c in encoding.dominant if c):
+        theirs = listing(sorted(names) if is_drawn else map(classes.spell, encoding.dominant))
+        cure = "Rename them." if is_drawn else "Match them with --segmentation.classes VALUE=NAME."
         raise InputError(
             f"The masks of {data} hold {theirs}, which are not the model's classes: "
-            f"{listing(_described(model))}. Match them with --segmentation.classes VALUE=NAME."
+            f"{listing(_described(model))}. {cure}"
         )
     return with_table(model.model_dump(), table, classes), classes
 
@@ -66,7 +58,7 @@ def _by_value(model: Legend, contents: Sequence[Content]) -> tuple[Encoding, dic
     """By colour or by index, whichever explains more. Predictions have the model's colours."""
     shown = {code_of(colour): number for number, colour in enumerate(model.colours)}
     has_palettes = any(content.indices is not None for content in contents)
-    tables = {False: shown if model.by_index else shown | model.table, True: model.table}
+    tables = {False: shown if model.by_index else {**shown, **model.table}, True: model.table}
     ways = []
     for by_index, table in tables.items():
         encoding = Encoding.of(contents, by_index and has_palettes)
@@ -80,12 +72,23 @@ def _by_value(model: Legend, contents: Sequence[Content]) -> tuple[Encoding, dic
     return max(ways, key=lambda way: way[0].share(way[1]))
 
 
-def _after_ignoring(model: Legend, encoding: Encoding, ignored: set[int]) -> dict[int, int]:
-    """Models of ADE20K count from 0 the classes that its masks count from 1."""
-    rest = sorted(set(encoding.dominant) - ignored - encoding.voids)
-    counts_from_zero = model.values == Legend.of_names(model.names).values
-    is_shifted = counts_from_zero and 0 in ignored and rest[-1:] == [len(model.names)]
-    return {number + 1: number for number in range(len(model.names))} if is_shifted else {}
+def _with_ignored(
+    table: dict[int, int], model: Legend, classes: Classes, ignore: Sequence[str]
+) -> dict[int, int]:
+    # The model's data may have held what these masks lack.
+    typed_codes = [text for text in ignore if parse_code(text) is not None]
+    ignored = ignored_codes(ignore, classes, [*model.names, *model.ignored_names, *typed_codes])
+    if 0 in ignored and _counts_from_one(model, classes.encoding):
+        table = {number + 1: number for number in range(len(model.names))}
+    unwanted = {at for at, name in enumerate(model.names) if name in {*ignore} - {*typed_codes}}
+    ignored |= {code for code, number in table.items() if number in unwanted}
+    return table | dict.fromkeys(ignored, IGNORE)
+
+
+def _counts_from_one(model: Legend, encoding: Encoding) -> bool:
+    """Whether the masks count from 1 the classes that the model counts from 0, as ADE20K's do."""
+    highest = max(set(encoding.dominant) - encoding.voids)
+    return highest == len(model.names) and model.values == Legend.of_names(model.names).values
 
 
 def _described(legend: Legend) -> list[str]:

@@ -37,7 +37,9 @@ class SegmentationSamples(Samples):
     def strata(self) -> Indices:
         """Each image goes with its rarest class, so that validation has some of every class."""
         holds = self.pixels > 0
-        return np.asarray(holds[:, np.argsort(holds.sum(0), kind="stable")].argmax(1))
+        rarest: Indices = holds[:, np.argsort(holds.sum(0), kind="stable")].argmax(1)
+        # A stratum of one image holds none out.
+        return rarest if len(np.unique(rarest)) < len(self) else super().strata
 
     def mask(self, index: int) -> NDArray[np.uint8]:
         """Decodes the class numbers, upright like the image, or raises UnreadableImage."""
@@ -48,7 +50,7 @@ class SegmentationSamples(Samples):
         mask = np.repeat(classes, lengths).reshape(stored.keys.shape)
         if (orientation := int(self.orientations[index])) != 1:
             mask = np.array(turned(Image.fromarray(mask), orientation))
-        if mask.shape != (height, width):
+        if list(mask.shape) != [height, width]:
             raise UnreadableImage(str(self.masks[index]), "its size has changed since it was read")
         return mask
 

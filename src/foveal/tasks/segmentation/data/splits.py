@@ -52,10 +52,8 @@ def folder_groups(images: ImageFiles) -> Groups | None:
     folders = [path.rpartition("/")[0] for path in images.paths]
     parts = [folder.split("/") for folder in dict.fromkeys(folders)]
     shared = set(parts[0]).intersection(*parts)
-    own = {name for each in parts for name in each if name not in shared}
-    names = sorted(
-        name for name in own if not (split_named_in(name) or name.isalpha() and is_generic(name))
-    )
+    own = {name for each in parts for name in each if not (name in shared or split_named_in(name))}
+    names = sorted(name for name in own if not (name.isalpha() and is_generic(name)))
     if len(names) < 2 or not are_parts(names):
         return None
     return Groups.of(f"folders such as {names[0]}", folders, is_given=False)

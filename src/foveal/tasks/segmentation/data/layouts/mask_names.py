@@ -29,9 +29,11 @@ def split_path(path: str) -> tuple[str, str]:
 def is_mask_folder(folder: str) -> bool:
     """Goes by the innermost name that speaks of masks or of images."""
     for name in reversed(folder.split("/")):
-        if is_named_for_masks(name):
+        words = words_of(name)
+        # labelled_images and annotated_frames hold the photos.
+        if any(is_named_for_masks(word) and not word.endswith("ed") for word in words):
             return True
-        if any(re.fullmatch(_PHOTO, word) for word in words_of(name)):
+        if any(re.fullmatch(_PHOTO, word) for word in words):
             return False
     return False
 

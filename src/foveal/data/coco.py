@@ -7,17 +7,16 @@ from typing import Any, NamedTuple
 
 from PIL import ExifTags
 
-from foveal.data.images.decode import UnreadableImage, opening
+from foveal.data.images.decode import SIDEWAYS, UnreadableImage, opening
 from foveal.data.images.masks import CocoMask, coco_fault
 from foveal.data.limits import TABLE_BYTES, require_size
 from foveal.data.names import normal_name
 from foveal.data.problems import Problems
-from foveal.data.stores.files import ImageFiles
+from foveal.data.split_names import split_named_in
 from foveal.errors import InputError, listing
 from foveal.files import read_json
-from foveal.tasks.referring.samples import Referent, ReferringSamples
 
-_SIDEWAYS = (5, 6, 7, 8)
+_INSTANCES = ("annotations/instances*.json", "instances*.json", "*/_annotations.coco.json")
 
 
 class CocoImage(NamedTuple):
@@ -72,7 +71,8 @@ class CocoFile:
         self._annotations = self._section(content, "annotations")
         categories = self._section(content, "categories")
         self._require_outlines()
-        names = ((each.get("id"), normal_name(_text(each.get("name")))) for each in categories)
+        names = [(each.get("id"), normal_name(_text(each.get("name")))) for each in categories]
+        self.images, self.categories = images, [name for _, name in names]
         self._categories = _ById(path, "categories", names)
         self._images = _ById(path, "images", ((each.id, each) for each in images))
         self._by_id = _ById(path, "annotations", ((a.get("id"), a) for a in self._annotations))
@@ -80,7 +80,7 @@ class CocoFile:
         folder = next((f for f in folders if any((f / name).is_file() for name in files)), None)
         if folder is None:
             raise InputError(f"The images of {path} are in none of: {listing(folders, 8)}.")
-        self._folder = folder
+        self.folder = folder
 
     def instances(self) -> Iterator[Instance]:
         """Yield every object in the file's order, also those that share an id."""
@@ -93,7 +93,7 @@ class CocoFile:
         annotation = self._by_id.get(annotation_id)
         return None if annotation is None else self._instance(annotation, annotation_id)
 
-    def referent(self, members: Sequence[Instance], sentences: tuple[str, ...]) -> Referent | None:
+    def mask(self, members: Sequence[Instance]) -> CocoMask | None:
         """Unite the outlines of objects in one image."""
         image, parts = members[0].image, []
         size = image.size or self._measure(image)
@@ -111,13 +111,7 @@ class CocoFile:
                     self._problems.note(self._path, f"{member.title} has {fault}, which is dropped")
                 else:
                     parts.append(part)
-        if not parts:
-            return None
-        return Referent(CocoMask.of(*size, parts), sentences, members[0].category)
-
-    def samples(self, found: Sequence[tuple[CocoImage, Referent]]) -> ReferringSamples:
-        images = ImageFiles.of(self._folder, [image.file for image, _ in found])
-        return ReferringSamples.of(images, [referent for _, referent in found])
+        return CocoMask.of(*size, parts) if parts else None
 
     def _section(self, content: dict[str, Any], name: str) -> list[dict[str, Any]]:
         records = content.get(name)
@@ -130,7 +124,7 @@ class CocoFile:
         has_outlines = any(any(_parts(each.get("segmentation"))) for each in self._annotations)
         if not has_outlines and any(each.get("bbox") for each in self._annotations):
             raise InputError(
-                f"{self._path} holds boxes and no outlines, and referring segmentation cannot "
+                f"{self._path} holds boxes and no outlines, and segmentation cannot "
                 "train on boxes. Export the annotations with their polygons or masks."
             )
 
@@ -151,13 +145,30 @@ class CocoFile:
     def _measure(self, image: CocoImage) -> tuple[int, int] | None:
         """Read the upright height and width from the image's header."""
         try:
-            with opening(self._folder / image.file) as opened:
-                is_sideways = opened.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS
+            with opening(self.folder / image.file) as opened:
+                is_sideways = opened.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS
                 return opened.size if is_sideways else (opened.height, opened.width)
         except UnreadableImage:
             reason = f"it cannot be read and {self._path.name} gives no size, so is left out"
-            self._problems.note(self._folder / image.file, reason)
+            self._problems.note(self.folder / image.file, reason)
             return None
+
+
+def find_instances(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path] if path.suffix.lower() == ".json" else []
+    return next((found for pattern in _INSTANCES if (found := sorted(path.glob(pattern)))), [])
+
+
+def image_folders(file: Path) -> list[Path]:
+    """Where the images of a file of instances may lie, likeliest first."""
+    own = file.stem.removeprefix("instances_")
+    names = (own, f"images/{own}", "images", ".")
+    return [top / name for top in file.parents[:2] for name in names]
+
+
+def split_of(file: Path) -> str:
+    return split_named_in(file.stem) or split_named_in(file.parent.name) or "train"
 
 
 def _text(value: Any) -> str:

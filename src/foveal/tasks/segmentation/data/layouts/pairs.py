@@ -2,8 +2,7 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +10,12 @@ from numpy.typing import NDArray
 
 from foveal.data.names import folded
 from foveal.data.problems import Problems
-from foveal.data.stores.files import ImageFiles
 from foveal.data.survey.survey import Survey
 from foveal.errors import InputError, listing
-from foveal.tasks.segmentation.data import mask_names as names
-from foveal.tasks.segmentation.data.masks import Mask, MaskFiles
-from foveal.tasks.segmentation.data.source import Source
+from foveal.tasks.segmentation.data.layouts import mask_names as names
+from foveal.tasks.segmentation.data.layouts.photo_finder import PhotoFinder
+from foveal.tasks.segmentation.data.layouts.source import Source
+from foveal.tasks.segmentation.data.masks import MaskFiles
 
 
 class Kind(NamedTuple):
@@ -34,38 +33,6 @@ class Pairs(NamedTuple):
     photos: list[int]
     orphans: dict[int, list[int]]
     """The masks without one image, each with those that it could belong to."""
-
-
-class _Photos:
-    """Finds the image of a mask."""
-
-    def __init__(self, survey: Survey, numbers: Iterable[int]) -> None:
-        self._place_of = cache(names.place_of)
-        self._places: set[tuple[str, ...]] = set()
-        self._by_key: dict[str, dict[tuple[str, ...], list[int]]] = {}
-        self._tree = survey.tree
-        rows = [(number, *names.split_path(survey.tree.paths[number])) for number in numbers]
-        stems = {(folder, folded(stem)) for _, folder, stem in rows}
-        for number, folder, stem in rows:
-            self._places.add(place := self._place_of(folder))
-            own, *others = names.photo_keys(stem)
-            for key in (own, *(key for key in others if (folder, key) not in stems)):
-                self._by_key.setdefault(key, {}).setdefault(place, []).append(number)
-
-    def find(self, key: str, mask: int, folder: str) -> list[int]:
-        """The images of this name whose folder is most like the mask's."""
-        places, place = self._by_key.get(key, {}), self._place_of(folder)
-        if place in places:
-            return places[place]
-        # Where the mask's part of the data has images, another part's namesake is not its own.
-        needed = {*place} if place in self._places else set()
-        split = self._tree.folder_of(mask).within
-        ranked: dict[int, list[int]] = {}
-        for other, numbers in places.items():
-            theirs = self._tree.folder_of(numbers[0]).within
-            if needed <= {*other} and (None in (split, theirs) or split == theirs):
-                ranked.setdefault(len({*place} ^ {*other}), []).extend(numbers)
-        return ranked[min(ranked)] if ranked else []
 
 
 def find_pairs(survey: Survey, suffix: str | None, folder: str | None) -> Pairs:
@@ -90,14 +57,14 @@ def paired_source(survey: Survey, pairs: Pairs) -> Source:
     tree, problems = survey.tree, Problems()
     chosen = _one_kind_each(survey, pairs)
     _note_unpaired(survey, pairs, problems)
-    images = survey.select(np.array([*chosen], np.int64), tree.top)
-    assert isinstance(images, ImageFiles)
-    masks: list[Mask] = [MaskFiles((*map(survey.images.name, own),)) for own in chosen.values()]
-    splits = [
-        tree.folder_of(n).within or tree.folder_of(own[0]).within for n, own in chosen.items()
+    masks = {photo: MaskFiles((*map(survey.images.name, own),)) for photo, own in chosen.items()}
+    source = Source.of_survey("images and masks", survey, masks, problems)
+    source.splits = [
+        split or tree.folder_of(own[0]).within
+        for split, own in zip(source.splits, chosen.values(), strict=True)
     ]
-    numbers = np.array([number for own in chosen.values() for number in own], np.int64)
-    return Source("images and masks", images, masks, splits, problems, mask_numbers=numbers)
+    source.mask_numbers = np.concatenate([*chosen.values()])
+    return source
 
 
 def _is_chosen(folder: str, stem: str, suffix: str | None, wanted: str | None) -> bool:
@@ -110,11 +77,12 @@ def _pair(
 ) -> Pairs:
     tree = survey.tree
     pairs = Pairs({}, [n for n in tree.below(tree.top).tolist() if is_photo[n]], {})
-    photos = _Photos(survey, pairs.photos)
+    photos = PhotoFinder(survey, pairs.photos)
     for mask in np.flatnonzero(is_mask).tolist():
         folder, stem = names.split_path(tree.paths[mask])
         tries = (
-            (photos.find(key, mask, folder), end) for key, end in names.mask_keys(stem, suffix)
+            (photos.find(key, tree.folder_of(mask)), end)
+            for key, end in names.mask_keys(stem, suffix)
         )
         found, ending = next((each for each in tries if each[0]), ([], ""))
         if len(found) == 1:
