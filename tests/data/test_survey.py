@@ -81,8 +81,9 @@ class Mixture:
             lines(self.root / "predictions.csv", ["path,label", *rows])
 
     def masks(self):
-        for path in [*self.truth][:5]:
-            mask(path.with_name(f"{path.stem}_mask.png"))
+        if self.forms.get("train", "flat") != "flat":  # Else they are the only labels.
+            for path in [*self.truth][:5]:
+                mask(path.with_name(f"{path.stem}_mask.png"))
 
     def notes(self):
         lines(self.root / "sources.csv", ["site,licence", "a,b"])

@@ -165,7 +165,21 @@ def test_stray_colours_are_snapped_and_a_small_class_is_kept(caplog):
         mask[31, 2:6], classes[31, 2:6] = BLUE, 1
     write_set(masks)
     assert_masks(read(), expected)
-    assert "stray colours (#3C0032, #FA0404)" in caplog.text
+    assert "stray values (#3C0032, #FA0404)" in caplog.text
+
+
+def test_a_few_grey_pixels_in_binary_masks_are_no_class():
+    masks = [255 * mask for mask in scenes(classes=2)]
+    masks[0][10, 10], masks[1][10, 10] = 254, 190
+    write_set(masks)
+    assert_masks(read(), scenes(classes=2))
+
+
+def test_a_rare_class_number_is_kept():
+    masks = scenes(20)
+    masks[0][0, 0] = 3
+    write_set(masks)
+    assert_masks(read(), masks)
 
 
 def test_a_colour_that_one_of_many_masks_holds_is_named_and_ignored(cli):
@@ -381,6 +395,22 @@ def test_a_model_with_only_names_reads_binary_masks_and_those_that_count_from_1(
     assert_masks(in_classes_of(legend), scenes(classes=2))
     write_scenes((0, 1, 2), root="new")
     assert_masks(in_classes_of(legend, ignore=[0]), [m - np.uint8(1) for m in scenes()])
+
+
+def test_a_model_that_was_trained_on_jpeg_masks_reads_exact_ones():
+    masks = [painted(mask, COLOURS).repeat(5, 0).repeat(5, 1) for mask in scenes()]
+    write_set(masks, suffix=".jpg")
+    legend = read().legend
+    assert "#FF0000" not in legend.names
+    write_scenes(COLOURS, root="new")
+    assert_masks(in_classes_of(legend), scenes())
+
+
+def test_a_model_of_one_object_reads_it_as_1_or_255():
+    write_scenes((0, 1), palette=[BLACK, RED])
+    write_scenes((0, 255), root="new")
+    assert_masks(in_classes_of(read().legend), scenes(classes=2))
+    assert_masks(in_classes_of(read("new").legend, "data"), scenes(classes=2))
 
 
 def test_masks_of_other_classes_are_refused():

@@ -143,6 +143,22 @@ def test_a_table_of_labels_keeps_its_task(cli):
     assert checked(cli, *TASK)["images"] == {"train": 4}
 
 
+def test_a_table_gives_splits_and_groups(cli):
+    write_pairs("images/a{}.jpg", "masks/a{}.png")
+    rows = [f"images/a{n}.jpg,masks/a{n}.png,{'val' if n == 3 else 'train'},o" for n in range(4)]
+    text("data/metadata.csv", "\n".join(["image,mask,split,patient_id", *rows]))
+    found = checked(cli)
+    assert (found["task"], found["images"]) == ("segmentation", {"train": 3, "val": 1})
+    assert "share a group" in checked(cli, "--columns", "group=patient_id")["problems"]
+
+
+def test_a_class_that_is_called_mask_holds_no_masks(cli):
+    for number in range(4):
+        photo(f"data/mask/{number}.jpg")
+        photo(f"data/face/{number}.jpg")
+    assert "segmentation" not in cli("check", "data").out
+
+
 def test_pets_are_split_by_their_lists(cli):
     write_pairs("images/pug_{}.jpg", "annotations/trimaps/pug_{}.png", range(7), (2, 1, 3))
     for name, numbers in {"trainval": range(4), "test": (4, 5)}.items():

@@ -85,13 +85,16 @@ class Encoding:
 
     def found_as(self, code: int) -> int:
         """The code that stands for this one in the masks. JPEG shifts even a flat colour."""
-        if not self.is_soft:
-            return code
-        closest = self.dominant[nearest(np.array([code]), self.dominant)[0]]
-        return closest if _neighbours(code, [closest]) else code
+        return near_miss(code, self.dominant) if self.is_soft else code
 
     def share(self, codes: Iterable[int]) -> float:
         return sum(self.pixels[code] for code in set(codes)) / self.pixels.total()
+
+
+def near_miss(code: int, among: Sequence[int]) -> int:
+    """The closest of these codes if it is within a ripple, and otherwise the code itself."""
+    closest = among[nearest(np.array([code]), among)[0]]
+    return closest if _neighbours(code, [closest]) else code
 
 
 def _palette_entries(contents: Sequence[Content]) -> set[tuple[int, int]]:
@@ -137,13 +140,16 @@ def _peaks(pixels: Counter[int], solid: Collection[int]) -> list[int]:
 def _without_strays(
     pixels: Counter[int], solid: Collection[int], usual: Collection[int]
 ) -> list[int]:
-    """A rare number is a rare class. A rare colour is a slip if it is a near miss, or specks."""
-    if max(pixels) < COLOURED:
-        return list(pixels)
+    """A rare class number is a class. A rare colour or grey is a slip if a near miss, or specks."""
     rare, least = _rare(pixels), _SPECK_SHARE * pixels.total()
     common = [code for code in pixels if code not in rare]
     # Where even common colours lie close, they are class numbers in one channel.
     are_apart = all(_neighbours(code, common) == 1 for code in common)
+    are_greys = (
+        are_apart and 255 in common and all(c == 0 or _SMALL_INDEX < c < 256 for c in pixels)
+    )
+    if max(pixels) < COLOURED and not are_greys:
+        return list(pixels)
 
     def is_stray(code: int) -> bool:
         is_specks = code not in solid and (code not in usual or pixels[code] < least)

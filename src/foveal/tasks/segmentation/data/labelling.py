@@ -105,7 +105,7 @@ def _tell_how(data: Path, legend: Legend, classes: Classes, problems: Problems) 
         what = (
             "the masks have soft edges or JPEG's ripples, so other values"
             if encoding.is_soft
-            else f"stray colours ({listing(map(classes.spell, others), 3)})"
+            else f"stray values ({listing(map(classes.spell, others), 3)})"
         )
         meant = listing(map(classes.spell, encoding.dominant), 8)
         share = f"{100 * encoding.share(others):.2g}% of the pixels"

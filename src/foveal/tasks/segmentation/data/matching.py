@@ -7,7 +7,7 @@ from foveal.data.names import folded
 from foveal.errors import InputError, listing
 from foveal.tasks.segmentation.data.classes import Classes, ignored_codes, with_table
 from foveal.tasks.segmentation.data.codes import code_of, parse_code
-from foveal.tasks.segmentation.data.encoding import Encoding
+from foveal.tasks.segmentation.data.encoding import Encoding, near_miss
 from foveal.tasks.segmentation.data.legend import IGNORE, Legend
 from foveal.tasks.segmentation.data.scan import Content
 
@@ -63,8 +63,13 @@ def _by_value(model: Legend, contents: Sequence[Content]) -> tuple[Encoding, dic
     for by_index, table in tables.items():
         encoding = Encoding.of(contents, by_index and has_palettes)
         found = {encoding.found_as(code): number for code, number in table.items()}
+        if model.snaps:  # It may know a colour as JPEG shifted it.
+            near = ((code, near_miss(code, list(table))) for code in encoding.dominant)
+            found = {code: table[known] for code, known in near if known in table} | found
+        # An object is 1 in some sets, and 255 in others.
         if len(model.names) == 2 and encoding.dominant in ([0, 1], [0, 255]):
-            found.setdefault(encoding.dominant[1], table.get(1, table.get(255, IGNORE)))
+            for known in table.keys() & {1, 255}:
+                found.setdefault(encoding.dominant[1], table[known])
         # The colours for display count only where the masks have them.
         stated = {encoding.found_as(code) for code in table.keys() & model.table.keys()}
         kept = {code: n for code, n in found.items() if code in encoding.pixels or code in stated}

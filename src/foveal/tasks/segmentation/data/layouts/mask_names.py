@@ -16,7 +16,7 @@ _MARKED = re.compile(r"(?:^|[-_. ])(?:masks?|seg|segmentation|gt|labels?|trimap)
 _MASK_ENDING = re.compile(rf"[-_. ]+(?:{_MARK}.*|[a-z]+\d?)")
 _MASK_BEGINNING = re.compile(rf"{_MARK}[a-z]*(?:[-_. ]+|(?=\d)|$)")
 _PHOTO_MARK = re.compile(rf"^{_PHOTO}(?:[-_. ]+|(?=\d)|$)|[-_. ]+(?:{_PHOTO}|training|test|0000)$")
-_PREVIEWS = {"overlay", "overlays", "viz", "vis", "visualization", "preview", "previews"}
+_PREVIEWS = {"overlay", "overlays", "viz", "visualization", "preview", "previews"}
 _INSTANCES = {"object", "objects", "instance", "instances", "inst"}
 
 
