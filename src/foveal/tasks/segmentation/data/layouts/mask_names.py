@@ -16,7 +16,7 @@ _MARKED = re.compile(r"(?:^|[-_. ])(?:masks?|seg|segmentation|gt|labels?|trimap)
 _MASK_ENDING = re.compile(rf"[-_. ]+(?:{_MARK}.*|[a-z]+\d?)")
 _MASK_BEGINNING = re.compile(rf"{_MARK}[a-z]*(?:[-_. ]+|(?=\d)|$)")
 _PHOTO_MARK = re.compile(rf"^{_PHOTO}(?:[-_. ]+|(?=\d)|$)|[-_. ]+(?:{_PHOTO}|training|test|0000)$")
-_PREVIEWS = {"overlay", "overlays", "viz", "vis", "visualization", "preview", "previews"}
+_PREVIEWS = {"overlay", "overlays", "viz", "visualization", "preview", "previews"}
 _INSTANCES = {"object", "objects", "instance", "instances", "inst"}
 
 
@@ -29,9 +29,11 @@ def split_path(path: str) -> tuple[str, str]:
 def is_mask_folder(folder: str) -> bool:
     """Goes by the innermost name that speaks of masks or of images."""
     for name in reversed(folder.split("/")):
-        if is_named_for_masks(name):
+        words = words_of(name)
+        # labelled_images and annotated_frames hold the photos.
+        if any(is_named_for_masks(word) and not word.endswith("ed") for word in words):
             return True
-        if any(re.fullmatch(_PHOTO, word) for word in words_of(name)):
+        if any(re.fullmatch(_PHOTO, word) for word in words):
             return False
     return False
 
