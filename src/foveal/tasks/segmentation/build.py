@@ -19,6 +19,7 @@ from foveal.errors import InputError
 from foveal.inference.resources import eval_batch_size, samples_that_fit
 from foveal.models.config import ModelConfig
 from foveal.reporting.report_data import ReportData
+from foveal.reporting.text import one_line
 from foveal.settings import resolved
 from foveal.tasks.segmentation.config import OVERLAP, ModelFacts, TileConfig
 from foveal.tasks.segmentation.data.samples import SegmentationSamples
@@ -197,7 +198,7 @@ class SegmentationBuilder(Builder[SegmentationSamples]):
             images = f"{scaling}, in {len(self.tiles):,} tiles of {height}x{width}"
         how = " on frozen features; --probe none fine-tunes" if self.is_frozen else ", end to end"
         return super().describe(job) | {
-            "classes": "\n".join(self.train.legend_lines()),
+            "classes": "\n".join(map(one_line, self.train.legend_lines())),
             "images": images,
             "method": _HEADS[options.head] + how,
         }

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from foveal.tasks.segmentation.data.samples import SegmentationSamples
 from foveal.tasks.segmentation.pictures import overlay
 from foveal.tasks.segmentation.scores import class_table, per_class
 
-_PICTURES, _SIDE, _MOST_SWATCHES = 4, 400, 24
+_PICTURES, _SIDE, _MOST_SWATCHES = 6, 400, 24
 
 
 def segmentation_report(
@@ -23,7 +24,8 @@ def segmentation_report(
     val: SegmentationSamples,
     rows: Mapping[str, Tensor],
 ) -> ReportData:
-    legend, scores = val.legend, rows["image_miou"]
+    legend, shared, union = val.legend, rows["shared"], rows["union"]
+    scores = 100 * (shared / union).nanmean(1)
 
     def figure(row: int) -> Figure:
         index = int(rows["index"][row])
@@ -38,18 +40,22 @@ def segmentation_report(
             as_data_uri(pair, 2 * _SIDE), f"mIoU {scores[row]:.0f}", name=val.images.name(index)
         )
 
-    ranked = [row for row in scores.argsort(stable=True).tolist() if scores[row].isfinite()]
-    worst = ranked[: min(_PICTURES, (len(ranked) + 1) // 2)]
-    best = ranked[len(worst) :][::-1][:_PICTURES]
+    # By what an image adds to the set's score. Its own would count one stray pixel as a class.
+    right, wrong = ((each / union.sum(0)).nansum(1) for each in (shared, union - shared))
+    worst = wrong.argsort(descending=True, stable=True)[: min(_PICTURES, (len(wrong) + 1) // 2)]
+    ranked = (right - wrong).argsort(descending=True, stable=True)
+    best = ranked[~torch.isin(ranked, worst)][:_PICTURES]
     commonest = sorted(rows["confusion"].sum(1).argsort(descending=True)[:_MOST_SWATCHES].tolist())
     swatches = [
-        Figure(as_data_uri(Image.new("RGB", (32, 8), legend.colours[n])), legend.names[n])
+        Figure(as_data_uri(Image.new("RGB", (8, 8), legend.colours[n])), legend.names[n])
         for n in commonest
     ]
     galleries = [
         Gallery("The colours of the classes", swatches),
-        Gallery("The worst images: the truth, then the answer", [*map(figure, worst)], True),
-        Gallery("The best images: the truth, then the answer", [*map(figure, best)], True),
+        Gallery(
+            "The worst images: the truth, then the answer", [*map(figure, worst.tolist())], True
+        ),
+        Gallery("The best images: the truth, then the answer", [*map(figure, best.tolist())], True),
     ]
     shown = zip(batch["image"].numpy(), batch["mask"].numpy(), strict=True)
     examples = [Figure(as_data_uri(as_image(overlay(*pair, legend)))) for pair in shown]

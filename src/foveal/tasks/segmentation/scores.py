@@ -9,9 +9,12 @@ from typing import Any
 from torch import Tensor
 
 
+def class_union(confusion: Tensor) -> Tensor:
+    return confusion.sum(0) + confusion.sum(1) - confusion.diagonal()
+
+
 def class_iou(confusion: Tensor) -> Tensor:
-    shared = confusion.diagonal()
-    return 100 * shared / (confusion.sum(0) + confusion.sum(1) - shared)
+    return 100 * confusion.diagonal() / class_union(confusion)
 
 
 def class_dice(confusion: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from foveal.tasks.segmentation.blending import strips_of
 from foveal.tasks.segmentation.data.legend import IGNORE
 from foveal.tasks.segmentation.losses import pixel_loss
 from foveal.tasks.segmentation.models.layers import resize
-from foveal.tasks.segmentation.scores import class_iou, mean_scores
+from foveal.tasks.segmentation.scores import class_union, mean_scores
 from foveal.tasks.segmentation.tiling import Tiling
 from foveal.user_loss import UserLoss
 
@@ -36,7 +36,7 @@ class Segmentation(Task):
 
     monitor = "miou"
     maximize = True
-    unsummed = ("image_miou",)
+    unsummed = ("shared", "union")
 
     def loss(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         images, masks = self.normalize(batch["image"]), batch["mask"]
@@ -58,7 +58,8 @@ class Segmentation(Task):
         return {
             "entropy": torch.stack(entropies),
             "confusion": torch.stack(confusions),
-            "image_miou": torch.stack([class_iou(each).nanmean() for each in confusions]),
+            "shared": torch.stack([each.diagonal() for each in confusions]),
+            "union": torch.stack([class_union(each) for each in confusions]),
         }
 
     def summarize(self, totals: Mapping[str, Tensor], count: int) -> dict[str, float]:
