@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from foveal.tasks.segmentation.data.legend import IGNORE
 from PIL import Image
 from sklearn.metrics import jaccard_score
 
 import foveal
 from foveal.tasks.segmentation import build, ladder
+from foveal.tasks.segmentation.data.legend import IGNORE
 from foveal.tasks.segmentation.datasets import TileDataset
 from foveal.tasks.segmentation.defaults import MaskStatistics
 from foveal.tasks.segmentation.models.segmenter import LightSegmenter
@@ -116,7 +116,9 @@ def test_masks_follow_their_images_through_augmentation(scenes, monkeypatch):
 
 def test_fine_tuning_starts_from_the_frozen_model(trained, scenes):
     run = foveal.train(data=scenes, weights=trained.path, **SHORT, device="cpu")
-    assert lines_of(run, "val_miou")[0]["val_miou"] == pytest.approx(trained.metrics["miou"], abs=0.01)
+    assert lines_of(run, "val_miou")[0]["val_miou"] == pytest.approx(
+        trained.metrics["miou"], abs=0.01
+    )
     before, after = (foveal.load(each.path / "last").module.state_dict() for each in (trained, run))
     key = next(key for key in before if key.endswith("projection.weight"))
     assert not torch.equal(before[key], after[key])
@@ -206,6 +208,7 @@ def test_an_image_that_cannot_be_read_is_skipped(tmp_path, frozen, is_frozen, ca
         ({"probe": "fused", "segmentation": {"head": "upernet"}}, "--freeze backbone"),
         ({"probe": "fused", "augment": {"flip": 0.5}}, "give --views"),
         ({"segmentation": {"head": "own"}}, "no head of its own"),
+        ({"augment": {"crop": "none"}, "segmentation": {"rare_crops": 1}}, "without crops"),
         ({"class_weights": {"cat": 2}}, "names no class"),
         ({"augment": {"policy": "rand-m9"}}, "would not follow"),
     ],
@@ -255,3 +258,38 @@ def test_with_no_flags_the_backbone_is_frozen(scenes, dinov2, monkeypatch):
     monkeypatch.setattr(build, "BACKBONE", dinov2)
     settings = foveal.train(data=scenes, dry_run=True).settings
     assert (settings["model"], settings["probe"], settings["loss"]) == (dinov2, "fused", "ce+dice")
+
+
+def test_without_room_for_features_the_default_fine_tunes_and_a_probe_is_refused(
+    scenes, dinov2, frozen, monkeypatch
+):
+    monkeypatch.setattr(build, "BACKBONE", dinov2)
+    monkeypatch.setattr(build.SegmentationBuilder, "_room", 1000)
+    assert foveal.train(data=scenes, dry_run=True).settings["probe"] == "none"
+    with pytest.raises(foveal.InputError, match="FOVEAL_CACHE"):
+        foveal.train(data=scenes, **frozen)
+
+
+def test_an_ignored_class_leaves_the_mean_and_shifts_no_other(trained, scenes, tmp_path, cli):
+    data = write_scenes(tmp_path / "four")
+    for path in data.glob("*/masks/*"):
+        mask = np.array(Image.open(path))
+        mask[:8, :8] = 3
+        Image.fromarray(mask).save(path)
+    flags = ("--data", data, "--json", "--details", "--segmentation.ignore", 0)
+    scores = json.loads(cli("eval", trained.path, *flags).out)
+    assert [each["name"] for each in scores["per_class"]] == ["1", "2"]
+    assert scores["miou"] == pytest.approx(np.mean([each["iou"] for each in scores["per_class"]]))
+    assert scores["miou"] > 75
+
+
+def test_a_change_of_size_keeps_the_rest_of_a_runs_tiling(scenes):
+    first = foveal.train(data=scenes, **TINY, **SHORT, segmentation={"scale": 0.7})
+    run = foveal.train(data=scenes, weights=first.path, image_size=96, dry_run=True)
+    assert (run.settings["segmentation.tiles"], run.settings["segmentation.scale"]) == (True, 0.7)
+
+
+def test_an_image_fills_the_tile_that_is_asked_for(tmp_path):
+    data = write_scenes(tmp_path / "large", 2, 1, sizes=((1024, 1024),))
+    fields = TINY | {"image_size": 512, "segmentation": {"tiles": True}}
+    assert foveal.train(data=data, **fields, dry_run=True).settings["segmentation.scale"] == 0.5

@@ -44,6 +44,38 @@ def test_255_is_the_object_where_masks_hold_only_0_and_255():
     assert_masks(samples, expected)
 
 
+@pytest.mark.parametrize("strays", [(1,), (2, 254)])
+def test_stray_pixels_do_not_make_the_object_void(strays):
+    masks = [255 * mask for mask in scenes(classes=2)]
+    for mask in masks:
+        mask[0, : len(strays)] = strays
+    write_set(masks)
+    assert read().legend.names == ("0", "255")
+
+
+def test_a_trimaps_object_is_not_void_beside_two_greys():
+    write_set([painted(mask, (0, 127 + n % 2, 255)) for n, mask in enumerate(scenes())])
+    assert "255" in read().legend.names
+
+
+def test_thin_classes_beside_a_void_are_no_blur():
+    mask = np.zeros((HEIGHT, WIDTH), np.uint8)
+    mask[-4:] = IGNORE
+    for lane in range(1, 5):
+        mask[:-4, 4 * lane : 4 * lane + 2] = lane
+    write_set([mask] * 3)
+    assert_masks(read(), [mask] * 3)
+
+
+def test_a_turn_that_the_masks_size_cannot_confirm_is_told(caplog):
+    write_scenes((0, 1, 2))
+    path, exif = next(Path("data/images").iterdir()), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 3
+    Image.open(path).save(path, exif=exif)
+    read()
+    assert "EXIF turns or mirrors 1 of the images" in caplog.text
+
+
 def test_one_mask_of_0_and_255_among_class_numbers_has_no_object():
     write_set([*scenes(), 255 * scene(classes=2)])
     assert_masks(read(), [*scenes(), IGNORE * scene(classes=2)])
@@ -394,6 +426,7 @@ def test_a_model_with_only_names_reads_binary_masks_and_those_that_count_from_1(
     write_scenes((0, 255), root="new")
     assert_masks(in_classes_of(legend), scenes(classes=2))
     write_scenes((0, 1, 2), root="new")
+    legend = Legend.of_names(legend.names, first=1)
     assert_masks(in_classes_of(legend, ignore=[0]), [m - np.uint8(1) for m in scenes()])
 
 

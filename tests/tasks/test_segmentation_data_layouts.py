@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from foveal.data.run_data import RunData
 from foveal.tasks.segmentation.data.legend import IGNORE, Legend
@@ -325,6 +326,18 @@ def test_coco_polygons_are_drawn_on_request(cli):
     assert_masks(splits["val"], [boxed((2, SPOT))])
     model = reader().with_legend(Legend.of_names(["spot", "background"]))
     assert_masks(model.splits("data/valid/_annotations.coco.json")["train"], [1 - boxed((1, SPOT))])
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [("images/2{}_training.tif", "1st_manual/2{}_manual1.gif"), ("a_{}.bmp", "a_{}_anno.bmp")],
+)
+def test_masks_may_be_called_manual_or_anno(image, mask, cli):
+    for number, own in enumerate(scenes(classes=2)):
+        photo(f"data/{image.format(number)}")
+        Path("data", mask).parent.mkdir(exist_ok=True)
+        Image.fromarray(255 * own).save(f"data/{mask.format(number)}")
+    assert "task: segmentation" in cli("check", "data").out
 
 
 def test_yolo_polygons_are_drawn_on_request(cli):

@@ -20,12 +20,14 @@ from foveal.errors import listing
 
 T = TypeVar("T")
 
-_MASK_WORD = re.compile(r"mask|annot|label|trimap|matte|truth|^seg|^(gt|gts|anns?|targets?)$")
+_MASK_WORD = re.compile(
+    r"mask|annot|label|trimap|matte|truth|^seg|^(gts?|anno?s?|targets?|manual)$"
+)
 # A class may be called "mask", but hardly this.
 _ONLY_FOR_MASKS = re.compile(
     r"(masks|annotations?|labels|trimaps|gt|ground ?truths?|segmentations?)"
 )
-_MARKS = ("mask", "seg", "gt", "label", "annot", "trimap")
+_MARKS = ("mask", "seg", "gt", "label", "anno", "trimap")
 _MARKED = re.compile(rf"(.+?)[-_. ](?:{'|'.join(_MARKS)})|(?:{'|'.join(_MARKS)})s?[-_. ](.+)")
 _YOLO_ROW = re.compile(rb"\s*\d+(\.0*)?([ \t]+[-+.\deE]+){4,}\s*(\n|$)")
 _BOX_FILES = {

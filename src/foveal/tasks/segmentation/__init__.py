@@ -22,6 +22,8 @@ def _validate(recipe: Any) -> None:
             f"the policy '{augment.policy}' rotates and shears images, and the masks would not "
             "follow; use augment.policy three or augment.color_jitter"
         )
+    if augment.crop == "none" and recipe.probe == "none":
+        recipe.segmentation.refuse_unused("without crops", "rare_crops", "max_class_share")
     if recipe.probe not in ("none", "fused"):
         raise ValueError("segmentation takes probe fused, which freezes the backbone, or none")
 

@@ -10,9 +10,11 @@ import numpy as np
 from torch import nn
 
 from foveal.config.fields import Fields, to_fields
-from foveal.data.config import Decoding, Preprocessing
+from foveal.data.config import Decoding, Preprocessing, as_shape
 from foveal.data.images.decode import Pixels
 from foveal.data.loading.dataset import BatchDataset
+from foveal.data.loading.stored_features import StoredFeatures
+from foveal.data.token_store import capacity
 from foveal.data.transforms.normalize import Normalizer
 from foveal.engine.loop import TrainJob
 from foveal.errors import InputError
@@ -24,7 +26,14 @@ from foveal.settings import resolved
 from foveal.tasks.segmentation.config import OVERLAP, ModelFacts, TileConfig
 from foveal.tasks.segmentation.data.samples import SegmentationSamples
 from foveal.tasks.segmentation.datasets import TileDataset, Tiles, WholeImages
-from foveal.tasks.segmentation.defaults import DECODER_BATCH, PIXELS, MaskStatistics, decoder_steps
+from foveal.tasks.segmentation.defaults import (
+    DECODER_BATCH,
+    PIXELS,
+    STORED_BYTES,
+    MaskStatistics,
+    Plan,
+    decoder_steps,
+)
 from foveal.tasks.segmentation.models.create import (
     Decoder,
     build_model,
@@ -55,7 +64,7 @@ class SegmentationBuilder(Builder[SegmentationSamples]):
             self.fill({"model": FROM_SCRATCH if recipe.weights == "none" else BACKBONE})
             is_plain = recipe.views or not is_augmented(recipe)
             is_open = self.options.head in (None, "light") and not asks_for_fine_tuning(recipe)
-            if recipe.weights != "none" and is_plain and is_open:
+            if recipe.weights != "none" and is_plain and is_open and self._has_room:
                 self.prefer({"probe": "fused"})
         self.find_model()
         ref = self.ref
@@ -127,6 +136,7 @@ class SegmentationBuilder(Builder[SegmentationSamples]):
             lambda: resolved(self.recipe.precision),
             self.options,
         )
+        self._require_room(crops.stored, self.stored_tiles.stored)
         return crops, val
 
     def defaults(self, model: nn.Module, train: BatchDataset) -> TaskDefaults:
@@ -239,6 +249,36 @@ class SegmentationBuilder(Builder[SegmentationSamples]):
     def _statistics(self) -> MaskStatistics:
         return MaskStatistics.of(self.train)
 
+    @cached_property
+    def _room(self) -> int:
+        """The bytes for stored features, on the rank that has fewest."""
+        return max(min(self.dist.gather(capacity())), 2**28)
+
+    @cached_property
+    def _plan(self) -> Plan:
+        # Tiles overhang their images, and sizes are rounded.
+        pixels = min(PIXELS[self.dist.device.type], self._storable_pixels / 2)
+        return self._statistics.plan(pixels)
+
+    @property
+    def _storable_pixels(self) -> float:
+        # Validation's tiles overlap, and are stored in fp32.
+        return self._room / STORED_BYTES / (1 + 3 * len(self.val) / len(self.train))
+
+    @property
+    def _has_room(self) -> bool:
+        return self._statistics.pixels_of(self._plan) <= self._storable_pixels / 1.5
+
+    def _require_room(self, *stores: StoredFeatures) -> None:
+        """Without it, every small crop would take a pass of whole tiles through the backbone."""
+        needed = sum(len(each.views) * each.store.entry_bytes for each in stores)
+        if needed > self._room:
+            raise InputError(
+                f"The backbone's features would take {needed / 2**30:.1f} GiB, and the cache has "
+                f"room for {self._room / 2**30:.1f}. Let FOVEAL_CACHE name another disk, or train "
+                "a new run with a smaller size, fewer --views or --probe none."
+            )
+
     def _choose_head(self) -> None:
         if self.stored and self.options.head in (None, self.stored.head):
             self._fill_own({"head": self.stored.head, "head_width": self.stored.width})
@@ -258,13 +298,19 @@ class SegmentationBuilder(Builder[SegmentationSamples]):
         if options.scale or options.shorter_side or options.overlap is not None:
             self._fill_own({"tiles": True})
         if ref.card and self.stored and self.stored.classes == self.train.legend.names:
-            self._keep_view(ref.card)
+            # A model that goes on with the same classes sees images as it did.
+            tiling = ModelFacts.parse(ref.card.task_args).tiling_with(options)
+            self._fill_own(tiling.model_dump(exclude_none=True))
+            self.fill({"image_size": ref.card.preprocessing.image_size})
         if "img_size" in self.recipe.model_args:
             self.fill({"image_size": self.recipe.model_args["img_size"]})
-        plan = self._statistics.plan(PIXELS[self.dist.device.type])
-        fields = self._statistics.size_fields(plan, self.options.tiles)
+        plan, statistics = self._plan, self._statistics
+        if size := self.recipe.image_size:  # An image should fill a tile, if it has the pixels.
+            area = max(plan.area, min(statistics.area, math.prod(as_shape(size))))
+            plan = plan._replace(area=area) if self.options.tiles else plan
+        fields = statistics.size_fields(plan, self.options.tiles)
         if self.options.shorter_side:
-            del fields["segmentation.scale"]
+            fields.pop("segmentation.scale", None)
         self.fill(fields | {"crop_ratio": 1.0, "fit": "squash", "interpolation": "bilinear"})
         if self.options.tiles:
             self._fill_own({"overlap": OVERLAP})
@@ -274,12 +320,6 @@ class SegmentationBuilder(Builder[SegmentationSamples]):
         is_chosen = any(name.startswith("augment.") for name in self.run.given)
         if self.is_frozen and plan.views > 1 and not is_chosen:
             self.fill({"views": plan.views})
-
-    def _keep_view(self, card: ModelConfig) -> None:
-        """A model that goes on with the same classes sees images as it did."""
-        if self.recipe.image_size is None and self.options.tiles is None:
-            self.fill({"image_size": card.preprocessing.image_size})
-            self._fill_own(ModelFacts.parse(card.task_args).tiling.model_dump(exclude_none=True))
 
     def _choose_augmentation(self) -> None:
         if self.is_frozen and not self.recipe.views:

@@ -33,6 +33,15 @@ class TileConfig(Settings):
             self.refuse_unused("without tiles", "scale", "shorter_side", "overlap")
         return self
 
+    def changed_by(self, options: "TileConfig") -> "TileConfig":
+        given = options.model_dump(include={*TileConfig.model_fields}, exclude_none=True)
+        if given.get("tiles") is False:
+            return TileConfig(tiles=False)
+        sizes = {"scale", "shorter_side"}
+        return TileConfig.parse(
+            self.model_dump(exclude=sizes if sizes & {*given} else None) | given
+        )
+
 
 class SegmentationConfig(MaskConfig, TileConfig):
     """Semantic segmentation."""
@@ -62,3 +71,10 @@ class ModelFacts(Settings):
     usual_scale: PositiveFloat
     """The factor by which a typical training image was resized."""
     legend: dict[str, Any]
+
+    def tiling_with(self, options: TileConfig) -> TileConfig:
+        """If they turn tiles on, images keep the scale that they had in training."""
+        is_unset = all(getattr(options, name) is None for name in TileConfig.model_fields)
+        if self.tiling.tiles or is_unset:
+            return self.tiling.changed_by(options)
+        return TileConfig(tiles=True, scale=self.usual_scale, overlap=OVERLAP).changed_by(options)

@@ -14,6 +14,8 @@ from foveal.tasks.segmentation.data.samples import SegmentationSamples
 
 PIXELS = {"cpu": 64e6, "mps": 256e6, "cuda": 512e6}
 """How many pixels the backbone may see without a budget."""
+STORED_BYTES = 16
+"""What a pixel takes in the token store, under the default backbone."""
 DECODER_BATCH = 16
 
 _TILE, _LEAST_AREA, _LARGEST_WHOLE = 448, 224**2, 1.5 * 448**2

@@ -17,7 +17,13 @@ from foveal.inference.resources import eval_batch_size
 from foveal.models.create import create_model
 from foveal.settings import resolved
 from foveal.tasks.segmentation.data.samples import SegmentationSamples
-from foveal.tasks.segmentation.defaults import PIXELS, MaskStatistics, Plan, decoder_steps
+from foveal.tasks.segmentation.defaults import (
+    PIXELS,
+    STORED_BYTES,
+    MaskStatistics,
+    Plan,
+    decoder_steps,
+)
 from foveal.tasks.segmentation.stored import CROP
 from foveal.training.auto import fast_precision
 from foveal.training.search.ladder import BACKBONES, Ladder, short_name
@@ -27,7 +33,7 @@ log = logging.getLogger(__name__)
 
 _SMALL = BACKBONES[0]
 _COSTS = dict(zip(BACKBONES, (1, 3.5, 12), strict=True))
-_BYTES_PER_PIXEL = dict(zip(BACKBONES, (16, 28, 36), strict=True))
+_BYTES_PER_PIXEL = dict(zip(BACKBONES, (STORED_BYTES, 28, 36), strict=True))
 # The most of the time left that each rung's pass through the backbone may take.
 _FIRST_SHARE, _LARGEST_SHARE, _DETAIL_SHARE, _BACKBONE_SHARE = 0.4, 0.8, 0.2, 0.35
 _MOST_VIEWS, _FEWEST_TUNING_EPOCHS = 8, 4
@@ -137,7 +143,7 @@ class SegmentationLadder(Ladder[SegmentationSamples]):
     def _affordable(self, model: str, share: float) -> float:
         """The training pixels for which there is time, and room in the store."""
         in_time = share * self.trials.seconds_left / self._seconds_a_pixel(model)
-        return min(in_time, max(capacity(), 2**28) / _BYTES_PER_PIXEL[model]) / self._with_val
+        return min(in_time, max(capacity(), 2**28) / _BYTES_PER_PIXEL[model] / 3) / self._with_val
 
     def _seconds(self, model: str, plan: Plan) -> float:
         return self._statistics.pixels_of(plan) * self._with_val * self._seconds_a_pixel(model)

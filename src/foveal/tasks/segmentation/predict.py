@@ -4,7 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -90,7 +90,11 @@ class SegmentationPredictor(Predictor[SegmentationSamples]):
             changes["interpolation"] = options.interpolation or "bilinear"
             args = implied_args(ref) | args | ref.architecture.size_options(size)
         preprocessing = preprocessing.model_copy(update=changes)
-        tiling = Tiling(preprocessing, _tiles(facts, options, preprocessing))
+        given = getattr(options, "segmentation", TileConfig())
+        published = TileConfig(tiles=True, shorter_side=min(preprocessing.shape), overlap=OVERLAP)
+        tiling = Tiling(
+            preprocessing, facts.tiling_with(given) if facts else published.changed_by(given)
+        )
         module = build_model(ref, args, preprocessing.image_size, decoder, pretrained=False)
         load_segmenter(module, ref, decoder, decoder)
         return LoadedSegmenter(
@@ -112,17 +116,21 @@ class SegmentationPredictor(Predictor[SegmentationSamples]):
 
     def adapt(self, reader: Reader[SegmentationSamples]) -> Reader[SegmentationSamples]:
         assert isinstance(reader, SegmentationReader)
-        return reader.with_legend(self.model.legend) if self.model.facts else reader
+        if self.model.facts is None and "0" in reader.options.ignore:  # As in ADE20K.
+            return reader.with_legend(Legend.of_names(self.model.classes, first=1))
+        return reader.with_legend(self.model.legend)
 
     def evaluate(self, samples: SegmentationSamples) -> Evaluation:
         model, names = self.model, samples.legend.names
-        if len(names) != len(model.classes) or (model.facts and names != model.classes):
+        if names != model.classes:
             raise InputError(
-                f"The model has {len(model.classes)} classes, and the masks have {len(names)}: "
-                f"{listing(names)}. --segmentation.ignore leaves some out."
+                f"The model has the classes {listing(model.classes)}, and the masks "
+                f"{listing(names)}."
             )
-        scores = self.run_evaluation(self._task, WholeImages(samples.images, model.tiling, samples))
+        task = replace(self._task, unscored=_ignored_classes(model.legend, samples.legend))
+        scores = self.run_evaluation(task, WholeImages(samples.images, model.tiling, samples))
         classes = per_class(scores.totals["confusion"], names)
+        classes = [each for row, each in enumerate(classes) if row not in task.unscored]
         return Evaluation(scores.metrics, {"per_class": classes}, class_table(classes))
 
     def predict(self, inputs: PredictInputs) -> Iterator[Prediction]:
@@ -177,19 +185,10 @@ class SegmentationPredictor(Predictor[SegmentationSamples]):
         return factor >= _FAR_SMALLER
 
 
-def _tiles(
-    facts: ModelFacts | None, options: ModelOptions, preprocessing: Preprocessing
-) -> TileConfig:
-    """The stored tiling, with the user's changes."""
-    section = getattr(options, "segmentation", TileConfig())
-    given = section.model_dump(include={*TileConfig.model_fields}, exclude_none=True)
-    if facts is None:
-        stored = TileConfig(tiles=True, shorter_side=min(preprocessing.shape), overlap=OVERLAP)
-    elif facts.tiling.tiles or not given:
-        stored = facts.tiling
-    else:
-        stored = TileConfig(tiles=True, scale=facts.usual_scale, overlap=OVERLAP)
-    if given.get("tiles") is False:
-        return TileConfig(tiles=False)
-    replaced = {"scale", "shorter_side"} if given.keys() & {"scale", "shorter_side"} else set()
-    return TileConfig.parse(stored.model_dump(exclude=replaced) | given)
+def _ignored_classes(model: Legend, data: Legend) -> tuple[int, ...]:
+    """The model's classes whose pixels the data ignores."""
+    return tuple(
+        row
+        for row, (name, values) in enumerate(zip(model.names, model.values, strict=True))
+        if not data.values[row] and (name in data.ignored_names or {*values} & {*data.ignored})
+    )

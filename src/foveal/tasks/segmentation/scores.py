@@ -21,11 +21,12 @@ def class_dice(confusion: Tensor) -> Tensor:
     return 200 * confusion.diagonal() / (confusion.sum(0) + confusion.sum(1))
 
 
-def mean_scores(confusion: Tensor) -> dict[str, float]:
+def mean_scores(confusion: Tensor, unscored: Sequence[int] = ()) -> dict[str, float]:
+    rows = [row for row in range(len(confusion)) if row not in unscored]
     return {
-        "miou": class_iou(confusion).nanmean().item(),
+        "miou": class_iou(confusion)[rows].nanmean().item(),
         "pixel_accuracy": (100 * confusion.trace() / confusion.sum()).item(),
-        "dice": class_dice(confusion).nanmean().item(),
+        "dice": class_dice(confusion)[rows].nanmean().item(),
     }
 
 

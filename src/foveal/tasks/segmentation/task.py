@@ -33,6 +33,8 @@ class Segmentation(Task):
     user_loss: UserLoss | None = None
     stored_features: Callable[[Tensor], list[Tensor]] | None = None
     """Gives a frozen backbone's maps of the tiles that are scored."""
+    unscored: tuple[int, ...] = ()
+    """The classes that are left out of the means."""
 
     monitor = "miou"
     maximize = True
@@ -67,7 +69,8 @@ class Segmentation(Task):
         confusion = totals["confusion"]
         if not confusion.any():
             raise InputError("Nothing can be scored, because every pixel of the masks is ignored.")
-        return {"loss": (totals["entropy"] / confusion.sum()).item(), **mean_scores(confusion)}
+        loss = (totals["entropy"] / confusion.sum()).item()
+        return {"loss": loss, **mean_scores(confusion, self.unscored)}
 
     def segment(self, model: nn.Module, batch: Mapping[str, Any]) -> Iterator[Tensor]:
         """Yields each image's class numbers on the CPU, with IGNORE where the logits are NaN."""

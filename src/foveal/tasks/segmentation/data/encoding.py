@@ -15,6 +15,8 @@ _FEWEST_BLENDS = 4
 _RIPPLE = 24
 """How far, in any channel, JPEG moves the pixels of an even patch."""
 _RARE_SHARE, _SPECK_SHARE = 0.005, 1e-4
+_SPECK_PIXELS = 4
+_VOIDS = (255, 65535)
 _MANY_MASKS = 20
 _MOST_PEAKS_TRIED = 2000
 _INDEX_GAP, _SMALL_INDEX = 8, 32
@@ -53,7 +55,11 @@ class Encoding:
         lossy = sum(content.is_lossy for content in contents)
         is_soft = 2 * lossy > len(contents) or _is_blended(pixels, solid)
         usual = {code for code, count in masks.items() if count > max(1, len(contents) / 10)}
-        dominant = _peaks(pixels, solid) if is_soft else _without_strays(pixels, solid, usual)
+        least = max(_SPECK_SHARE * pixels.total(), _SPECK_PIXELS * len(contents))
+        specks = {code for code, count in pixels.items() if code not in solid and count < least}
+        dominant = (
+            _peaks(pixels, solid) if is_soft else _without_strays(pixels, solid, usual, specks)
+        )
         lone = set[int]()
         if len(contents) >= _MANY_MASKS and max(dominant) >= COLOURED:
             lone = {c for c in _rare(pixels) & {*dominant} if most[c] >= 0.9 * pixels[c]}
@@ -73,12 +79,12 @@ class Encoding:
     @property
     def voids(self) -> set[int]:
         """The codes that by custom mark unlabelled pixels: 255 beside class numbers, and -1."""
-        voids = {code for code in self.dominant if code < 0 or code in (255, 65535)}
+        voids = {code for code in self.dominant if code < 0 or code in _VOIDS}
         rest = [code for code in self.dominant if code not in voids]
         if len(rest) < 2 or self.in_colour or self.is_mixed_binary:
             return set()
         # Levels such as 0, 128 and 255 are spread out to be seen, and are all classes.
-        are_numbers = rest[-1] <= _SMALL_INDEX or min(np.diff(rest)) <= _INDEX_GAP
+        are_numbers = rest[-1] <= _SMALL_INDEX or np.median(np.diff(rest)) <= _INDEX_GAP
         if not are_numbers:
             return set()
         return voids - {255} if rest[-1] > 255 else voids
@@ -117,7 +123,8 @@ def _is_blended(pixels: Counter[int], solid: Collection[int]) -> bool:
     """Whether most codes occur only along edges, in a set whose codes lie far apart."""
     blends = [count for code, count in pixels.items() if code not in solid]
     are_many = len(blends) >= max(_FEWEST_BLENDS, len(solid))
-    return are_many and 2 * sum(blends) < pixels.total() and max(pixels) > 4 * _RIPPLE
+    highest = max((code for code in pixels if code not in _VOIDS), default=0)
+    return are_many and 2 * sum(blends) < pixels.total() and highest > 4 * _RIPPLE
 
 
 def _peaks(pixels: Counter[int], solid: Collection[int]) -> list[int]:
@@ -138,21 +145,20 @@ def _peaks(pixels: Counter[int], solid: Collection[int]) -> list[int]:
 
 
 def _without_strays(
-    pixels: Counter[int], solid: Collection[int], usual: Collection[int]
+    pixels: Counter[int], solid: Collection[int], usual: Collection[int], specks: set[int]
 ) -> list[int]:
     """A rare class number is a class. A rare colour or grey is a slip if a near miss, or specks."""
-    rare, least = _rare(pixels), _SPECK_SHARE * pixels.total()
+    rare = _rare(pixels)
     common = [code for code in pixels if code not in rare]
     # Where even common colours lie close, they are class numbers in one channel.
     are_apart = all(_neighbours(code, common) == 1 for code in common)
-    are_greys = (
-        are_apart and 255 in common and all(c == 0 or _SMALL_INDEX < c < 256 for c in pixels)
-    )
+    levels = pixels.keys() - specks - {0}
+    are_greys = are_apart and 255 in common and all(_SMALL_INDEX < c < 256 for c in levels)
     if max(pixels) < COLOURED and not are_greys:
         return list(pixels)
 
     def is_stray(code: int) -> bool:
-        is_specks = code not in solid and (code not in usual or pixels[code] < least)
+        is_specks = code in specks or (code not in solid and code not in usual)
         return is_specks or (are_apart and _neighbours(code, common) > 0)
 
     kept = common + [code for code in rare if not is_stray(code)]

@@ -53,6 +53,9 @@ def label(
         np.array([content.orientation for content in contents], np.int64),
     )
     _tell_how(data, legend, classes, problems)
+    if turned := sum(content.may_be_turned for content in contents):
+        how = "their masks are taken to be drawn on the upright view"
+        problems.tell(data, f"EXIF turns or mirrors {turned:,} of the images, and {how}")
     _note_unknown(samples, contents, classes, problems)
     return _recounted(samples, contents), kept
 

@@ -48,9 +48,9 @@ class Legend(Settings):
         return self
 
     @classmethod
-    def of_names(cls, names: Sequence[str]) -> Self:
-        """The legend in which value i is class i."""
-        values = [[str(number)] for number in range(len(names))]
+    def of_names(cls, names: Sequence[str], first: int = 0) -> Self:
+        """The legend in which the classes have the values from `first` on."""
+        values = [[str(first + number)] for number in range(len(names))]
         colours = distinct_colours([None] * len(names))
         return cls.parse({"names": names, "colours": colours, "values": values, "by_index": True})
 

@@ -83,17 +83,9 @@ def _with_ignored(
     # The model's data may have held what these masks lack.
     typed_codes = [text for text in ignore if parse_code(text) is not None]
     ignored = ignored_codes(ignore, classes, [*model.names, *model.ignored_names, *typed_codes])
-    if 0 in ignored and _counts_from_one(model, classes.encoding):
-        table = {number + 1: number for number in range(len(model.names))}
     unwanted = {at for at, name in enumerate(model.names) if name in {*ignore} - {*typed_codes}}
     ignored |= {code for code, number in table.items() if number in unwanted}
     return table | dict.fromkeys(ignored, IGNORE)
-
-
-def _counts_from_one(model: Legend, encoding: Encoding) -> bool:
-    """Whether the masks count from 1 the classes that the model counts from 0, as ADE20K's do."""
-    highest = max(set(encoding.dominant) - encoding.voids)
-    return highest == len(model.names) and model.values == Legend.of_names(model.names).values
 
 
 def _described(legend: Legend) -> list[str]:

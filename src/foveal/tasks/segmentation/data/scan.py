@@ -19,7 +19,7 @@ from foveal.data.progress import with_progress
 from foveal.data.stores.files import ImageFiles
 from foveal.tasks.segmentation.data.masks import Mask, Stored
 
-_FORMAT = 1
+_FORMAT = 2
 _MOST_CODES = 512
 _MOST_THREADS = 8
 _JPEG_NOISE = 8
@@ -41,6 +41,8 @@ class Content(NamedTuple):
     is_lossy: bool = False
     fault: Sequence[str] | None = None
     """The file at fault and the reason, if the pair cannot be used."""
+    may_be_turned: bool = False
+    """Whether EXIF turns the image in a way that the mask's size cannot confirm."""
 
     @property
     def is_complete(self) -> bool:
@@ -85,6 +87,7 @@ def _content(images: ImageFiles, index: int, mask: Mask) -> Content:
     except UnreadableImage as error:
         return Content(fault=(str(error.args[0]), error.reason))
     height, width = stored.keys.shape
+    may_be_turned = orientation != 1 and (orientation not in SIDEWAYS or width == height)
     if (width, height) == size:
         orientation = 1
     elif (height, width) != size or orientation not in SIDEWAYS:
@@ -103,6 +106,7 @@ def _content(images: ImageFiles, index: int, mask: Mask) -> Content:
         pixels[kept].tolist(),
         inner[kept].astype(np.int64).tolist(),
         stored.is_lossy,
+        may_be_turned=may_be_turned,
     )
 
 

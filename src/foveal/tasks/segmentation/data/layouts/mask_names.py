@@ -7,12 +7,14 @@ from foveal.data.names import folded
 from foveal.data.split_names import SPLIT_NAMES, words_of
 from foveal.data.survey.annotations import is_named_for_masks
 
-_MARK = r"(?:mask|seg|gt|label|annot|trimap|matte|truth|ground_?truth)"
+_MARK = r"(?:mask|seg|gt|label|anno|trimap|matte|truth|ground_?truth)"
 _PHOTO = r"(?:images?|imgs?|im|photos?|rgb|sat|leftimg8bit|orig(?:inal)?|raw|input)"
 _ROLE = re.compile(
-    rf"ground.?truths?|(?:mask|seg|gt|label|ann|trimap|matte|target)[a-z]*|(?:jpeg|png)?{_PHOTO}"
+    rf"ground.?truths?|(?:mask|seg|gt|label|ann|trimap|matte|target|manual)[a-z]*|(?:jpeg|png)?{_PHOTO}"
 )
-_MARKED = re.compile(r"(?:^|[-_. ])(?:masks?|seg|segmentation|gt|labels?|trimap)(?:[-_. ]?\d+)?$")
+_MARKED = re.compile(
+    r"(?:^|[-_. ])(?:masks?|seg|segmentation|gt|labels?|trimap|anno)(?:[-_. ]?\d+)?$"
+)
 _MASK_ENDING = re.compile(rf"[-_. ]+(?:{_MARK}.*|[a-z]+\d?)")
 _MASK_BEGINNING = re.compile(rf"{_MARK}[a-z]*(?:[-_. ]+|(?=\d)|$)")
 _PHOTO_MARK = re.compile(rf"^{_PHOTO}(?:[-_. ]+|(?=\d)|$)|[-_. ]+(?:{_PHOTO}|training|test|0000)$")
