@@ -78,6 +78,6 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     train, val = splits_of(Path(sys.argv[1]))
     count = len(train.legend.names)
-    unet = smp.Unet("tu-resnet18", encoder_weights="imagenet", classes=count)
+    unet = smp.Unet("tu-resnet18", encoder_weights=True, classes=count)
     fit(unet.to(memory_format=torch.channels_last), pairs_of(train), float(sys.argv[2]))
     print(mean_iou(unet.eval(), pairs_of(val), count))

@@ -226,11 +226,14 @@ def test_the_size_follows_the_thinnest_class_and_the_amount_of_data():
     def fields(**facts):
         return statistics(**facts).size_fields(statistics(**facts).plan(1e8))
 
-    assert fields()["segmentation.scale"] == 1
+    assert (fields(count=50)["segmentation.scale"], fields(count=50)["image_size"]) == (
+        1,
+        (352, 352),
+    )
     assert fields(count=400)["image_size"] == (512, 512)
     assert fields(thickness=300) == {"image_size": (224, 224), "segmentation.tiles": False}
     assert fields(count=10**5, side=4000)["segmentation.scale"] == 0.5
-    assert [statistics(count).plan(1e8).views for count in (100, 50, 5)] == [1, 2, 3]
+    assert [statistics(count).plan(1e8).views for count in (80, 40, 5)] == [1, 2, 3]
 
 
 def test_classes_that_keep_to_one_side_are_not_flipped(scenes, tmp_path):

@@ -256,7 +256,7 @@ class SegmentationBuilder(Builder[SegmentationSamples]):
 
     @cached_property
     def _plan(self) -> Plan:
-        # Tiles overhang their images, and sizes are rounded.
+        # With a margin, since a plan only estimates the tiles.
         pixels = min(PIXELS[self.dist.device.type], self._storable_pixels / 2)
         return self._statistics.plan(pixels)
 

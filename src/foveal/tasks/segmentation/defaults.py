@@ -19,6 +19,7 @@ STORED_BYTES = 16
 DECODER_BATCH = 16
 
 _TILE, _LEAST_AREA, _LARGEST_WHOLE = 448, 224**2, 1.5 * 448**2
+_OVERHANG = 1.25
 _THINNEST = 12
 _MASKS_MEASURED, _LONGEST_MEASURED = 32, 2048
 _MOST_VIEWS = 3
@@ -76,7 +77,8 @@ class MaskStatistics:
         return Plan(area, max(1, min(most_views, int(pixels / self.pixels_of(Plan(area, 1))))))
 
     def pixels_of(self, plan: Plan) -> float:
-        images = self.total_area / self.area if plan.area > _LARGEST_WHOLE else self.count
+        tiled = _OVERHANG * self.total_area / self.area
+        images = tiled if plan.area > _LARGEST_WHOLE else self.count
         return plan.area * images * plan.views
 
     def size_fields(self, plan: Plan, tiles: bool | None = None) -> Fields:
@@ -121,4 +123,5 @@ def _on_grid(side: float) -> int:
 
 
 def _tile_side(side: float) -> int:
-    return min(_TILE, GRID * math.ceil(side / GRID))
+    """So that a whole number of tiles covers a typical image with little to spare."""
+    return GRID * math.ceil(side / math.ceil(side / _TILE) / GRID)
