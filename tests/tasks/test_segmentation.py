@@ -10,7 +10,7 @@ from PIL import Image
 from sklearn.metrics import jaccard_score
 
 import foveal
-from foveal.tasks.segmentation import build, ladder
+from foveal.tasks.segmentation import choices, ladder
 from foveal.tasks.segmentation.data.legend import IGNORE
 from foveal.tasks.segmentation.datasets import TileDataset
 from foveal.tasks.segmentation.defaults import MaskStatistics
@@ -258,7 +258,7 @@ def test_a_budget_climbs_the_ladder(scenes, dinov2, monkeypatch):
 
 
 def test_with_no_flags_the_backbone_is_frozen(scenes, dinov2, monkeypatch):
-    monkeypatch.setattr(build, "BACKBONE", dinov2)
+    monkeypatch.setattr(choices, "BACKBONE", dinov2)
     settings = foveal.train(data=scenes, dry_run=True).settings
     assert (settings["model"], settings["probe"], settings["loss"]) == (dinov2, "fused", "ce+dice")
 
@@ -266,8 +266,8 @@ def test_with_no_flags_the_backbone_is_frozen(scenes, dinov2, monkeypatch):
 def test_without_room_for_features_the_default_fine_tunes_and_a_probe_is_refused(
     scenes, dinov2, frozen, monkeypatch
 ):
-    monkeypatch.setattr(build, "BACKBONE", dinov2)
-    monkeypatch.setattr(build.SegmentationBuilder, "_room", 1000)
+    monkeypatch.setattr(choices, "BACKBONE", dinov2)
+    monkeypatch.setattr(choices.Choices, "room", 1000)
     assert foveal.train(data=scenes, dry_run=True).settings["probe"] == "none"
     with pytest.raises(foveal.InputError, match="FOVEAL_CACHE"):
         foveal.train(data=scenes, **frozen)
