@@ -10,11 +10,11 @@ from PIL import Image
 from sklearn.metrics import jaccard_score
 
 import foveal
-from foveal.tasks.segmentation import choices, ladder
 from foveal.tasks.segmentation.data.legend import IGNORE
 from foveal.tasks.segmentation.datasets import TileDataset
 from foveal.tasks.segmentation.defaults import MaskStatistics
 from foveal.tasks.segmentation.models.segmenter import LightSegmenter
+from foveal.training.dense import choices, ladder
 from tests.pretend_gpu import pretend_gpu
 from tests.segmentation_support import COLOURS, TINY, scene, write_scenes
 from tests.support import StopAt, assert_same_run, lines_of, summary_of, weights_of
@@ -248,7 +248,7 @@ def test_classes_that_keep_to_one_side_are_not_flipped(scenes, tmp_path):
 def test_a_budget_climbs_the_ladder(scenes, dinov2, monkeypatch):
     monkeypatch.setattr(ladder, "BACKBONES", (dinov2,))
     monkeypatch.setattr(ladder, "_SMALL", dinov2)
-    monkeypatch.setattr(ladder, "decoder_steps", lambda pixels: 4)
+    monkeypatch.setattr(MaskStatistics, "steps", lambda self, pixels: 4)
     monkeypatch.setitem(ladder._COSTS, dinov2, 1)
     monkeypatch.setitem(ladder._BYTES_PER_PIXEL, dinov2, 1)
     run = foveal.train(data=scenes, budget=0.8, device="cpu", workers=0)
@@ -267,7 +267,7 @@ def test_without_room_for_features_the_default_fine_tunes_and_a_probe_is_refused
     scenes, dinov2, frozen, monkeypatch
 ):
     monkeypatch.setattr(choices, "BACKBONE", dinov2)
-    monkeypatch.setattr(choices.Choices, "room", 1000)
+    monkeypatch.setattr(choices.DenseChoices, "room", 1000)
     assert foveal.train(data=scenes, dry_run=True).settings["probe"] == "none"
     with pytest.raises(foveal.InputError, match="FOVEAL_CACHE"):
         foveal.train(data=scenes, **frozen)

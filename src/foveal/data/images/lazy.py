@@ -13,12 +13,14 @@ from foveal.data.images.decode import (
     SIDEWAYS,
     Pixels,
     UnknownFormat,
+    UnreadableImage,
     decode_image,
     opening,
     orientation_of,
 )
 from foveal.data.images.tiff import TiffHeader
 from foveal.data.stores.base import EncodedImages, Images
+from foveal.data.stores.files import ImageFiles
 
 REDUCTIONS = (1, 2, 4, 8)
 # For each EXIF orientation, the steps along the stored rows and columns.
@@ -50,6 +52,14 @@ def open_lazily(images: Images, index: int) -> LazyImage:
         if header.format in ("JPEG", "MPO") and header.mode in ("RGB", "L"):
             return _Jpeg(content, name, header.size, orientation_of(header))
     return DecodedImage(np.asarray(decode()))
+
+
+def measure(images: ImageFiles, index: int) -> tuple[tuple[int, int], int]:
+    """The image's upright size and its EXIF orientation, from its header where that is possible."""
+    with suppress(UnreadableImage), opening(images.name(index)) as image:
+        orientation = orientation_of(image)
+        return image.size[::-1] if orientation in SIDEWAYS else image.size, orientation
+    return open_lazily(images, index).size, 1
 
 
 class DecodedImage(LazyImage):

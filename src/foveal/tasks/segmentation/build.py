@@ -1,7 +1,6 @@
 """Assembles a run of semantic segmentation."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -9,12 +8,11 @@ from torch import nn
 
 from foveal.data.images.decode import Pixels
 from foveal.data.loading.dataset import BatchDataset
-from foveal.data.loading.stored_features import StoredFeatures
 from foveal.data.transforms.normalize import Normalizer
 from foveal.engine.loop import TrainJob
-from foveal.errors import InputError
 from foveal.inference.resources import eval_batch_size
 from foveal.models.config import ModelConfig
+from foveal.models.dense import DenseModel
 from foveal.reporting.report_data import ReportData
 from foveal.reporting.text import one_line
 from foveal.settings import resolved
@@ -27,21 +25,21 @@ from foveal.tasks.segmentation.models.create import (
     build_model,
     load_segmenter,
 )
-from foveal.tasks.segmentation.models.segmenter import LightSegmenter, Segmenter
+from foveal.tasks.segmentation.models.segmenter import LightSegmenter
 from foveal.tasks.segmentation.report import segmentation_report
-from foveal.tasks.segmentation.stored import Extractor, StoredCrops, StoredTiles
+from foveal.tasks.segmentation.stored import MaskCrops, TileViews
 from foveal.tasks.segmentation.task import Segmentation
 from foveal.tasks.segmentation.tiling import Tiling
 from foveal.training.auto import TaskDefaults
 from foveal.training.builder import Builder, Rows
 from foveal.training.class_weights import named_weights
-from foveal.training.probing import fill_store
+from foveal.training.dense.stored_maps import Extractor, ValidationMaps
 
 _HEADS = {"light": "a light decoder", "upernet": "UperNet", "own": "the model's own head"}
 
 
 class SegmentationBuilder(Builder[SegmentationSamples]):
-    stored_tiles: StoredTiles | None = None
+    val_maps: ValidationMaps | None = None
 
     def choose(self) -> None:
         self.choices = Choices(self)
@@ -80,7 +78,7 @@ class SegmentationBuilder(Builder[SegmentationSamples]):
             is_whole = load_segmenter(model, ref, stored, decoder)
             self.is_trained = is_whole and not self.run.is_trial  # A search has scored it already.
         if self.choices.is_frozen:
-            assert isinstance(model, Segmenter)
+            assert isinstance(model, DenseModel)
             model.freeze_backbone()
         return model
 
@@ -98,15 +96,15 @@ class SegmentationBuilder(Builder[SegmentationSamples]):
         assert isinstance(self._model, LightSegmenter)
         extractor = Extractor(self._model, self.preprocessing, self.dist.device)
         val_tiles = TileDataset(Tiles(self.val, tiling), recipe.augment, self.options)
-        self.stored_tiles = StoredTiles(val_tiles, extractor)
-        crops = StoredCrops(
+        self.val_maps = ValidationMaps(TileViews(val_tiles, 1, 3), extractor)
+        crops = MaskCrops(
             train,
             recipe.views or 1,
             extractor,
             lambda: resolved(self.recipe.precision),
             self.options,
         )
-        self._require_room(crops.stored, self.stored_tiles.stored)
+        self.choices.require_room(crops.stored, self.val_maps.stored)
         return crops, val
 
     def defaults(self, model: nn.Module, train: BatchDataset) -> TaskDefaults:
@@ -123,23 +121,17 @@ class SegmentationBuilder(Builder[SegmentationSamples]):
             weights,
             self.recipe.loss == "ce+dice",
             self.user_loss,
-            self.stored_tiles,
+            self.val_maps,
         )
 
     def finish(self, job: TrainJob) -> TrainJob:
         if self.options.tiles:  # One image can be any number of them.
             job = replace(job, evaluator=replace(resolved(job.evaluator), batch_size=1))
-        if not isinstance(crops := job.source, StoredCrops):
+        if not isinstance(crops := job.source, MaskCrops):
             return job
-
-        def prepare(step: int, stops: Callable[[], bool]) -> None:
-            stores = [crops.stored, resolved(self.stored_tiles).stored]
-            is_filled = fill_store(stores, resolved(self.recipe.workers), self.dist, stops)
-            assert isinstance(self._model, LightSegmenter)
-            if is_filled and self._model.decode_head.is_untrained:
-                self._model.decode_head.standardize(crops.sample_of_features())
-
-        return replace(job, prepare=prepare, frozen_prefix="backbone.")
+        return crops.preparing(
+            job, resolved(self.val_maps), resolved(self.recipe.workers), self.dist
+        )
 
     def describe(self, job: TrainJob) -> dict[str, str]:
         options, (height, width) = self.options, self.preprocessing.shape
@@ -170,13 +162,3 @@ class SegmentationBuilder(Builder[SegmentationSamples]):
     def tiling(self) -> Tiling:
         fields = self.options.model_dump(include={*TileConfig.model_fields})
         return Tiling(self.preprocessing, TileConfig(**fields))
-
-    def _require_room(self, *stores: StoredFeatures) -> None:
-        """Without it, every small crop would take a pass of whole tiles through the backbone."""
-        needed = sum(len(each.views) * each.store.entry_bytes for each in stores)
-        if needed > (room := self.choices.room):
-            raise InputError(
-                f"The backbone's features would take {needed / 2**30:.1f} GiB, and the cache has "
-                f"room for {room / 2**30:.1f}. Let FOVEAL_CACHE name another disk, or train "
-                "a new run with a smaller size, fewer --views or --probe none."
-            )

@@ -1,8 +1,8 @@
-"""The size, the views and the length that suit a set of masks. No clock is read."""
+"""The size, the views and the length that suit a set of masks."""
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
@@ -11,29 +11,17 @@ from foveal.data.images.decode import Pixels, UnreadableImage
 from foveal.tasks.segmentation.config import GRID
 from foveal.tasks.segmentation.data.legend import IGNORE
 from foveal.tasks.segmentation.data.samples import SegmentationSamples
+from foveal.training.dense.plan import Plan, Planner
 
-PIXELS = {"cpu": 64e6, "mps": 256e6, "cuda": 512e6}
-"""How many pixels the backbone may see without a budget."""
-STORED_BYTES = 16
-"""What a pixel takes in the token store, under the default backbone."""
-DECODER_BATCH = 16
-
-_TILE, _LEAST_AREA, _LARGEST_WHOLE = 448, 224**2, 1.5 * 448**2
+_TILE, _LARGEST_WHOLE = 448, 1.5 * 448**2
 _OVERHANG = 1.25
 _THINNEST = 12
 _MASKS_MEASURED, _LONGEST_MEASURED = 32, 2048
-_MOST_VIEWS = 3
 _ONE_SIDED, _FEWEST_SIGHTINGS = 0.95, 10
 
 
-class Plan(NamedTuple):
-    area: float
-    """Of a typical image, once it is scaled."""
-    views: int
-
-
 @dataclass(frozen=True)
-class MaskStatistics:
+class MaskStatistics(Planner):
     count: int
     area: float
     """Of a typical image, as is `aspect`."""
@@ -69,12 +57,12 @@ class MaskStatistics:
             not is_sided.any(),
         )
 
-    def plan(self, pixels: float, most_views: int = _MOST_VIEWS, zoom: float = 1) -> Plan:
-        """Large enough to show the thin classes, if so many pixels allow; the rest buys views."""
-        needed = max(_LEAST_AREA, self.area * min(1, zoom * _THINNEST / self.thickness) ** 2)
-        affordable = pixels / self.pixels_of(Plan(needed, 1)) * needed
-        area = min(needed, max(affordable, needed / 4, _LEAST_AREA))
-        return Plan(area, max(1, min(most_views, int(pixels / self.pixels_of(Plan(area, 1))))))
+    def needed_area(self, zoom: float) -> float:
+        return self.area * min(1, zoom * _THINNEST / self.thickness) ** 2
+
+    def steps(self, pixels: float) -> int:
+        # More pixels need more steps, but each of them fewer passes.
+        return max(300, round(900 * math.sqrt(pixels / 50e6)))
 
     def pixels_of(self, plan: Plan) -> float:
         tiled = _OVERHANG * self.total_area / self.area
@@ -92,11 +80,6 @@ class MaskStatistics:
             "segmentation.tiles": True,
             "segmentation.scale": round(min(16, math.sqrt(plan.area / self.area)), 3) or 0.001,
         }
-
-
-def decoder_steps(pixels: float) -> int:
-    """More pixels need more steps, but each of them fewer passes."""
-    return max(300, round(900 * math.sqrt(pixels / 50e6)))
 
 
 def _measure(mask: Pixels, classes: int) -> list[np.ndarray]:

@@ -1,175 +1,34 @@
-"""The methods that a budget buys for masks, from the cheapest to the costliest."""
+"""What a budget needs to know of masks."""
 
-import logging
 import math
-import time
-from functools import cached_property, partial
-from typing import Any
-
-import torch
 
 from foveal.config.fields import Fields
 from foveal.data.config import as_shape
-from foveal.data.token_store import capacity
-from foveal.engine.precision import autocast
-from foveal.errors import FovealError, first_line
-from foveal.inference.resources import eval_batch_size
-from foveal.models.create import create_model
-from foveal.settings import resolved
 from foveal.tasks.segmentation.data.samples import SegmentationSamples
-from foveal.tasks.segmentation.defaults import (
-    PIXELS,
-    STORED_BYTES,
-    MaskStatistics,
-    Plan,
-    decoder_steps,
-)
+from foveal.tasks.segmentation.defaults import MaskStatistics
 from foveal.tasks.segmentation.stored import CROP
-from foveal.training.auto import fast_precision
-from foveal.training.search.ladder import BACKBONES, Ladder, short_name
-from foveal.training.search.timed import TooLittleTime, timed_trial
+from foveal.training.dense.ladder import DenseLadder
 
-log = logging.getLogger(__name__)
-
-_SMALL = BACKBONES[0]
-_COSTS = dict(zip(BACKBONES, (1, 3.5, 12), strict=True))
-_BYTES_PER_PIXEL = dict(zip(BACKBONES, (STORED_BYTES, 28, 36), strict=True))
-# The most of the time left that each rung's pass through the backbone may take.
-_FIRST_SHARE, _LARGEST_SHARE, _DETAIL_SHARE, _BACKBONE_SHARE = 0.4, 0.8, 0.2, 0.35
-_MOST_VIEWS, _FEWEST_TUNING_EPOCHS = 8, 4
-# Scoring a pixel in overlapping tiles; and the backbone's pass, against a decoder's step.
-_OVERLAPPING, _BACKBONE_WORK = 1.6, 4
+_OVERLAPPING = 1.6
+"""How often tiles show each pixel."""
 
 
-class SegmentationLadder(Ladder[SegmentationSamples]):
+class SegmentationLadder(DenseLadder[SegmentationSamples]):
     summary = "a light decoder on a frozen DINOv2"
-    further = "a larger size, more views, a larger backbone and fine-tuning"
     chooses = frozenset({"head", "head_width", "tiles", "scale", "shorter_side", "overlap"})
+    crop = CROP
 
-    def climb(self) -> None:
-        self._plan = Plan(*self.trials.decide("the first size", self._first_plan))
-        self._model = _SMALL
-        self._frozen("first", _SMALL, self._plan)
-        for rung in (self._more_detail, self._larger_backbone, self._use_the_rest):
-            self.attempt(rung)
-
-    def scoring(self, settings: Fields) -> tuple[float, float]:
-        tile = math.prod(as_shape(settings["image_size"]))
-        is_frozen = settings.get("probe") == "fused"
-        pixels = float(tile)
-        if settings.get("segmentation.tiles"):
-            side, sizes = settings.get("segmentation.shorter_side"), self.val.sizes
-            scales = side / sizes.min(1) if side else settings["segmentation.scale"]
-            pixels = max(tile, _OVERLAPPING * (sizes.prod(1) * scales**2).mean())
-        work = pixels / (min(tile, CROP**2) if is_frozen else tile)
-        unstored = _BACKBONE_WORK * _COSTS.get(settings["model"], 1) if is_frozen else 1
-        return len(self.val) * work, self.trials.test_size * work * unstored
-
-    def _first_plan(self) -> list[Any]:
-        most = PIXELS[self.trials.dist.device.type]
-        plan = self._statistics.plan(min(most, self._affordable(_SMALL, _FIRST_SHARE)))
-        lacking = self._seconds(_SMALL, plan) / _LARGEST_SHARE - self.trials.seconds_left
-        if lacking > 0:
-            raise TooLittleTime.by(self.trials, lacking)
-        return [*plan]
-
-    def _more_detail(self) -> None:
-        def choose() -> list[Any] | None:
-            plan = self._statistics.plan(self._affordable(_SMALL, _DETAIL_SHARE), _MOST_VIEWS, 2)
-            is_more = self._statistics.pixels_of(plan) > 1.5 * self._statistics.pixels_of(
-                self._plan
-            )
-            return [*plan] if is_more else None
-
-        if plan := self.trials.decide("a larger size and more views", choose):
-            self._frozen("detail", _SMALL, Plan(*plan))
-
-    def _larger_backbone(self) -> None:
-        for model in BACKBONES[1:]:
-            views = self.trials.decide(f"the views for {model}", partial(self._views_for, model))
-            if views:
-                self._frozen(short_name(model), model, self._plan._replace(views=views))
-            if self._model != model:
-                return
-
-    def _views_for(self, model: str) -> int:
-        one = self._statistics.pixels_of(self._plan._replace(views=1))
-        views = min(self._plan.views, int(self._affordable(model, _BACKBONE_SHARE) / one))
-        try:
-            if views:
-                create_model(model, "pretrained", 0)
-        except FovealError as error:
-            log.warning(f"{model} is not tried. {first_line(error)}")
-            return 0
-        return views
-
-    def _use_the_rest(self) -> None:
-        trials, leader = self.trials, resolved(self.trials.leader)
-
-        def has_time() -> bool:  # A backward pass costs two forward ones.
-            epoch = 3.5 * self._seconds(self._model, self._plan._replace(views=1))
-            return trials.seconds_left > _FEWEST_TUNING_EPOCHS * epoch
-
-        fields = self._fields(self._model, self._plan)
-        fields["weights"] = str((trials.path_of(leader.name) / "best").resolve())
-        if trials.decide("time for tuning", has_time):
-            fields = {
-                k: v for k, v in fields.items() if k not in ("probe", "views", "augment.crop")
-            }
-            title = f"fine-tuning {short_name(self._model)} from there"
-            timed_trial(trials, "tuned", title, fields, self.scoring, len(self.train))
-        else:
-            fewest = int(self._statistics.pixels_of(self._plan) / CROP**2)
-            timed_trial(trials, "longer", "the same for longer", fields, self.scoring, fewest)
-
-    def _frozen(self, name: str, model: str, plan: Plan) -> None:
-        fields, pixels = self._fields(model, plan), self._statistics.pixels_of(plan)
-        height, width = fields["image_size"]
-        title = f"{short_name(model)}, frozen, at {height}x{width}"
-        title += (
-            f" in tiles, scaled by {scale:g}" if (scale := fields.get("segmentation.scale")) else ""
-        )
-        title += f", {plan.views} views" * (plan.views > 1)
-        timed_trial(
-            self.trials, name, title, fields, self.scoring, most_steps=decoder_steps(pixels)
-        )
-        if resolved(self.trials.leader).name == name:
-            self._model, self._plan = model, plan
-
-    def _fields(self, model: str, plan: Plan) -> Fields:
-        views = {"views": plan.views} if plan.views > 1 else {"augment.crop": "none"}
-        return {"model": model, "probe": "fused"} | self._statistics.size_fields(plan) | views
-
-    def _affordable(self, model: str, share: float) -> float:
-        """The training pixels for which there is time, and room in the store."""
-        in_time = share * self.trials.seconds_left / self._seconds_a_pixel(model)
-        return min(in_time, max(capacity(), 2**28) / _BYTES_PER_PIXEL[model] / 3) / self._with_val
-
-    def _seconds(self, model: str, plan: Plan) -> float:
-        return self._statistics.pixels_of(plan) * self._with_val * self._seconds_a_pixel(model)
-
-    def _seconds_a_pixel(self, model: str) -> float:
-        seconds = self.trials.measured("the seconds for a million pixels", self._time_backbone)
-        return _COSTS[model] * seconds / 1e6 / self.trials.dist.size
-
-    @torch.no_grad()
-    def _time_backbone(self) -> float:
-        device, side = self.trials.dist.device, 384
-        backbone = create_model(_SMALL, "pretrained", 0).to(device).eval()
-        count, seen = eval_batch_size((side, side), device), side * 14 // 16
-        images, times = torch.zeros(count, 3, seen, seen, device=device), []
-        for _ in range(3):
-            started = time.perf_counter()
-            with autocast(device, self.recipe.precision or fast_precision(device, is_heavy=True)):
-                backbone(images).sum().item()
-            times.append(time.perf_counter() - started)
-        storing = _BYTES_PER_PIXEL[_SMALL] / 300  # At 300 MB/s, with decoding and hashing.
-        return min(times) * 1e6 / (count * side**2) + storing
-
-    @property
-    def _with_val(self) -> float:
-        return 1 + (len(self.val) + self.trials.test_size) / len(self.train)
-
-    @cached_property
-    def _statistics(self) -> MaskStatistics:
+    def measure(self) -> MaskStatistics:
         return MaskStatistics.of(self.train)
+
+    def scored_pixels(self, settings: Fields) -> float:
+        tile = math.prod(as_shape(settings["image_size"]))
+        if not settings.get("segmentation.tiles"):
+            return tile
+        side, sizes = settings.get("segmentation.shorter_side"), self.val.sizes
+        scales = side / sizes.min(1) if side else settings["segmentation.scale"]
+        return max(tile, float(_OVERLAPPING * (sizes.prod(1) * scales**2).mean()))
+
+    def describe_size(self, fields: Fields) -> str:
+        scale = fields.get("segmentation.scale")
+        return super().describe_size(fields) + (f" in tiles, scaled by {scale:g}" if scale else "")

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from foveal.models.dense import resize
 from foveal.tasks.segmentation.data.legend import IGNORE
-from foveal.tasks.segmentation.models.layers import resize
 
 
 def pixel_loss(logits: Tensor, masks: Tensor, weights: Tensor, with_dice: bool) -> Tensor:

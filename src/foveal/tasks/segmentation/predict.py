@@ -21,6 +21,7 @@ from foveal.errors import InputError, listing
 from foveal.inference.inputs import PredictInputs
 from foveal.inference.predictor import Evaluation, ExportSpec, LoadedModel, Prediction, Predictor
 from foveal.inference.writers import Drawing, write_drawings
+from foveal.models.dense import resize
 from foveal.models.ref import ModelRef
 from foveal.spec import TaskSpec
 from foveal.tasks.segmentation.config import OVERLAP, ModelFacts, TileConfig
@@ -34,7 +35,6 @@ from foveal.tasks.segmentation.models.create import (
     implied_args,
     load_segmenter,
 )
-from foveal.tasks.segmentation.models.layers import resize
 from foveal.tasks.segmentation.pictures import overlay, palette_image
 from foveal.tasks.segmentation.scores import class_table, per_class
 from foveal.tasks.segmentation.task import Segmentation

@@ -11,11 +11,11 @@ from torch.nn import functional
 
 from foveal.data.transforms.normalize import Normalizer
 from foveal.errors import InputError
+from foveal.models.dense import resize
 from foveal.protocols import Task
 from foveal.tasks.segmentation.blending import strips_of
 from foveal.tasks.segmentation.data.legend import IGNORE
 from foveal.tasks.segmentation.losses import pixel_loss
-from foveal.tasks.segmentation.models.layers import resize
 from foveal.tasks.segmentation.scores import class_union, mean_scores
 from foveal.tasks.segmentation.tiling import Tiling
 from foveal.user_loss import UserLoss

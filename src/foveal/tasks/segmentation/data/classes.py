@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from foveal.data.class_files import ClassFile
+from foveal.data.images.codes import colour_of, spell_code
 from foveal.data.names import folded
 from foveal.data.problems import Problems
 from foveal.errors import InputError, listing, suggestion
-from foveal.tasks.segmentation.data.class_files import ClassFile
-from foveal.tasks.segmentation.data.codes import colour_of, spell_code
 from foveal.tasks.segmentation.data.encoding import Encoding
 from foveal.tasks.segmentation.data.legend import IGNORE, MOST_CLASSES, Legend, distinct_colours
 from foveal.tasks.segmentation.data.naming import Named, code_in_masks, fitted_names, given_names

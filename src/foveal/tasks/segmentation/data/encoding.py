@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from foveal.tasks.segmentation.data.codes import COLOURED, colours_of, nearest
+from foveal.data.images.codes import COLOURED, colours_of, nearest
 from foveal.tasks.segmentation.data.scan import Content
 
 _INNER_SHARE = 0.2

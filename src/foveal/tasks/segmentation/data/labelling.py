@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from foveal.data.class_files import ClassFile
 from foveal.data.problems import Problems
 from foveal.data.stores.base import Indices
 from foveal.data.stores.files import ImageFiles
 from foveal.errors import InputError, listing
-from foveal.tasks.segmentation.data.class_files import ClassFile
 from foveal.tasks.segmentation.data.classes import Classes, find_classes, ignored_codes, new_legend
 from foveal.tasks.segmentation.data.encoding import Encoding
 from foveal.tasks.segmentation.data.layouts.source import Source

@@ -1,24 +1,21 @@
 """The classes of a model or a data set, and how masks encode them."""
 
-import colorsys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from itertools import count
 from typing import Annotated, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
+from foveal.data.images.codes import Codes, Colour, nearest, parse_code, spread_colours
 from foveal.settings import Settings
-from foveal.tasks.segmentation.data.codes import Codes, Colour, nearest, parse_code
 
 IGNORE = 255
 """The class number of pixels that are neither learnt nor scored."""
 MOST_CLASSES = 255
 
 _Channel = Annotated[int, Field(ge=0, le=255)]
-_GOLDEN = (5**0.5 - 1) / 2
 
 
 class Legend(Settings):
@@ -71,7 +68,7 @@ class Legend(Settings):
 
 def distinct_colours(wanted: Sequence[Colour | None]) -> list[Colour]:
     """These colours, with a new one wherever one is missing or repeats."""
-    spare = (colour for colour in _spread_colours() if colour not in wanted)
+    spare = (colour for colour in spread_colours() if colour not in wanted)
     colours: list[Colour] = []
     for colour in wanted:
         while colour is None or colour in colours:
@@ -85,11 +82,3 @@ def _table(values: tuple[tuple[str, ...], ...], ignored: tuple[str, ...]) -> Map
     rows = [*enumerate(values), (IGNORE, ignored)]
     codes = ((parse_code(text), number) for number, texts in rows for text in texts)
     return {code: number for code, number in codes if code is not None}
-
-
-def _spread_colours() -> Iterator[Colour]:
-    """Steps of the golden ratio keep each hue far from all before it."""
-    for step in count():
-        saturation, value = (0.8, 0.55, 0.95)[step // 8 % 3], (0.95, 0.65)[step // 4 % 2]
-        red, green, blue = colorsys.hsv_to_rgb((0.6 + step * _GOLDEN) % 1, saturation, value)
-        yield round(255 * red), round(255 * green), round(255 * blue)

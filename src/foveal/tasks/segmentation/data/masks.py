@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from foveal.data.images.codes import COLOURED, Codes, codes_of
 from foveal.data.images.decode import UnreadableImage, opening, read_file
 from foveal.data.stores.base import Indices, stamp_of
-from foveal.tasks.segmentation.data.codes import COLOURED, Codes, codes_of
 
 
 class Stored(NamedTuple):

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from foveal.data.images.codes import code_of, parse_code
 from foveal.data.names import folded
 from foveal.errors import InputError, listing
 from foveal.tasks.segmentation.data.classes import Classes, ignored_codes, with_table
-from foveal.tasks.segmentation.data.codes import code_of, parse_code
 from foveal.tasks.segmentation.data.encoding import Encoding, near_miss
 from foveal.tasks.segmentation.data.legend import IGNORE, Legend
 from foveal.tasks.segmentation.data.scan import Content

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from foveal.data.class_files import Listed
+from foveal.data.images.codes import parse_code
 from foveal.errors import InputError
-from foveal.tasks.segmentation.data.class_files import Listed
-from foveal.tasks.segmentation.data.codes import parse_code
 from foveal.tasks.segmentation.data.encoding import Encoding
 from foveal.tasks.segmentation.mask_config import CITYSCAPES
 

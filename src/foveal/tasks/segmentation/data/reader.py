@@ -8,6 +8,12 @@ from typing import Self
 
 import numpy as np
 
+from foveal.data.class_files import find_class_files
+from foveal.data.layouts.image_labels import (
+    asks_for_image_labels,
+    has_class_folders,
+    has_label_table,
+)
 from foveal.data.layouts.reader import LayoutReader
 from foveal.data.layouts.reading import Part, Rank, Reading
 from foveal.data.layouts.tables import ReadRows, table_readings
@@ -17,7 +23,6 @@ from foveal.data.stores.files import ImageFiles
 from foveal.data.survey.survey import Survey
 from foveal.data.tables.catalog import Catalog, Table
 from foveal.errors import InputError, listing
-from foveal.tasks.segmentation.data.class_files import find_class_files
 from foveal.tasks.segmentation.data.labelling import label
 from foveal.tasks.segmentation.data.layouts.available import LAYOUTS, find_layouts
 from foveal.tasks.segmentation.data.layouts.labelme import (
@@ -28,12 +33,7 @@ from foveal.tasks.segmentation.data.layouts.refusals import no_masks, unread_for
 from foveal.tasks.segmentation.data.layouts.source import Source
 from foveal.tasks.segmentation.data.layouts.table import mask_columns, names_masks, table_source
 from foveal.tasks.segmentation.data.legend import Legend
-from foveal.tasks.segmentation.data.recognition import (
-    asks_for_image_labels,
-    has_class_folders,
-    has_label_table,
-    has_paired_masks,
-)
+from foveal.tasks.segmentation.data.recognition import has_paired_masks
 from foveal.tasks.segmentation.data.samples import SegmentationSamples
 from foveal.tasks.segmentation.data.splits import apply_labelled_lists, folder_groups, for_masks
 

@@ -6,15 +6,14 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from foveal.data import disk_cache
-from foveal.data.images.decode import SIDEWAYS, UnreadableImage, opening, orientation_of
-from foveal.data.images.lazy import open_lazily
+from foveal.data.images.decode import SIDEWAYS, UnreadableImage
+from foveal.data.images.lazy import measure
 from foveal.data.progress import with_progress
 from foveal.data.stores.files import ImageFiles
 from foveal.tasks.segmentation.data.masks import Mask, Stored
@@ -82,7 +81,7 @@ def map_masks(
 
 def _content(images: ImageFiles, index: int, mask: Mask) -> Content:
     try:
-        size, orientation = _measure(images, index)
+        size, orientation = measure(images, index)
         stored = mask.open(size)
     except UnreadableImage as error:
         return Content(fault=(str(error.args[0]), error.reason))
@@ -108,14 +107,6 @@ def _content(images: ImageFiles, index: int, mask: Mask) -> Content:
         stored.is_lossy,
         may_be_turned=may_be_turned,
     )
-
-
-def _measure(images: ImageFiles, index: int) -> tuple[tuple[int, int], int]:
-    """The image's upright size and its EXIF orientation, from its header where that is possible."""
-    with suppress(UnreadableImage), opening(images.name(index), images.content(index)) as image:
-        orientation = orientation_of(image)
-        return image.size[::-1] if orientation in SIDEWAYS else image.size, orientation
-    return open_lazily(images, index).size, 1
 
 
 def _is_inner(stored: Stored) -> NDArray[np.bool_]:

@@ -10,13 +10,14 @@ from foveal.data.config import ImageSize
 from foveal.errors import InputError
 from foveal.models.backbone import as_backbone
 from foveal.models.create import load_into
+from foveal.models.dense import DenseModel
 from foveal.models.probe import backbone_tensors
 from foveal.models.ref import ModelRef, use_channels_last
 from foveal.models.weight_files import read_backbone
 from foveal.tasks.segmentation import SPEC
 from foveal.tasks.segmentation.config import Head, ModelFacts
 from foveal.tasks.segmentation.models.hub import HubSegmenter
-from foveal.tasks.segmentation.models.segmenter import LightSegmenter, Segmenter, UperNet
+from foveal.tasks.segmentation.models.segmenter import LightSegmenter, UperNet
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +92,7 @@ def load_segmenter(model: nn.Module, ref: ModelRef, stored: Decoder, wanted: Dec
 
 
 def _load_backbone(model: nn.Module, ref: ModelRef, tensors: dict[str, Tensor]) -> None:
-    if not (isinstance(model, Segmenter) and (own := backbone_tensors(tensors))):
+    if not (isinstance(model, DenseModel) and (own := backbone_tensors(tensors))):
         raise InputError(f"{ref.weights} has another head, and no backbone that fits this one.")
     log.info(f"{ref.weights} has another head, so only its backbone is used.")
     load_into(model.backbone, ref.architecture.name, own, ref.weights)

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from foveal.data.config import ImageSize, as_shape
 from foveal.errors import InputError, first_line
 from foveal.models.backbone import unused_parameters
+from foveal.models.dense import resize
 from foveal.models.hub_backbone import changed_config
 from foveal.models.resizing import deterministic_resizing
 from foveal.models.transformers_parts import instantiate
 from foveal.tasks.segmentation.config import GRID
-from foveal.tasks.segmentation.models.layers import resize
 
 
 def has_own_head(config: Mapping[str, Any]) -> bool:

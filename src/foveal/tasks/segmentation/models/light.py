@@ -6,23 +6,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from foveal.models.fused_probe import Standardizer, compute_dtype
-from foveal.tasks.segmentation.models.layers import ConvBlock, resize
+from foveal.models.dense import ConvBlock, Projection, resize
 
 WIDTH = 128
 _STEM_STRIDES = (2, 4, 8)
 _FULL_WIDTH_STRIDE, _LEAST_WIDTH = 16, 8
-
-
-class _Projection(nn.Module):
-    def __init__(self, channels: int, width: int) -> None:
-        super().__init__()
-        self.standardize, self.linear = Standardizer(channels), nn.Linear(channels, width)
-
-    def forward(self, features: Tensor) -> Tensor:
-        """From NHWC to NCHW."""
-        features = features.to(compute_dtype(features))
-        return self.standardize.then(self.linear, features).permute(0, 3, 1, 2)
 
 
 class LightDecoder(nn.Module):
@@ -44,7 +32,7 @@ class LightDecoder(nn.Module):
             return max(_LEAST_WIDTH, min(width, width * stride // _FULL_WIDTH_STRIDE))
 
         widths, stem = [*map(width_at, self._strides)], [3, *map(width_at, _STEM_STRIDES)]
-        self.projections = nn.ModuleList(map(_Projection, channels, map(width_at, strides)))
+        self.projections = nn.ModuleList(map(Projection, channels, map(width_at, strides)))
         self.stem = nn.ModuleList(ConvBlock(*pair, 3, stride=2) for pair in pairwise(stem))
         self.stages = nn.ModuleList(ConvBlock(each, each, 3) for each in widths)
         # A token knows what lies in each corner of its patch, so it is unfolded, not blurred.
@@ -75,13 +63,3 @@ class LightDecoder(nn.Module):
             outputs.append(x + stage(x))
         edges: Tensor = self.conv_edges(outputs[-1])
         return edges + resize(self.conv_seg(outputs[-len(_STEM_STRIDES)]), edges.shape[2:])
-
-    @property
-    def is_untrained(self) -> bool:
-        return not self.get_buffer("stem.0.bn.num_batches_tracked")
-
-    def standardize(self, maps: Sequence[Tensor]) -> None:
-        """Fits each channel's mean and spread, which differ a hundredfold in a ViT."""
-        for project, features in zip(self.projections, maps, strict=True):
-            assert isinstance(project, _Projection)
-            project.standardize.fit(features.flatten(0, -2).float())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from foveal.tasks.segmentation.models.layers import ConvBlock, resize
+from foveal.models.dense import ConvBlock, resize
 
 LEVELS, WIDEST = 4, 512
 _POOL_SCALES = (1, 2, 3, 6)

@@ -17,10 +17,11 @@ from foveal.data.names import normal_name
 from foveal.data.problems import Problems
 from foveal.data.progress import with_progress
 from foveal.data.survey.annotations import opening_of
+from foveal.data.survey.photo_finder import sidecars
 from foveal.data.survey.survey import Survey
 from foveal.errors import InputError, first_line
 from foveal.files import read_json, read_text
-from foveal.tasks.segmentation.data.layouts.outlines import class_names, class_numbers, sidecars
+from foveal.tasks.segmentation.data.layouts.outlines import class_names, class_numbers
 from foveal.tasks.segmentation.data.layouts.source import Source
 from foveal.tasks.segmentation.data.masks import Mask, Stored
 

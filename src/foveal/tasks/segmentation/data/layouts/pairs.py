@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from foveal.data.names import folded
 from foveal.data.problems import Problems
+from foveal.data.survey import mask_names as names
+from foveal.data.survey.photo_finder import PhotoFinder
 from foveal.data.survey.survey import Survey
 from foveal.errors import InputError, listing
-from foveal.tasks.segmentation.data.layouts import mask_names as names
-from foveal.tasks.segmentation.data.layouts.photo_finder import PhotoFinder
 from foveal.tasks.segmentation.data.layouts.source import Source
 from foveal.tasks.segmentation.data.masks import MaskFiles
 

@@ -8,18 +8,18 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from foveal.data.class_files import ClassFile, find_class_files
 from foveal.data.images.masks import CocoMask
 from foveal.data.problems import Problems
 from foveal.data.progress import with_progress
+from foveal.data.survey.photo_finder import sidecars
 from foveal.data.survey.survey import Survey
 from foveal.errors import InputError
 from foveal.files import read_text
-from foveal.tasks.segmentation.data.class_files import ClassFile, find_class_files
 from foveal.tasks.segmentation.data.layouts.outlines import (
     class_names,
     class_numbers,
     draw,
-    sidecars,
 )
 from foveal.tasks.segmentation.data.layouts.source import Source
 from foveal.tasks.segmentation.data.masks import Mask, Stored

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from foveal.data.images.codes import code_of, parse_code
 from foveal.data.names import folded, normal_name
 from foveal.data.survey.survey import Survey
 from foveal.data.survey.tree import is_image_name
 from foveal.data.tables.columns import column_key
 from foveal.files import read_text
-from foveal.tasks.segmentation.data.codes import code_of, parse_code
 
 _NAMED_FOR_CLASSES = re.compile(r"class|label|categor|names|codes")
 _MAY_HOLD_CLASSES = re.compile(r"colou?r|palette|legend|info|^meta$")

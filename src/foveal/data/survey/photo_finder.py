@@ -1,12 +1,14 @@
-"""Finds the image that a mask or a file of outlines belongs to."""
+"""Finds the image that a mask or a file of shapes belongs to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
+from pathlib import Path
 
 from foveal.data.names import folded
+from foveal.data.problems import Problems
+from foveal.data.survey import mask_names as names
 from foveal.data.survey.survey import Survey
 from foveal.data.survey.tree import Folder
-from foveal.tasks.segmentation.data.layouts import mask_names as names
 
 
 class PhotoFinder:
@@ -39,3 +41,21 @@ class PhotoFinder:
             if needed <= {*other} and (None in (split, theirs) or split == theirs):
                 ranked.setdefault(len({*place} ^ {*other}), []).extend(numbers)
         return ranked[min(ranked)] if ranked else []
+
+
+def sidecars(
+    survey: Survey, photos: Iterable[int], suffix: str, problems: Problems
+) -> Iterator[tuple[int, Path]]:
+    """The files of this kind that are named for an image, each with that image's number."""
+    finder, seen = PhotoFinder(survey, photos), set[int]()
+    for folder, files in survey.annotations.sidecars.items():
+        for name in sorted(name for name in files if name.lower().endswith(suffix)):
+            path, stem = survey.tree.path_of(folder) / name, folded(name).removesuffix(suffix)
+            found = finder.find(stem, folder) or finder.find(
+                stem.rpartition(".")[0] or stem, folder
+            )
+            if len(found) == 1 and found[0] not in seen:
+                seen.add(found[0])
+                yield found[0], path
+            else:
+                problems.note(path, "it is not the only file for one image, so it is left out")

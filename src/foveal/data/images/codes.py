@@ -3,8 +3,10 @@
 A grey colour has the code of its level, so grey masks read alike in every image mode.
 """
 
+import colorsys
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +18,7 @@ Codes: TypeAlias = NDArray[np.int64]
 COLOURED = 1 << 24
 """Plain values lie below this, and the codes of colours from it on."""
 _CODES_AT_ONCE = 4096
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 def codes_of(colours: NDArray[Any]) -> Codes:
@@ -61,3 +64,11 @@ def nearest(codes: Codes, among: Sequence[int]) -> NDArray[np.int64]:
         part = slice(start, start + _CODES_AT_ONCE)
         found[part] = np.square(colours_of(codes[part])[:, None] - anchors).sum(2).argmin(1)
     return found
+
+
+def spread_colours() -> Iterator[Colour]:
+    """Steps of the golden ratio keep each hue far from all before it."""
+    for step in count():
+        saturation, value = (0.8, 0.55, 0.95)[step // 8 % 3], (0.95, 0.65)[step // 4 % 2]
+        red, green, blue = colorsys.hsv_to_rgb((0.6 + step * _GOLDEN) % 1, saturation, value)
+        yield round(255 * red), round(255 * green), round(255 * blue)
