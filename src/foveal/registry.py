@@ -13,6 +13,7 @@ from foveal.spec import TaskSpec
 
 BUILTIN = {
     "classification": "foveal.tasks.classification:SPEC",
+    "detection": "foveal.tasks.detection:SPEC",
     "mae": "foveal.tasks.mae:SPEC",
     "referring": "foveal.tasks.referring:SPEC",
     "regression": "foveal.tasks.regression:SPEC",

@@ -52,7 +52,14 @@ class TaskSpec:
     """Built-in data sets, each with the function that reads it. The first is the default."""
     models: tuple[str, ...] = ()
     """Patterns of the architectures that only this task can train."""
+    hub_heads: tuple[str, ...] = ()
+    """Endings of the names of Transformers' model classes that are made for this task."""
     presets: Path | None = None
     """A folder of recipes."""
     model_format: int = 2
     """The format of its model folders. The first release takes any of format 1 for its own."""
+
+    def owns(self, model_args: Mapping[str, Any]) -> bool:
+        """Whether these are the arguments of a Transformers model with a head for this task."""
+        kinds = model_args.get("config", {}).get("architectures") or ()
+        return any(str(kind).endswith(self.hub_heads) for kind in kinds)

@@ -131,7 +131,7 @@ def test_a_killed_run_resumes_to_the_same_bits(case, cli):
 @pytest.mark.slow
 def test_two_processes_train_as_one_does(case):
     succeeded(processes.run("train", case.recipe_file(), "--out", "run", "--devices", 2))
-    # Each process keeps BatchNorm statistics of its own micro-batches.
+    # Each process keeps BatchNorm statistics of its own micro-batches, and scores by them.
     ours, theirs = (
         {name: tensor for name, tensor in weights_of(run).items() if not is_statistic(name)}
         for run in ("run", case.run)
@@ -141,7 +141,7 @@ def test_two_processes_train_as_one_does(case):
 
 
 def is_statistic(name):
-    return name.endswith(("running_mean", "running_var", "num_batches_tracked"))
+    return name.endswith(("running_mean", "running_var", "num_batches_tracked", "threshold"))
 
 
 def test_eval_equals_the_summary(case, cli):
@@ -155,9 +155,10 @@ def test_predict_answers_for_each_image_that_can_be_read(case, cli):
         assert all(any(out.glob(f"{image.stem}*")) for image in case.images)
         assert not any(out.glob("broken*"))
     else:
-        rows = list(csv.DictReader(out.read_text().splitlines()))
-        assert [row["path"] for row in rows] == [*map(str, case.images), "broken.png"]
-        assert [bool(row["error"]) for row in rows] == [False, False, True]
+        rows = csv.DictReader(out.read_text().splitlines())  # A detector has one for each box.
+        errors = {row["path"]: bool(row["error"]) for row in rows}
+        assert [*errors] == [*map(str, case.images), "broken.png"]
+        assert [*errors.values()] == [False, False, True]
 
 
 @pytest.mark.slow

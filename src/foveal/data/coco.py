@@ -1,9 +1,10 @@
-"""One COCO file of instances, as annotation tools write it, and the masks that it holds."""
+"""One COCO file of instances, as annotation tools write it, and the shapes that it holds."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from PIL import ExifTags
 
@@ -17,6 +18,7 @@ from foveal.errors import InputError, listing
 from foveal.files import read_json
 
 _INSTANCES = ("annotations/instances*.json", "instances*.json", "*/_annotations.coco.json")
+_OUTLINE = re.compile(rb'"segmentation"\s*:[\s\[]*[-\d{"]')
 
 
 class CocoImage(NamedTuple):
@@ -32,7 +34,11 @@ class Instance(NamedTuple):
     title: str
     image: CocoImage
     category: str
-    outline: Any
+    record: dict[str, Any]
+
+    @property
+    def outline(self) -> Any:
+        return self.record.get("segmentation")
 
 
 class _ById:
@@ -70,7 +76,6 @@ class CocoFile:
         images = list(map(_image, self._section(content, "images")))
         self._annotations = self._section(content, "annotations")
         categories = self._section(content, "categories")
-        self._require_outlines()
         names = [(each.get("id"), normal_name(_text(each.get("name")))) for each in categories]
         self.images, self.categories = images, [name for _, name in names]
         self._categories = _ById(path, "categories", names)
@@ -120,20 +125,22 @@ class CocoFile:
             raise InputError(f"{self._path} does not hold COCO's instances: '{name}' {fault}.")
         return records
 
-    def _require_outlines(self) -> None:
+    def require_outlines(self) -> Self:
         has_outlines = any(any(_parts(each.get("segmentation"))) for each in self._annotations)
         if not has_outlines and any(each.get("bbox") for each in self._annotations):
             raise InputError(
                 f"{self._path} holds boxes and no outlines, and segmentation cannot "
-                "train on boxes. Export the annotations with their polygons or masks."
+                "train on boxes. Export the annotations with their polygons or masks, or give "
+                "--task detection."
             )
+        return self
 
     def _instance(self, annotation: dict[str, Any], untitled: object) -> Instance | None:
         title = f"annotation {_text(annotation.get('id')) or untitled}"
         image = self._images.get(annotation.get("image_id"))
         category = self._categories.get(annotation.get("category_id"))
         if image and image.file and category:
-            return Instance(title, image, category, annotation.get("segmentation"))
+            return Instance(title, image, category, annotation)
         field, section = ("image_id", "images") if category else ("category_id", "categories")
         if value := _text(annotation.get(field)):
             fault = f"the {field} {value}, for which '{section}' gives no name"
@@ -158,6 +165,15 @@ def find_instances(path: Path) -> list[Path]:
     if path.is_file():
         return [path] if path.suffix.lower() == ".json" else []
     return next((found for pattern in _INSTANCES if (found := sorted(path.glob(pattern)))), [])
+
+
+def holds_only_boxes(file: Path) -> bool:
+    """Whether it has boxes and no outlines, by a search that is far quicker than parsing."""
+    with suppress(InputError, OSError):
+        require_size(file, TABLE_BYTES)
+        content = file.read_bytes().replace(b"\0", b"")
+        return b'"bbox"' in content and not _OUTLINE.search(content)
+    return False
 
 
 def image_folders(file: Path) -> list[Path]:

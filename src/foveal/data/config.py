@@ -1,6 +1,8 @@
 """Settings for reading data, preprocessing and augmentation."""
 
 import re
+import unicodedata
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -16,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from foveal.errors import InputError, listing, suggestion
 from foveal.settings import PositiveShare, Settings, Share
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
@@ -85,6 +88,16 @@ class DataConfig(Settings):
         except re.error as error:
             raise ValueError(f"label_pattern is not a regular expression: {error}") from error
         return self
+
+    def kept_categories(self, known: Iterable[str]) -> set[str]:
+        wanted, unwanted = (
+            {unicodedata.normalize("NFC", name) for name in names}
+            for names in (self.categories, self.exclude_categories)
+        )
+        for name in sorted((wanted | unwanted) - (known := {*known})):
+            hint = suggestion(name, known) or f" It has {listing(sorted(known))}."
+            raise InputError(f"The data has no category '{name}'.{hint}")
+        return (wanted or known) - unwanted
 
 
 class Decoding(Settings):

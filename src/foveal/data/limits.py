@@ -7,6 +7,8 @@ from foveal.errors import InputError
 PIXELS = 500_000_000
 IMAGE_BYTES = 2**31
 TABLE_BYTES = 2**30
+LABEL_BYTES = 2**26
+"""Of one image's file of boxes."""
 ARRAY_BYTES = 2**34
 """What a compressed file of arrays, which is read whole, may expand to."""
 WORKBOOK_MEMORY = 2**30
@@ -15,7 +17,8 @@ WORKBOOK_SECONDS = 60
 
 
 def too_large(size: int, limit: int) -> str:
-    return f"it holds {size / 2**30:.1f} GiB, and the limit is {limit // 2**30}"
+    name, unit = ("GiB", 2**30) if limit >= 2**30 else ("MiB", 2**20)
+    return f"it holds {size / unit:.1f} {name}, and the limit is {limit // unit}"
 
 
 def require_size(path: Path, limit: int, size: int | None = None) -> None:

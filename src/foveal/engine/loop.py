@@ -56,6 +56,8 @@ class TrainJob:
     """The text of other files for the model folder, by file name."""
     inspect: Inspect | None = None
     """Called on every rank with each new best model and its validation rows and totals."""
+    calibrate: Inspect | None = None
+    """Called likewise before weights are stored, to fit a buffer such as a threshold."""
     score_start: bool = False
     """Validate at step 0 too, because the initial weights are trained and may be the best."""
     frozen_prefix: str | None = None
@@ -160,7 +162,7 @@ class Loop:
             check_lock,
         )
         self.validator = Validator(
-            self.stepper, self.best, self.checkpoints, job.inspect, job.variants
+            self.stepper, self.best, self.checkpoints, job.inspect, job.calibrate, job.variants
         )
         # The keys are stored in state.json.
         self._parts: dict[str, Stateful] = {

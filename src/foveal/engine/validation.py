@@ -76,12 +76,14 @@ class Validator:
         best: BestModelTracker,
         checkpoints: CheckpointManager,
         inspect: Inspect | None,
+        calibrate: Inspect | None,
         variants: Mapping[str, Callable[[], object]],
     ) -> None:
         self._strategy = stepper.strategy
         self._best = best
         self._checkpoints = checkpoints
         self._inspect = inspect
+        self._calibrate = calibrate or (lambda model, rows: None)
         self._variants = variants
         self._skipped: list[int] = []
         self._applied: dict[str, Callable[[], AbstractContextManager[None]]] = {"raw": nullcontext}
@@ -97,15 +99,18 @@ class Validator:
             prefix = "val_" if name == "raw" else f"val_{name}_"
             line |= {prefix + metric: value for metric, value in scores[name].metrics.items()}
         self._checkpoints.check_lock()
+        model, rows = self._strategy.model, {n: s.totals | s.rows for n, s in scores.items()}
+        self._calibrate(model, rows["raw"])
         if self._make_comparable(evaluator, scores["raw"], is_last):
             same = {n: s.metrics for n, s in scores.items() if s.skipped == self._best.skipped}
             if winner := self._best.update(step, same):
                 with self._applied[winner]():
+                    if winner != "raw":
+                        self._calibrate(model, rows[winner])
                     self._checkpoints.save_best()
                     if self._inspect is not None:
-                        with evaluating(self._strategy.model):
-                            found = scores[winner]
-                            self._inspect(self._strategy.model, found.totals | found.rows)
+                        with evaluating(model):
+                            self._inspect(model, rows[winner])
                         self._strategy.reshard()
         return line
 

@@ -174,15 +174,20 @@ def _compare(module: _Deployed, path: Path) -> float:
     for count in (1, 3):
         inputs = module.examples(count)
         with torch.no_grad():
-            expected = np.concatenate([y.numpy() for y in module([*inputs.values()])], None)
+            expected = [y.numpy() for y in module([*inputs.values()])]
         try:
             session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
             feed = {name: tensor.numpy() for name, tensor in inputs.items()}
-            found = np.concatenate(session.run(None, feed), None)
+            found = session.run(None, feed)
         except Exception as error:  # Its errors share no base.
             raise RunError(f"onnxruntime cannot run the export: {first_line(error)}") from error
-        differences.append(float(np.abs(found - expected).max()))
-        if not differences[-1] <= _TOLERANCE * max(1, np.abs(expected).max()):
+        if own := module.spec.difference:
+            difference, scale = own(found, expected), 1
+        else:
+            ours, theirs = np.concatenate(found, None), np.concatenate(expected, None)
+            difference, scale = np.abs(ours - theirs).max(), max(1, np.abs(theirs).max())
+        differences.append(float(difference))
+        if not difference <= _TOLERANCE * scale:
             raise RunError(
                 f"The export differs from the model by {differences[-1]:.2g}, so it is not kept."
             )

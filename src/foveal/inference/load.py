@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from foveal.engine.dist_init import RankInfo, find_device
 from foveal.errors import InputError
 from foveal.inference.predictor import Predictor
 from foveal.model_folder import CONFIG
-from foveal.models.ref import ModelRef, is_model_folder
+from foveal.models.ref import ModelRef, UnnamedModel, is_model_folder
 from foveal.registry import (
     DEFAULT_TASK,
     builtin_specs,
@@ -65,7 +66,16 @@ def _find_model(source: str, options: ModelOptions) -> ModelRef:
     path = Path(source).expanduser()
     find = partial(ModelRef.of, weights_key=options.weights_key)
     if source.startswith("hf:") and options.weights is None:
-        return find(options.model, source)
+        try:
+            return find(options.model, source)
+        except UnnamedModel:
+            with suppress(InputError):  # It may be a Transformers model that needs no training.
+                ref = find(source, None)
+                if any(
+                    s.owns(ref.architecture.self_contained({})) for s in builtin_specs().values()
+                ):
+                    return ref
+            raise
     if is_model_folder(source) or (path / CONFIG).is_file() or path.is_file():
         if options.weights is not None:
             raise InputError(f"{source} has its own weights. With --weights, name an architecture.")

@@ -86,6 +86,8 @@ class ExportSpec(NamedTuple):
     metadata: Mapping[str, str] = {}
     extra_inputs: Callable[[int], dict[str, Tensor]] = lambda count: {}
     """Examples of the other inputs, for a batch of one to three."""
+    difference: Callable[[Sequence[NDArray[Any]], Sequence[NDArray[Any]]], float] | None = None
+    """Between the file's outputs and the model's, if these cannot be compared number by number."""
 
 
 class Predictor(ABC, Generic[S]):

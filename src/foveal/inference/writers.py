@@ -21,6 +21,8 @@ class Drawing(NamedTuple):
     stem: str
     pictures: Mapping[str, NDArray[Any] | Image.Image]
     """By the ending of each one's name. None of them if the image could not be read."""
+    text: str | None = None
+    """For a .txt file of the same stem."""
 
 
 def is_json_lines(path: Path | None) -> bool:
@@ -60,14 +62,18 @@ def write_drawings(drawings: Iterable[Drawing], folder: Path) -> Path:
     if folder.suffix and not folder.is_dir():
         raise InputError(f"This model draws pictures, so --out must be a folder, not {folder}.")
     has_drawn = False
-    for inputs, stem, pictures in drawings:
+    for inputs, stem, pictures, text in drawings:
+        endings = [f"{ending}.png" for ending in pictures] + [".txt"] * (text is not None)
         stems = (f"{stem}-{n}" if n > 1 else stem for n in count(1))
-        choices = ([folder / f"{stem}{ending}.png" for ending in pictures] for stem in stems)
+        choices = ([folder / f"{stem}{ending}" for ending in endings] for stem in stems)
         paths = next(paths for paths in choices if not any(path.exists() for path in paths))
-        for path, picture in zip(paths, pictures.values(), strict=True):
+        for path, picture in zip(paths, pictures.values(), strict=False):
             with writing(path) as scratch:
                 image = picture if isinstance(picture, Image.Image) else Image.fromarray(picture)
                 image.save(scratch, "PNG")
+        if text is not None:
+            with writing(paths[-1]) as scratch:
+                scratch.write_text(text, encoding="utf-8")
         has_drawn |= bool(paths)
         _print_row(str(cell) for cell in (*inputs, *paths) if cell is not None)
     if not has_drawn:

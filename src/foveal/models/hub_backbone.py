@@ -102,9 +102,7 @@ class HubClassifier(nn.Module):
 
 
 def published_preprocessing(name: str) -> Preprocessing:
-    with fetching(name) as library:
-        folder = locate(name, ["preprocessor_config.json", "processor_config.json"])
-        found, _ = library.ImageProcessingMixin.get_image_processor_dict(folder)
+    found = _processor(name)
     resized, cropped = (_side(found.get(key)) for key in ("size", "crop_size"))
     is_square = "height" in found["size"] if isinstance(found.get("size"), dict) else True
     size = cropped if cropped and found.get("do_center_crop", True) else resized or 224
@@ -116,7 +114,22 @@ def published_preprocessing(name: str) -> Preprocessing:
         "mean": found.get("image_mean"),
         "std": found.get("image_std"),
     }
+    if found.get("do_normalize") is False:
+        fields |= {"mean": (0, 0, 0), "std": (1, 1, 1)}
     return Preprocessing.parse({key: value for key, value in fields.items() if value is not None})
+
+
+def published_longest_side(name: str) -> int | None:
+    """The limit on the longer side, if its images are resized by the shorter and not cropped."""
+    found = _processor(name)
+    size = found.get("size")
+    return size.get("longest_edge") if isinstance(size, Mapping) else found.get("max_size")
+
+
+def _processor(name: str) -> dict[str, Any]:
+    with fetching(name) as library:
+        folder = locate(name, ["preprocessor_config.json", "processor_config.json"])
+        return dict(library.ImageProcessingMixin.get_image_processor_dict(folder)[0])
 
 
 def _side(size: int | Mapping[str, int] | None) -> int | None:

@@ -28,6 +28,10 @@ from foveal.settings import resolved
 NAMED_WEIGHTS = ("pretrained", "none")
 
 
+class UnnamedModel(InputError):
+    """Weights do not say which architecture they are for."""
+
+
 class UntrustedModel(InputError):
     """A model folder names the user's own architecture, which opening it must not import."""
 
@@ -136,7 +140,7 @@ def _without_tensors(weights: str) -> WeightFile:
 
 def _stored_architecture(file: WeightFile) -> str:
     if file.card is None:
-        raise InputError(f"{file.path} does not say which model it is for. Name it with --model.")
+        raise UnnamedModel(f"{file.path} does not say which model it is for. Name it with --model.")
     if is_users_own(file.card.architecture):
         raise UntrustedModel(
             f"{file.path.parent} is a model of your own, and opening a folder never runs code. "

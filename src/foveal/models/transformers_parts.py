@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -51,10 +52,15 @@ def fetching(name: str) -> Iterator[Any]:
 
 
 def fetch_config(name: str) -> dict[str, Any]:
-    with fetching(name) as library:
-        folder = locate(name, ["config.json"])
-        config = library.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    return dict(_architecture(config.to_diff_dict()))
+    return dict(_architecture(_published_config(name).to_diff_dict()))
+
+
+def fetch_labels(name: str) -> tuple[str, ...]:
+    """The names of the model's classes. One that repeats, as N/A does, gets its number."""
+    config = _published_config(name)
+    names = [str(config.id2label.get(number, number)) for number in range(config.num_labels)]
+    counts = Counter(names)
+    return tuple(f"{each} {at}" if counts[each] > 1 else each for at, each in enumerate(names))
 
 
 def parse_config(stored: Mapping[str, Any]) -> Any:
@@ -91,6 +97,12 @@ def locate(name: str, choices: Sequence[str], beside: Sequence[str] = ()) -> str
     return str(path if path.is_dir() else fetch(name.removeprefix("hf:"), choices, beside).parent)
 
 
+def _published_config(name: str) -> Any:
+    with fetching(name) as library:
+        folder = locate(name, ["config.json"])
+        return library.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
 def _load(kind: Any, config: Any, origin: str, options: Mapping[str, Any]) -> Any:
     with fetching(origin):
         model, report = kind.from_pretrained(
@@ -121,16 +133,27 @@ def _locate_weights(name: str) -> str:
 
 def _architecture(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {k: _architecture(item) for k, item in value.items() if is_architecture(str(k))}
+        own = {k: _architecture(item) for k, item in value.items() if is_architecture(str(k))}
+        return own | {"backbone": value["backbone"]} if _is_plain_timm_backbone(value) else own
     return [_architecture(item) for item in value] if isinstance(value, list) else value
 
 
-def _refuse_foreign_code(config: Mapping[str, Any]) -> None:
+def _is_plain_timm_backbone(config: Mapping[str, Any]) -> bool:
+    """Whether it names one of timm's own architectures, as DETR's does, and so no file."""
+    name = str(config.get("backbone"))
+    is_plain = "backbone" in config and re.fullmatch(r"\w+", name) is not None
+    return is_plain and config.get("model_type") == "timm_backbone"
+
+
+def _refuse_foreign_code(config: Mapping[str, Any], is_part: bool = False) -> None:
     """Refuses a model that would fetch code or open files by itself, or that has such a part."""
     from transformers import CONFIG_MAPPING, MODEL_MAPPING
 
     name = config.get("model_type", "")
-    if name in ("timm_wrapper", "timm_backbone"):  # Their configs can name a pickle to load.
+    # Their configs can name a pickle to load.
+    if name in ("timm_wrapper", "timm_backbone") and not (
+        is_part and _is_plain_timm_backbone(config)
+    ):
         raise InputError("This model wraps one of timm's. Give --model its name in timm instead.")
     kind: Any = name in CONFIG_MAPPING and MODEL_MAPPING.get(CONFIG_MAPPING[name], None)
     module = inspect.getmodule(kind) if isinstance(kind, type) else None
@@ -141,4 +164,4 @@ def _refuse_foreign_code(config: Mapping[str, Any]) -> None:
         )
     for part in config.values():
         if isinstance(part, Mapping):
-            _refuse_foreign_code(part)
+            _refuse_foreign_code(part, is_part=True)

@@ -31,6 +31,7 @@ def run_page(run: Record) -> str:
         findings=findings,
         headline=headline(run),
         plots=[*map(draw_scatter, findings.plots)],
+        curves=[(draw_chart(c.title, c.lines, 100), c.x_title) for c in findings.curves],
         remarks=list(remarks(run)),
         weakest_first=sorted(
             findings.per_class, key=lambda each: (not each.images, each.recall or 0)

@@ -53,6 +53,14 @@ class Scatter(NamedTuple):
     points: list[tuple[Finite, Finite]]
 
 
+class Curves(NamedTuple):
+    """Percentages, as lines by name."""
+
+    title: str
+    x_title: str
+    lines: dict[str, list[tuple[Finite, Finite]]]
+
+
 class Confusion(NamedTuple):
     classes: list[str]
     """All of them if they are few, else those that are confused most."""
@@ -85,6 +93,7 @@ class ReportData(BaseModel):
     remarks: list[str] = []
     tables: list[Table] = []
     plots: list[Scatter] = []
+    curves: list[Curves] = []
     per_class: list[ClassScore] = []
     confusion: Confusion | None = None
     suspects: list[Suspect] = []

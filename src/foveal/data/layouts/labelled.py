@@ -85,7 +85,7 @@ class ImageReader(LayoutReader[LabelledSamples]):
         if what := survey.annotations.described():
             cause = (
                 f"{survey.path} holds {what}, and no class for each image. Masks and outlines "
-                "take --task segmentation, and foveal does not yet train on boxes."
+                "take --task segmentation, and boxes --task detection."
             )
             return InputError(" ".join([cause, *cures]))
         if self.config.label_pattern:

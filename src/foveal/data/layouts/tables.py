@@ -129,5 +129,5 @@ def _refuse_shapes(catalog: Catalog, table: Table, splits: Mapping[str, list[Ent
         if 10 * sum(count > 1 for count in rows.values()) > len(rows):
             raise InputError(
                 f"{table.path} holds boxes or masks ({', '.join(shapes)}), several to an image, "
-                "and foveal does not yet train on those."
+                "and no class for each image. Boxes take --task detection."
             )

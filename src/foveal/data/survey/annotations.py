@@ -20,6 +20,8 @@ from foveal.errors import listing
 
 T = TypeVar("T")
 
+YOLO, VOC, LABELME = "YOLO", "Pascal VOC", "LabelMe"
+
 _MASK_WORD = re.compile(
     r"mask|annot|label|trimap|matte|truth|^seg|^(gts?|anno?s?|targets?|manual)$"
 )
@@ -31,12 +33,13 @@ _MARKS = ("mask", "seg", "gt", "label", "anno", "trimap")
 _MARKED = re.compile(rf"(.+?)[-_. ](?:{'|'.join(_MARKS)})|(?:{'|'.join(_MARKS)})s?[-_. ](.+)")
 _YOLO_ROW = re.compile(rb"\s*\d+(\.0*)?([ \t]+[-+.\deE]+){4,}\s*(\n|$)")
 _BOX_FILES = {
-    ".txt": ("YOLO", _YOLO_ROW.match),
-    ".xml": ("Pascal VOC", re.compile(rb"<(annotation|bndbox)\b").search),
-    ".json": ("LabelMe", re.compile(rb'"(shapes|objects|bbox)"').search),
+    ".txt": (YOLO, _YOLO_ROW.match),
+    ".xml": (VOC, re.compile(rb"<(annotation|bndbox)\b").search),
+    ".json": (LABELME, re.compile(rb'"(shapes|objects|bbox)"').search),
 }
+_BOXY = re.compile(rb'"shape_type"\s*:\s*"(?:rectangle|circle|point|line|linestrip)"')
 _COCO = re.compile(rb'"(images|annotations)"\s*:\s*\[\s*\{')
-_SAMPLED, _FOLDERS_SAMPLED, _FOLDERS_SEARCHED = 3, 20, 200
+_SAMPLED, _FILES_SAMPLED, _FOLDERS_SAMPLED, _FOLDERS_SEARCHED = 3, 30, 20, 200
 # A mask is made of a few flat colours, even after JPEG has rippled their edges.
 _COLOURS, _COVERED = 32, 0.85
 
@@ -49,10 +52,19 @@ class Annotations:
     """The most colours that cover a good part of one mask."""
     sidecars: dict[Folder, set[str]]
     """Text files that belong to one image each."""
-    box_format: str | None
-    """What the sidecars hold, if it is boxes or outlines."""
-
+    box_formats: dict[str, list[bytes]]
+    """The formats of those that hold boxes or outlines, each with how some of its files begin."""
     coco_files: list[str]
+
+    @property
+    def box_format(self) -> str | None:
+        return next(iter(self.box_formats), None)
+
+    @property
+    def has_polygons(self) -> bool:
+        """Whether LabelMe's files hold shapes that a box would describe poorly."""
+        texts = self.box_formats.get(LABELME, ())
+        return any(text.count(b'"points"') > len(_BOXY.findall(text)) for text in texts)
 
     @property
     def masks(self) -> int:
@@ -84,7 +96,7 @@ def find_annotations(tree: Tree, images: Images) -> Annotations:
         is_mask[numbers] |= classes > 0
     sidecars = _sidecars(tree)
     most = max((classes for seen in verdicts.values() for classes in seen), default=0)
-    return Annotations(is_mask, most, sidecars, _box_format(tree, sidecars), _coco_files(tree))
+    return Annotations(is_mask, most, sidecars, _box_formats(tree, sidecars), _coco_files(tree))
 
 
 def _suspects(tree: Tree, images: Images) -> Iterator[tuple[str, Indices]]:
@@ -174,14 +186,16 @@ def _sidecars(tree: Tree) -> dict[Folder, set[str]]:
     return paired if sum(map(len, paired.values())) > 1 else {}
 
 
-def _box_format(tree: Tree, sidecars: dict[Folder, set[str]]) -> str | None:
-    for folder in _some([*sidecars]):
-        for name in _some(sorted(sidecars[folder]), 3 * _SAMPLED):
-            title, matches = _BOX_FILES[f".{name.rpartition('.')[2].lower()}"]
-            opening = opening_of(tree.path_of(folder) / name)
-            if matches(opening) or (not opening and title == "Pascal VOC"):  # As in an archive.
-                return title
-    return None
+def _box_formats(tree: Tree, sidecars: dict[Folder, set[str]]) -> dict[str, list[bytes]]:
+    found: dict[str, list[bytes]] = {}
+    for suffix, (title, matches) in _BOX_FILES.items():
+        files = {f: [n for n in own if n.lower().endswith(suffix)] for f, own in sidecars.items()}
+        for folder in _some([folder for folder, own in files.items() if own]):
+            for name in _some(sorted(files[folder]), _FILES_SAMPLED):
+                opening = opening_of(tree.path_of(folder) / name)
+                if matches(opening) or (not opening and title == VOC):  # As in an archive.
+                    found.setdefault(title, []).append(opening)
+    return found
 
 
 def _coco_files(tree: Tree) -> list[str]:

@@ -5,18 +5,17 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from foveal.data.coco import find_instances, split_of
+from foveal.data.coco import find_instances, holds_only_boxes, split_of
 from foveal.data.layouts.reader import LayoutReader
 from foveal.data.layouts.reading import Part, Rank, Reading
 from foveal.data.layouts.tables import table_readings
-from foveal.data.names import normal_name
 from foveal.data.problems import Problems
 from foveal.data.reader import Evidence, Match
 from foveal.data.survey.survey import Survey
 from foveal.data.tables.catalog import Catalog, Table
 from foveal.data.tables.columns import Columns
 from foveal.data.tables.read import read_table
-from foveal.errors import InputError, listing, suggestion
+from foveal.errors import InputError, listing
 from foveal.tasks.referring.mask_table import read_mask_tables
 from foveal.tasks.referring.refcoco import find_refs, read_instances, read_refer
 from foveal.tasks.referring.samples import ReferringSamples
@@ -32,8 +31,9 @@ class ReferringReader(LayoutReader[ReferringSamples]):
         if not (self.config.layout or self.config.label_pattern):
             if find_refs(path):
                 return Evidence(Match.CERTAIN, reason)
-            if find_instances(path):
-                return Evidence(Match.CERTAIN, f"{reason}; --task segmentation would work too")
+            if (files := find_instances(path)) and not holds_only_boxes(files[0]):
+                hint = "--task segmentation would work too, as would --task detection"
+                return Evidence(Match.CERTAIN, f"{reason}; {hint}")
         return Evidence(Match.CERTAIN, reason) if self._is_mask_table(path) else Evidence()
 
     def readings(self, survey: Survey, catalog: Catalog, tables: list[Table]) -> Iterator[_Reading]:
@@ -57,15 +57,7 @@ class ReferringReader(LayoutReader[ReferringSamples]):
         self, layout: str, splits: Mapping[str, ReferringSamples]
     ) -> Mapping[str, ReferringSamples]:
         """Keep the chosen categories."""
-        known = {name for split in splits.values() for name in split.classes}
-        wanted, unwanted = (
-            {normal_name(name) for name in names}
-            for names in (self.config.categories, self.config.exclude_categories)
-        )
-        for name in sorted((wanted | unwanted) - known):
-            hint = suggestion(name, known) or f" It has {listing(sorted(known))}."
-            raise InputError(f"The data has no category '{name}'.{hint}")
-        kept = (wanted or known) - unwanted
+        kept = self.config.kept_categories(n for split in splits.values() for n in split.classes)
         return {name: split.of_categories(kept) for name, split in splits.items()}
 
     def _is_mask_table(self, path: Path) -> bool:

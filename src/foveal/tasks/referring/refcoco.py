@@ -45,7 +45,7 @@ def read_refer(refs: Path, problems: Problems) -> dict[str, ReferringSamples]:
     folders = [
         above / name for above in (refs.parent.parent, refs.parent) for name in _REFER_IMAGES
     ]
-    coco = CocoFile(refs.with_name("instances.json"), folders, problems)
+    coco = CocoFile(refs.with_name("instances.json"), folders, problems).require_outlines()
     splits: dict[str, list[tuple[CocoImage, Referent]]] = {}
     with _as_layout(refs, "a list of refs"):
         for ref in _load_refs(refs):
@@ -66,7 +66,7 @@ def read_instances(files: Sequence[Path], problems: Problems) -> dict[str, Refer
     for file in files:
         if (name := split_of(file)) in splits:
             raise InputError(f"{file.parent} has two {name} files. Name the one to use.")
-        coco = CocoFile(file, image_folders(file), problems)
+        coco = CocoFile(file, image_folders(file), problems).require_outlines()
         groups: dict[tuple[CocoImage, str], list[Instance]] = {}
         for each in coco.instances():
             groups.setdefault((each.image, each.category), []).append(each)

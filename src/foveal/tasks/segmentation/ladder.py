@@ -1,9 +1,6 @@
 """What a budget needs to know of masks."""
 
-import math
-
 from foveal.config.fields import Fields
-from foveal.data.config import as_shape
 from foveal.tasks.segmentation.data.samples import SegmentationSamples
 from foveal.tasks.segmentation.defaults import MaskStatistics
 from foveal.tasks.segmentation.stored import CROP
@@ -22,7 +19,7 @@ class SegmentationLadder(DenseLadder[SegmentationSamples]):
         return MaskStatistics.of(self.train)
 
     def scored_pixels(self, settings: Fields) -> float:
-        tile = math.prod(as_shape(settings["image_size"]))
+        tile = super().scored_pixels(settings)
         if not settings.get("segmentation.tiles"):
             return tile
         side, sizes = settings.get("segmentation.shorter_side"), self.val.sizes

@@ -44,9 +44,9 @@ class DenseLadder(Ladder[S], ABC):
     @abstractmethod
     def measure(self) -> Planner: ...
 
-    @abstractmethod
     def scored_pixels(self, settings: Fields) -> float:
         """How many the model sees of a validation image."""
+        return math.prod(as_shape(settings["image_size"]))
 
     def describe_size(self, fields: Fields) -> str:
         return "{}x{}".format(*fields["image_size"])

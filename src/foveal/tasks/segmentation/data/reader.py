@@ -51,7 +51,7 @@ class SegmentationReader(LayoutReader[SegmentationSamples]):
         catalog = self.catalog(survey)
         if has_paired_masks(survey, partial(self._pairs, survey)) or self._mask_tables(catalog):
             reason = "the images have masks"
-        elif has_labelme_outlines(survey):
+        elif has_labelme_outlines(survey) and survey.annotations.has_polygons:
             reason = "the images have outlines"
         else:
             return Evidence()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from foveal.data.survey.annotations import YOLO
 from foveal.data.survey.survey import Survey
 from foveal.errors import InputError
 from foveal.tasks.segmentation.data.layouts.coco import coco_source, find_coco_files
@@ -31,7 +32,7 @@ def find_layouts(
         found["masks"] = partial(_from_files, survey, pairs)
     if files := find_coco_files(survey):
         found["coco"] = partial(coco_source, survey, files)
-    if survey.annotations.box_format == "YOLO":
+    if YOLO in survey.annotations.box_formats:
         found["yolo"] = partial(yolo_source, survey, pairs.photos)
     for name in ("classes", "mask_suffix", "mask_folder"):
         if found and getattr(options, name):

@@ -44,7 +44,7 @@ def coco_source(survey: Survey, files: Sequence[Path]) -> Source:
     listed: list[str] = []
     found: dict[tuple[str, str], tuple[Path, dict[str, CocoMask]]] = {}
     for file in files:
-        coco = CocoFile(file, image_folders(file), problems)
+        coco = CocoFile(file, image_folders(file), problems).require_outlines()
         listed += coco.categories
         # A file that is given alone is meant, whatever its name.
         split, start = (

@@ -1,0 +1,1 @@
+"""Reads boxes in the formats that annotation tools write."""

@@ -1,0 +1,1 @@
+"""Detectors: a light head on any backbone, or one of Transformers'."""
