@@ -15,11 +15,11 @@ from foveal.tasks.segmentation.datasets import TileDataset
 from foveal.tasks.segmentation.defaults import MaskStatistics
 from foveal.tasks.segmentation.models.segmenter import LightSegmenter
 from foveal.training.dense import choices, ladder
+from tests.dense_support import INTERNIMAGE, tiny_dinov2
 from tests.pretend_gpu import pretend_gpu
 from tests.segmentation_support import COLOURS, TINY, scene, write_scenes
 from tests.support import StopAt, assert_same_run, lines_of, summary_of, weights_of
 
-INTERNIMAGE = {"channels": 8, "depths": [1, 1, 1, 1], "groups": [1, 1, 2, 2]}
 SHORT = {"steps": 2, "batch_size": 2}
 
 
@@ -30,14 +30,7 @@ def scenes(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def dinov2(tmp_path_factory):
-    from transformers import BitImageProcessor, Dinov2Config, Dinov2Model
-
-    torch.manual_seed(0)
-    folder = tmp_path_factory.mktemp("dinov2")
-    sizes = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "patch_size": 14}
-    Dinov2Model(Dinov2Config(**sizes, image_size=56)).save_pretrained(folder)
-    BitImageProcessor().save_pretrained(folder)
-    return f"hf:{folder}"
+    return tiny_dinov2(tmp_path_factory.mktemp("dinov2"))
 
 
 @pytest.fixture(scope="module")

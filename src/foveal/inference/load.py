@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from foveal.engine.dist_init import RankInfo, find_device
 from foveal.errors import InputError
 from foveal.inference.predictor import Predictor
 from foveal.model_folder import CONFIG
+from foveal.models.architectures import find_architecture
 from foveal.models.ref import ModelRef, UnnamedModel, is_model_folder
 from foveal.registry import (
     DEFAULT_TASK,
@@ -52,6 +54,14 @@ def load_predictor(
     return kind(spec, model, runtime, dist)
 
 
+def spec_of_hub_model(name: str, args: Mapping[str, Any] | None = None) -> TaskSpec | None:
+    """The task for which a Transformers model has a head. `args` may spare asking the hub."""
+    with suppress(InputError):  # Whoever opens the model will say why.
+        args = find_architecture(name).self_contained({**(args or {})})
+        return next((spec for spec in builtin_specs().values() if spec.owns(args)), None)
+    return None
+
+
 def task_of_model(ref: ModelRef, given: str | None) -> TaskSpec:
     """The task that is stored with the weights. For a bare file, the one that it looks like."""
     if ref.card is not None:
@@ -66,15 +76,14 @@ def _find_model(source: str, options: ModelOptions) -> ModelRef:
     path = Path(source).expanduser()
     find = partial(ModelRef.of, weights_key=options.weights_key)
     if source.startswith("hf:") and options.weights is None:
+        is_local = Path(source.removeprefix("hf:")).expanduser().is_dir()
+        if is_local and spec_of_hub_model(source):
+            return find(source, None)
         try:
             return find(options.model, source)
         except UnnamedModel:
-            with suppress(InputError):  # It may be a Transformers model that needs no training.
-                ref = find(source, None)
-                if any(
-                    s.owns(ref.architecture.self_contained({})) for s in builtin_specs().values()
-                ):
-                    return ref
+            if spec_of_hub_model(source):
+                return find(source, None)
             raise
     if is_model_folder(source) or (path / CONFIG).is_file() or path.is_file():
         if options.weights is not None:

@@ -140,8 +140,8 @@ def _architecture(value: Any) -> Any:
 
 def _is_plain_timm_backbone(config: Mapping[str, Any]) -> bool:
     """Whether it names one of timm's own architectures, as DETR's does, and so no file."""
-    name = str(config.get("backbone"))
-    is_plain = "backbone" in config and re.fullmatch(r"\w+", name) is not None
+    name = config.get("backbone")
+    is_plain = isinstance(name, str) and re.fullmatch(r"\w+", name) is not None
     return is_plain and config.get("model_type") == "timm_backbone"
 
 

@@ -19,11 +19,11 @@ from foveal.engine.dist_init import RankInfo, init_distributed, rank_from_launch
 from foveal.engine.launch import launch
 from foveal.errors import InputError
 from foveal.files import read_json
+from foveal.inference.load import spec_of_hub_model
 from foveal.model_folder import find_model_folder, read_config
-from foveal.models.architectures import find_architecture
 from foveal.models.ref import locate_if_path, locate_model
 from foveal.protocols import Hook
-from foveal.registry import DEFAULT_TASK, builtin_specs, get_spec, spec_of_model
+from foveal.registry import DEFAULT_TASK, get_spec, spec_of_model
 from foveal.reporting.console import showing_notices
 from foveal.reporting.search_record import SearchRecord
 from foveal.training.builder import build_run, default_data
@@ -127,9 +127,9 @@ def _choose_task(given: Fields, stored: Fields) -> TaskChoice:
     config = read_config(folder) if folder else {"architecture": model}
     if spec := spec_of_model(str(model := config.get("architecture"))):
         return TaskChoice(spec.name, f"the task of {model}")
-    if model.startswith("hf:"):
-        args = config.get("model_args") or find_architecture(model).self_contained({})
-        if spec := next((each for each in builtin_specs().values() if each.owns(args)), None):
+    if str(model).startswith("hf:"):
+        folder = find_model_folder(Path(str(given.get("weights", "none"))).expanduser()) or folder
+        if spec := spec_of_hub_model(str(model), folder and read_config(folder).get("model_args")):
             return TaskChoice(spec.name, f"the task of {model}")
     if not isinstance(data, str):
         return TaskChoice(DEFAULT_TASK, "the default")

@@ -28,11 +28,19 @@ def is_scored(objects: Objects) -> NDArray[np.bool_]:
 def match(detections: Detections, objects: Objects) -> tuple[NDArray[np.int8], NDArray[np.int32]]:
     """Each detection's outcome, and its object or -1. Both are (detections, RANGES, IOUS)."""
     found, scored = detections.astype(np.float64), is_scored(objects)
-    outcomes = np.full((len(found), len(RANGES), len(IOUS)), IGNORED, np.int8)
-    partners = np.full(outcomes.shape, -1, np.int32)
-    in_range = _is_in_range((found[:, 2] - found[:, 0]) * (found[:, 3] - found[:, 1]))
-    _match(found, np.ascontiguousarray(objects), in_range, scored, outcomes, partners)
-    return outcomes, partners
+    partners = np.full((len(found), len(RANGES), len(IOUS)), -1, np.int32)
+    is_taken = np.zeros((len(RANGES), len(IOUS), len(objects)), np.bool_)
+    labels = found[:, CLASS].astype(int)
+    order, ranks = np.argsort(labels, kind="stable"), np.empty(len(found), int)
+    ranks[order] = np.arange(len(found)) - np.searchsorted(labels[order], labels[order])
+    rows = np.flatnonzero(is_counted := ranks < MOST_OF_A_CLASS)
+    _match(
+        found, rows, np.ascontiguousarray(objects), np.ascontiguousarray(scored), is_taken, partners
+    )
+    is_hit = np.c_[scored, np.zeros(len(RANGES), bool)][np.arange(len(RANGES))[:, None], partners]
+    in_range = _is_in_range((found[:, 2:4] - found[:, :2]).prod(1)) & is_counted
+    is_false = (partners < 0) & in_range.T[..., None]
+    return np.select([is_hit, is_false], [HIT, FALSE_ALARM], IGNORED).astype(np.int8), partners
 
 
 def _is_in_range(areas: NDArray[np.float64]) -> NDArray[np.bool_]:
@@ -40,39 +48,37 @@ def _is_in_range(areas: NDArray[np.float64]) -> NDArray[np.bool_]:
 
 
 @njit(cache=True)
-def _match(
-    found: Any, objects: Any, in_range: Any, scored: Any, outcomes: Any, partners: Any
-) -> None:
-    is_taken = np.zeros((len(RANGES), len(IOUS), len(objects)), np.bool_)
+def _match(found: Any, rows: Any, objects: Any, scored: Any, is_taken: Any, partners: Any) -> None:
     near, ious = np.empty(len(objects), np.int32), np.empty(len(objects))
-    for row, box in enumerate(found):
-        if (found[:row, CLASS] == box[CLASS]).sum() >= MOST_OF_A_CLASS:
-            continue
+    for row in rows:
         count = 0
-        for number, other in enumerate(objects):
-            if other[CLASS] == box[CLASS] and (iou := _iou(box, other)) >= IOUS[0]:
-                near[count], ious[count], count = number, iou, count + 1
-        for size, level in np.ndindex(len(RANGES), len(IOUS)):
-            # An object that is scored beats one that is not, and then the closer wins.
-            best, partner = (False, IOUS[level]), -1
-            for at in range(count):
-                number = near[at]
-                is_free = not is_taken[size, level, number] or objects[number, KIND] == CROWD
-                if is_free and ious[at] >= IOUS[level] and (scored[size, number], ious[at]) >= best:
-                    best, partner = (scored[size, number], ious[at]), number
-            if partner >= 0:
-                is_taken[size, level, partner], partners[row, size, level] = True, partner
-                outcomes[row, size, level] = HIT if best[0] else IGNORED
-            elif in_range[size, row]:
-                outcomes[row, size, level] = FALSE_ALARM
+        for number in range(len(objects)):
+            near[count], ious[count] = number, _iou(found[row], objects[number])
+            count += ious[count] >= IOUS[0]
+        for size in range(len(RANGES)):
+            for level in range(len(IOUS)):
+                best, partner = 0.0, -1
+                for at in range(count):
+                    number = near[at]
+                    # An object that is scored beats one that is not, and then the closer wins.
+                    merit = ious[at] + scored[size, number]
+                    if (
+                        ious[at] >= IOUS[level]
+                        and merit >= best
+                        and not is_taken[size, level, number]
+                    ):
+                        best, partner = merit, number
+                partners[row, size, level] = partner
+                if partner >= 0 and objects[partner, KIND] != CROWD:
+                    is_taken[size, level, partner] = True
 
 
 @njit(cache=True)
 def _iou(box: Any, other: Any) -> Any:
-    """With a crowd, the share of the box that lies in it."""
+    """0 with another class. With a crowd, the share of the box that lies in it."""
     width = min(box[2], other[2]) - max(box[0], other[0])
     height = min(box[3], other[3]) - max(box[1], other[1])
-    if width <= 0 or height <= 0:
+    if width <= 0 or height <= 0 or box[CLASS] != other[CLASS]:
         return 0.0
     union = (box[2] - box[0]) * (box[3] - box[1])
     if other[KIND] != CROWD:
