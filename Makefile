@@ -48,8 +48,9 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/loader.py $(PHOTOS)
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/survey.py
+	$(BIN)/python benchmarks/box_scores.py
 
-# Hours of training, most of it on Debian's dataset-fashion-mnist. DOMAINS and MASKS list data folders.
+# Hours of training, most of it on Debian's dataset-fashion-mnist. DOMAINS, MASKS and BOXES list data.
 experiments: .venv/has-bench
 	$(BIN)/python benchmarks/small_images.py
 	$(BIN)/foveal train cgformer-small --out runs/shapes
@@ -62,6 +63,7 @@ ifdef DOMAINS
 	$(BIN)/python benchmarks/domains.py $(DOMAINS) --budget 10
 endif
 	for data in $(MASKS); do $(BIN)/python benchmarks/masks.py $$data; done
+	for data in $(BOXES); do $(BIN)/python benchmarks/boxes.py $$data; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -10,6 +10,7 @@ class DetectionLadder(DenseLadder[DetectionSamples]):
     summary = "a light dense head on a frozen DINOv2"
     chooses = frozenset({"head", "head_width"})
     crop = CROP
+    first_pixels = 4  # Objects gain so much from size and views that a small trial is wasted.
 
     def measure(self) -> BoxStatistics:
         return BoxStatistics.of(self.train)

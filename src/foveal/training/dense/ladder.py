@@ -41,6 +41,9 @@ class DenseLadder(Ladder[S], ABC):
     crop: int
     """The side of the crops that a light head trains on."""
 
+    first_pixels = 1
+    """How many times those of a run without a budget the first trial may see."""
+
     @abstractmethod
     def measure(self) -> Planner: ...
 
@@ -70,7 +73,7 @@ class DenseLadder(Ladder[S], ABC):
             self.attempt(rung)
 
     def _first_plan(self) -> list[Any]:
-        most = PIXELS[self.trials.dist.device.type]
+        most = self.first_pixels * PIXELS[self.trials.dist.device.type]
         plan = self.planner.plan(min(most, self._affordable(_SMALL, _FIRST_SHARE)))
         lacking = self._seconds(_SMALL, plan) / _LARGEST_SHARE - self.trials.seconds_left
         if lacking > 0:

@@ -16,6 +16,8 @@ _PILOT_SHARE, _LONGEST_PILOT = 0.03, 30
 # A forward pass in fp32 against a training step in mixed precision, for each sample.
 _EVALUATION_COST = 0.7
 _EVALUATING_SHARE, _MOST_EVALUATIONS = 0.15, 10
+_LARGEST_PART = 0.5
+"""A trial that would leave less time than it takes gets all, as no longer one could follow."""
 _FILLED, _SPARED_BY_THE_STORE = 0.95, 0.8
 
 
@@ -65,12 +67,13 @@ def timed_trial(
         validation, test = (_EVALUATION_COST * n * step / batch for n in scoring(pilot.settings))
         evaluation = 1 + validation
         left = min(trials.dist.gather(_FILLED * trials.seconds_left - start)) - test
-        evaluating = _EVALUATING_SHARE * min(left, most_steps * step)
+        most = _ENDLESS if most_steps * step > _LARGEST_PART * left else most_steps
+        evaluating = _EVALUATING_SHARE * min(left, most * step)
         count = max(1, min(_MOST_EVALUATIONS, int(evaluating / evaluation)))
         if every := trials.record.given.get("eval_every"):
-            steps = min(most_steps, int((left - evaluation) / (step + evaluation / every)))
+            steps = min(most, int((left - evaluation) / (step + evaluation / every)))
         else:
-            every = max(0, int(min(most_steps, (left - count * evaluation) / step) / count))
+            every = max(0, int(min(most, (left - count * evaluation) / step) / count))
             steps = count * every
         if steps * batch >= fewest_samples:
             return {"steps": steps, "eval_every": every}
