@@ -11,6 +11,7 @@ from foveal.data.config import Preprocessing
 from foveal.tasks.detection.data.samples import CLASS, CROWD, DIFFICULT, PLAIN
 from foveal.tasks.detection.matching import is_scored, match
 from foveal.tasks.detection.models.dense_loss import dense_loss
+from foveal.tasks.detection.models.edges import snap_to_edges
 from foveal.tasks.detection.models.light import DenseHead
 from foveal.tasks.detection.models.suppression import suppress
 from foveal.tasks.detection.scores import Ranking
@@ -102,15 +103,24 @@ def test_suppression_keeps_what_torchvision_keeps():
         assert (kept[: len(expected), :4] - expected[:, :4]).abs().max() < 5
 
 
+def test_each_side_moves_to_the_edge_that_its_cells_agree_on():
+    rows, columns = 8 * (torch.stack(torch.meshgrid(*map(torch.arange, (8, 12)), indexing="ij")) + 0.5)
+    offsets = (torch.tensor([21, 10, 70, 45])[:, None, None] - torch.stack([columns, rows] * 2)) / 8
+    edges = torch.cat([offsets, torch.full_like(offsets, 15)])[None]
+    boxes = torch.tensor([[[18.0, 13, 73, 43], [18, 13, 200, 43]]])
+    expected = torch.tensor([[[21.0, 10, 70, 45], [21, 10, 200, 45]]])
+    torch.testing.assert_close(snap_to_edges(boxes, edges, 8), expected, atol=1e-3, rtol=0)
+
+
 def test_an_images_loss_is_its_own_and_finite_without_objects():
     torch.manual_seed(0)
     head = DenseHead([8], [16], CLASSES, 16).eval()
-    logits, boxes = head([torch.randn(3, 4, 6, 8)], torch.randn(3, 3, 64, 96))
+    outputs = head([torch.randn(3, 4, 6, 8)], torch.randn(3, 3, 64, 96))
     tiny, huge = [40.0, 40, 41, 41, 1], [-200.0, -200, 296, 264, 3]
     targets = [torch.tensor([tiny, huge]), torch.zeros(0, 5), torch.tensor([tiny])]
-    together = dense_loss(logits, boxes, padded(targets), (64, 96))
+    together = dense_loss(*outputs, padded(targets), (64, 96))
     apart = [
-        dense_loss(logits[[at]], boxes[[at]], padded([own]), (64, 96))
+        dense_loss(*(each[[at]] for each in outputs), padded([own]), (64, 96))
         for at, own in enumerate(targets)
     ]
     torch.testing.assert_close(together, torch.cat(apart))

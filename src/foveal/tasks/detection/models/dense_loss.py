@@ -18,17 +18,21 @@ _CELLS_ACROSS = 5
 """Of an object, on its level."""
 _SPREAD, _LEAST_SPREAD, _MOST_SPREAD, _REACH = 0.15, 0.5, 1.25, 3
 """The Gaussian's, as a fraction of the object's sides, and then in cells."""
-_FAINTEST, _BOX_WEIGHT = 0.05, 2.0
+_FAINTEST, _BOX_WEIGHT, _ROUGH_WEIGHT = 0.05, 2.0, 0.5
 
 
-def dense_loss(logits: Tensor, boxes: Tensor, targets: Tensor, shape: Sequence[int]) -> Tensor:
+def dense_loss(logits: Tensor, boxes: Tensor, rough: Tensor, targets: Tensor, shape: Sequence[int]) -> Tensor:
     """`targets` are rows of x0, y0, x1, y1 and the class, which is -1 in padding."""
     cells, nearness = _assign(targets, shape, logits.shape[1])
     truth = targets[:, :, None, :4].expand(*cells.shape, 4)
-    found = boxes.gather(1, cells.flatten(1)[..., None].expand(-1, -1, 4)).view_as(truth)
+    found, first = (
+        each.gather(1, cells.flatten(1)[..., None].expand(-1, -1, 4)).view_as(truth)
+        for each in (boxes, rough)
+    )
+    errors = [generalized_box_iou_loss(each, truth) for each in (found, first)]
     # Large objects have more cells, and should count for more, but not by as much.
     weights = nearness * (4 / nearness.sum(2, keepdim=True).clamp(min=1)).sqrt()
-    box_loss = (weights * generalized_box_iou_loss(found, truth)).sum((1, 2))
+    box_loss = (weights * (errors[0] + _ROUGH_WEIGHT * errors[1])).sum((1, 2))
 
     places = cells * logits.shape[2] + targets[..., 4:].long().clamp(min=0)
     logits, quality = logits.flatten(1), nearness * _iou(found.detach(), truth)

@@ -13,11 +13,14 @@ from foveal.models.backbone import Backbone
 from foveal.models.dense import ConvBlock, DenseModel, Projection
 from foveal.tasks.detection.models.dense_loss import STRIDES, dense_loss
 from foveal.tasks.detection.models.detector import Detector, surest
+from foveal.tasks.detection.models.edges import snap_to_edges
 from foveal.tasks.detection.models.suppression import suppress
 
 WIDTH = 128
 _CANDIDATES = 1000
-_PRIOR, _USUAL_REACH, _LOG_FARTHEST = 0.01, 2, 6
+_PRIOR, _USUAL_REACH, _DOUBT = 0.01, 2, -2
+"""At the start: a class's probability, a side's distance in cells, and the logit of an edge."""
+_LOG_FARTHEST = 6
 
 
 class DenseHead(nn.Module):
@@ -40,9 +43,14 @@ class DenseHead(nn.Module):
         self.unfold = nn.Sequential(nn.Conv2d(width, 4 * widths[8], 1), nn.PixelShuffle(2))
         self.classes = nn.ModuleList(_output(widths[n], num_classes, _PRIOR) for n in STRIDES)
         self.sides = nn.ModuleList(_output(widths[n], 4, _USUAL_REACH) for n in STRIDES)
+        self.edges = _output(widths[STRIDES[0]], 8, 1)
+        nn.init.constant_(self.edges.get_parameter("bias")[4:], _DOUBT)
 
-    def forward(self, maps: Sequence[Tensor], images: Tensor) -> tuple[Tensor, Tensor]:
-        """The maps are NHWC and layer-normalised."""
+    def forward(self, maps: Sequence[Tensor], images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each cell's logits, its box, and its rough box before that was moved to the edges.
+
+        The maps are NHWC and layer-normalised.
+        """
 
         def joined(x: Tensor, stride: int) -> Tensor:
             for own, project, features in zip(self._strides, self.projections, maps, strict=True):
@@ -61,7 +69,8 @@ class DenseHead(nn.Module):
         levels = refined(fine + self.unfold(middle), 3), middle, coarse
         logits = [_rows(layer(x)) for layer, x in zip(self.classes, levels, strict=True)]
         sides = [layer(x) for layer, x in zip(self.sides, levels, strict=True)]
-        return torch.cat(logits, 1), torch.cat([*map(_boxes, sides, STRIDES)], 1)
+        rough = torch.cat([*map(_boxes, sides, STRIDES)], 1)
+        return torch.cat(logits, 1), snap_to_edges(rough, self.edges(levels[0]), STRIDES[0]), rough
 
 
 class LightDetector(DenseModel, Detector):
@@ -83,10 +92,11 @@ class LightDetector(DenseModel, Detector):
         usual_count: float = 1,
         features: list[Tensor] | None = None,
     ) -> dict[str, Tensor]:
-        logits, boxes = self.head(features or self.tokens(images), images)
+        logits, boxes, rough = self.head(features or self.tokens(images), images)
         output = {"logits": logits, "boxes": boxes}
         if targets is not None:
-            output["losses"] = dense_loss(logits, boxes, targets, images.shape[2:]) / usual_count
+            losses = dense_loss(logits, boxes, rough, targets, images.shape[2:])
+            output["losses"] = losses / usual_count
         return output
 
     def select(self, output: Mapping[str, Tensor]) -> Tensor:
