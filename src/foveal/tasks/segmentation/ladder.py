@@ -1,13 +1,16 @@
 """What a budget needs to know of masks."""
 
+import math
+
 from foveal.config.fields import Fields
+from foveal.data.config import Preprocessing
+from foveal.tasks.segmentation.config import OVERLAP, TileConfig
 from foveal.tasks.segmentation.data.samples import SegmentationSamples
+from foveal.tasks.segmentation.datasets import Tiles
 from foveal.tasks.segmentation.defaults import MaskStatistics
 from foveal.tasks.segmentation.stored import CROP
+from foveal.tasks.segmentation.tiling import Tiling
 from foveal.training.dense.ladder import DenseLadder
-
-_OVERLAPPING = 1.6
-"""How often tiles show each pixel."""
 
 
 class SegmentationLadder(DenseLadder[SegmentationSamples]):
@@ -19,13 +22,19 @@ class SegmentationLadder(DenseLadder[SegmentationSamples]):
         return MaskStatistics.of(self.train)
 
     def scored_pixels(self, settings: Fields) -> float:
-        tile = super().scored_pixels(settings)
-        if not settings.get("segmentation.tiles"):
-            return tile
-        side, sizes = settings.get("segmentation.shorter_side"), self.val.sizes
-        scales = side / sizes.min(1) if side else settings["segmentation.scale"]
-        return max(tile, float(_OVERLAPPING * (sizes.prod(1) * scales**2).mean()))
+        return _tiled_pixels(self.val, settings, OVERLAP) / len(self.val)
+
+    def trained_pixels(self, settings: Fields) -> float:
+        return _tiled_pixels(self.train, settings, 0)
 
     def describe_size(self, fields: Fields) -> str:
         scale = fields.get("segmentation.scale")
         return super().describe_size(fields) + (f" in tiles, scaled by {scale:g}" if scale else "")
+
+
+def _tiled_pixels(samples: SegmentationSamples, settings: Fields, overlap: float) -> float:
+    """Counted, since tiles may overhang the images by more than half."""
+    own = {name: settings.get(f"segmentation.{name}") for name in TileConfig.model_fields}
+    config = TileConfig.parse(own | ({"overlap": overlap} if own["tiles"] else {}))
+    tiling = Tiling(Preprocessing(image_size=settings["image_size"]), config)
+    return len(Tiles(samples, tiling)) * math.prod(tiling.tile)

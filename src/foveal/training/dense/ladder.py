@@ -31,6 +31,7 @@ _BYTES_PER_PIXEL = dict(zip(BACKBONES, (STORED_BYTES, 28, 36), strict=True))
 # The most of the time left that each rung's pass through the backbone may take.
 _FIRST_SHARE, _LARGEST_SHARE, _DETAIL_SHARE, _BACKBONE_SHARE = 0.4, 0.8, 0.2, 0.35
 _MOST_VIEWS, _FEWEST_TUNING_EPOCHS = 8, 4
+_SHRINKING, _SIZES_TRIED = 0.9, 12
 _BACKBONE_WORK = 4
 """The backbone's pass over a pixel, against a light head's training step."""
 
@@ -50,6 +51,10 @@ class DenseLadder(Ladder[S], ABC):
     def scored_pixels(self, settings: Fields) -> float:
         """How many the model sees of a validation image."""
         return math.prod(as_shape(settings["image_size"]))
+
+    def trained_pixels(self, settings: Fields) -> float:
+        """How many it sees of one view of all training images."""
+        return len(self.train) * math.prod(as_shape(settings["image_size"]))
 
     def describe_size(self, fields: Fields) -> str:
         return "{}x{}".format(*fields["image_size"])
@@ -74,7 +79,7 @@ class DenseLadder(Ladder[S], ABC):
 
     def _first_plan(self) -> list[Any]:
         most = self.first_pixels * PIXELS[self.trials.dist.device.type]
-        plan = self.planner.plan(min(most, self._affordable(_SMALL, _FIRST_SHARE)))
+        plan = self._fitting(_FIRST_SHARE, most)
         lacking = self._seconds(_SMALL, plan) / _LARGEST_SHARE - self.trials.seconds_left
         if lacking > 0:
             raise TooLittleTime.by(self.trials, lacking)
@@ -82,7 +87,7 @@ class DenseLadder(Ladder[S], ABC):
 
     def _more_detail(self) -> None:
         def choose() -> list[Any] | None:
-            plan = self.planner.plan(self._affordable(_SMALL, _DETAIL_SHARE), _MOST_VIEWS, 2)
+            plan = self._fitting(_DETAIL_SHARE, math.inf, _MOST_VIEWS, 2)
             is_more = self.planner.pixels_of(plan) > 1.5 * self.planner.pixels_of(self._plan)
             return [*plan] if is_more else None
 
@@ -98,7 +103,7 @@ class DenseLadder(Ladder[S], ABC):
                 return
 
     def _views_for(self, model: str) -> int:
-        one = self.planner.pixels_of(self._plan._replace(views=1))
+        one = self.trained_pixels(self.planner.size_fields(self._plan))
         views = min(self._plan.views, int(self._affordable(model, _BACKBONE_SHARE) / one))
         try:
             if views:
@@ -141,13 +146,22 @@ class DenseLadder(Ladder[S], ABC):
         views = {"views": plan.views} if plan.views > 1 else {"augment.crop": "none"}
         return {"model": model, "probe": "fused"} | self.planner.size_fields(plan) | views
 
+    def _fitting(self, share: float, most: float, *more: int) -> Plan:
+        """The largest plan whose pass fits this share of the time, or else the smallest."""
+        most = min(most, self._affordable(_SMALL, share))
+        plans = [self.planner.plan(most * _SHRINKING**n, *more) for n in range(_SIZES_TRIED)]
+        fitting = (p for p in plans if self._seconds(_SMALL, p) <= share * self.trials.seconds_left)
+        return next(fitting, plans[-1])
+
     def _affordable(self, model: str, share: float) -> float:
         """The training pixels for which there is time, and room in the store."""
         in_time = share * self.trials.seconds_left / self._seconds_a_pixel(model)
         return min(in_time, max(capacity(), 2**28) / _BYTES_PER_PIXEL[model] / 3) / self._with_val
 
     def _seconds(self, model: str, plan: Plan) -> float:
-        return self.planner.pixels_of(plan) * self._with_val * self._seconds_a_pixel(model)
+        fields = self.planner.size_fields(plan)
+        scored = (len(self.val) + self.trials.test_size) * self.scored_pixels(fields)
+        return (plan.views * self.trained_pixels(fields) + scored) * self._seconds_a_pixel(model)
 
     def _seconds_a_pixel(self, model: str) -> float:
         seconds = self.trials.measured("the seconds for a million pixels", self._time_backbone)

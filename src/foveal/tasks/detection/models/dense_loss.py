@@ -16,12 +16,14 @@ STRIDES = (8, 16, 32)
 
 _CELLS_ACROSS = 5
 """Of an object, on its level."""
-_SPREAD, _LEAST_SPREAD, _MOST_SPREAD, _REACH = 0.15, 0.5, 1.25, 3
+_SPREAD, _LEAST_SPREAD, _MOST_SPREAD, _REACH = 0.2, 0.5, 1.25, 3
 """The Gaussian's, as a fraction of the object's sides, and then in cells."""
 _FAINTEST, _BOX_WEIGHT, _ROUGH_WEIGHT = 0.05, 2.0, 0.5
 
 
-def dense_loss(logits: Tensor, boxes: Tensor, rough: Tensor, targets: Tensor, shape: Sequence[int]) -> Tensor:
+def dense_loss(
+    logits: Tensor, boxes: Tensor, rough: Tensor, targets: Tensor, shape: Sequence[int]
+) -> Tensor:
     """`targets` are rows of x0, y0, x1, y1 and the class, which is -1 in padding."""
     cells, nearness = _assign(targets, shape, logits.shape[1])
     truth = targets[:, :, None, :4].expand(*cells.shape, 4)

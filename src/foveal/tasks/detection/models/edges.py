@@ -20,7 +20,9 @@ def snap_to_edges(boxes: Tensor, edges: Tensor, stride: int) -> Tensor:
     # The axes: image, box, near or far side, x or y, and the points across and along the side.
     steps = torch.arange(_POINTS_ALONG, device=boxes.device)
     across = guesses[..., None, None] + reach * (steps[:3, None] - 1)
-    along = (guesses[:, :, :1, :, None] + extents[..., None] * (steps + 0.5) / _POINTS_ALONG).flip(3)
+    along = (guesses[:, :, :1, :, None] + extents[..., None] * (steps + 0.5) / _POINTS_ALONG).flip(
+        3
+    )
     across, along = (across / stride).floor(), (along[..., None, :] / stride).floor()
     lengths = boxes.new_tensor([width, height])[:, None, None]
     is_inside = (across >= 0) & (across < lengths) & (along >= 0) & (along < lengths.flip(0))
@@ -28,7 +30,8 @@ def snap_to_edges(boxes: Tensor, edges: Tensor, stride: int) -> Tensor:
     planes = height * width * torch.arange(4, device=boxes.device).view(2, 2, 1, 1)
     cells = planes + ((across * jumps + along * jumps.flip(0)) * is_inside).long()
     offsets, logits = (
-        each.flatten(1).gather(1, cells.flatten(1)).view_as(cells) for each in edges.float().chunk(2, 1)
+        each.flatten(1).gather(1, cells.flatten(1)).view_as(cells)
+        for each in edges.float().chunk(2, 1)
     )
     places = (across + 0.5 + offsets) * stride
     logits = logits - ((places.detach() - guesses[..., None, None]) / reach).square()
