@@ -70,14 +70,18 @@ def with_transformers(folder):
     from transformers import pipeline
 
     truth, results = COCO(), []
-    truth.dataset = {"info": {}} | json.loads((folder / "annotations/instances_val2017.json").read_text())
+    truth.dataset = {"info": {}} | json.loads(
+        (folder / "annotations/instances_val2017.json").read_text()
+    )
     ids = {each["name"]: each["id"] for each in truth.dataset["categories"]}
     detect = pipeline("object-detection", DETR, device="cpu")
     for image in truth.dataset["images"]:
         for each in detect(str(folder / "val2017" / image["file_name"]), threshold=0):
             x0, y0, x1, y1 = each["box"].values()
             found = {"bbox": [x0, y0, x1 - x0, y1 - y0], "score": each["score"]}
-            results.append({"image_id": image["id"], "category_id": ids.get(each["label"], 0)} | found)
+            results.append(
+                {"image_id": image["id"], "category_id": ids.get(each["label"], 0)} | found
+            )
     return coco_map(truth, results)
 
 
@@ -87,7 +91,11 @@ if __name__ == "__main__":
     runs = [(with_foveal, IMAGES), (with_foveal, PEER_IMAGES), (with_pycocotools, PEER_IMAGES)]
     for score, count in runs:
         started, value = time.perf_counter(), score(made[:count])
-        print(f"{count:,} images {score.__name__}: {value:.6f} in {time.perf_counter() - started:.1f} s")
+        print(
+            f"{count:,} images {score.__name__}: {value:.6f} in {time.perf_counter() - started:.1f} s"
+        )
     for folder in map(Path, sys.argv[1:]):
         _, printed = timed("-m", "foveal", "eval", f"hf:{DETR}", "--data", folder, "--json")
-        print(f"DETR: foveal {json.loads(printed)['map']:.2f}, Transformers {with_transformers(folder):.2f}")
+        print(
+            f"DETR: foveal {json.loads(printed)['map']:.2f}, Transformers {with_transformers(folder):.2f}"
+        )

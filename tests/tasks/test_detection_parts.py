@@ -104,7 +104,9 @@ def test_suppression_keeps_what_torchvision_keeps():
 
 
 def test_each_side_moves_to_the_edge_that_its_cells_agree_on():
-    rows, columns = 8 * (torch.stack(torch.meshgrid(*map(torch.arange, (8, 12)), indexing="ij")) + 0.5)
+    rows, columns = 8 * (
+        torch.stack(torch.meshgrid(*map(torch.arange, (8, 12)), indexing="ij")) + 0.5
+    )
     offsets = (torch.tensor([21, 10, 70, 45])[:, None, None] - torch.stack([columns, rows] * 2)) / 8
     edges = torch.cat([offsets, torch.full_like(offsets, 15)])[None]
     boxes = torch.tensor([[[18.0, 13, 73, 43], [18, 13, 200, 43]]])
