@@ -91,11 +91,9 @@ if __name__ == "__main__":
     runs = [(with_foveal, IMAGES), (with_foveal, PEER_IMAGES), (with_pycocotools, PEER_IMAGES)]
     for score, count in runs:
         started, value = time.perf_counter(), score(made[:count])
-        print(
-            f"{count:,} images {score.__name__}: {value:.6f} in {time.perf_counter() - started:.1f} s"
-        )
+        seconds = time.perf_counter() - started
+        print(f"{count:,} images {score.__name__}: {value:.6f} in {seconds:.1f} s")
     for folder in map(Path, sys.argv[1:]):
         _, printed = timed("-m", "foveal", "eval", f"hf:{DETR}", "--data", folder, "--json")
-        print(
-            f"DETR: foveal {json.loads(printed)['map']:.2f}, Transformers {with_transformers(folder):.2f}"
-        )
+        ours, theirs = json.loads(printed)["map"], with_transformers(folder)
+        print(f"DETR: foveal {ours:.2f}, Transformers {theirs:.2f}")

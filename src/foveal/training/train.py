@@ -129,7 +129,8 @@ def _choose_task(given: Fields, stored: Fields) -> TaskChoice:
         return TaskChoice(spec.name, f"the task of {model}")
     if str(model).startswith("hf:"):
         folder = find_model_folder(Path(str(given.get("weights", "none"))).expanduser()) or folder
-        if spec := spec_of_hub_model(str(model), folder and read_config(folder).get("model_args")):
+        args = read_config(folder).get("model_args") if folder else None
+        if spec := spec_of_hub_model(str(model), args):
             return TaskChoice(spec.name, f"the task of {model}")
     if not isinstance(data, str):
         return TaskChoice(DEFAULT_TASK, "the default")

@@ -22,7 +22,7 @@ HIT, FALSE_ALARM, IGNORED = 1, 0, -1
 
 def is_scored(objects: Objects) -> NDArray[np.bool_]:
     """For each range and object, whether it is a hit or a miss there."""
-    return _is_in_range(objects[:, AREA]) & (objects[:, KIND] == PLAIN)
+    return _is_in_range(objects[:, AREA]) & np.isin(objects[:, KIND], PLAIN)
 
 
 def match(detections: Detections, objects: Objects) -> tuple[NDArray[np.int8], NDArray[np.int32]]:

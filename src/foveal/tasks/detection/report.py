@@ -25,7 +25,7 @@ _GREEN, _ORANGE, _MAGENTA = (0, 200, 110), (255, 150, 0), (255, 0, 200)
 
 
 class _Outcome(NamedTuple):
-    index: int
+    image: int
     hits: Detections
     misses: Objects
     false_alarms: Detections
@@ -45,11 +45,11 @@ def detection_report(
             for row in each.false_alarms
         )
         marks += (Mark(row[:4], _GREEN) for row in each.hits)
-        picture = as_data_uri(draw_boxes(val.images.open(each.index), marks, _SIDE), _SIDE)
+        picture = as_data_uri(draw_boxes(val.images.open(each.image), marks, _SIDE), _SIDE)
         counts = (
             f"{len(each.hits)} found, {len(each.misses)} missed, {len(each.false_alarms)} false"
         )
-        return Figure(picture, counts, name=val.images.name(each.index))
+        return Figure(picture, counts, name=val.images.name(each.image))
 
     def worst(title: str, errors: list[int]) -> Gallery:
         order = np.argsort(np.negative(errors), kind="stable")[:_PICTURES]

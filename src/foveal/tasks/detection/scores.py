@@ -68,7 +68,7 @@ class Ranking:
     def per_class(self, names: Sequence[str], threshold: float) -> list[dict[str, Any]]:
         """Those with objects. Precision and recall are at the threshold and an IoU of 0.5."""
         curves, classes = self.precisions(), []
-        for label in np.flatnonzero(self.objects[0]):
+        for label in np.flatnonzero(self.objects[0]).tolist():
             rows, objects = self._rows[label], int(self.objects[0, label])
             shown = self._outcomes[rows[self._confidences[rows] >= threshold], 0, 0]
             hits, counted = int((shown == HIT).sum()), int((shown != IGNORED).sum())

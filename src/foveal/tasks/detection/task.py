@@ -96,7 +96,7 @@ def _in_image(window: Window, found: Detections) -> Detections:
     """NaN stays, for the caller to see."""
     found = found[~(found[:, CONFIDENCE] < LEAST_CONFIDENCE) & window.claims(found)]
     found[:, :4] = window.view.inverse_boxes(found[:, :4])
-    return found[~(found[:, 2:4] <= found[:, :2]).any(1)]  # type: ignore[no-any-return]
+    return found[~(found[:, 2:4] <= found[:, :2]).any(1)]
 
 
 def _merged(parts: list[Detections]) -> Detections:

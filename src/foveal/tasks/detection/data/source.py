@@ -128,7 +128,7 @@ class Source:
         if labels.boxes and labels.size not in (None, canvas, size):
             sizes = "{} x {}, and the image is {} x {}".format(*labels.size or (), *size)
             self.problems.note(labels.file, f"it records a size of {sizes}; the boxes are as given")
-        rows, repeats = {}, 0
+        rows, repeats = dict[object, tuple[float, ...]](), 0
         for box in labels.boxes:
             if (corners := self._inside(labels.file, box, frame)) is None:
                 continue

@@ -42,7 +42,10 @@ def dense_loss(
         1, places.flatten(1), quality.flatten(1), "amax"
     )
     entropy = functional.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
-    return (entropy * (logits.sigmoid() - wanted).square()).sum(1) + _BOX_WEIGHT * box_loss
+    losses: Tensor = (entropy * (logits.sigmoid() - wanted).square()).sum(
+        1
+    ) + _BOX_WEIGHT * box_loss
+    return losses
 
 
 def _assign(targets: Tensor, shape: Sequence[int], count: int) -> tuple[Tensor, Tensor]:

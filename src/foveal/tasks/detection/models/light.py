@@ -35,7 +35,9 @@ class DenseHead(nn.Module):
         super().__init__()
         widths = {4: width // 4, 8: width // 2, 16: width, 32: width}
         self._strides = [max(4, stride) for stride in strides]
-        self.projections = nn.ModuleList(map(Projection, channels, map(widths.get, self._strides)))
+        self.projections = nn.ModuleList(
+            map(Projection, channels, [widths[n] for n in self._strides])
+        )
         self.stem = ConvBlock(3, widths[4], 5, stride=4)
         self.down = nn.ModuleList(ConvBlock(widths[n], widths[2 * n], 3, 2) for n in (4, 8, 16))
         self.blocks = nn.ModuleList(ConvBlock(widths[n], widths[n], 3) for n in (16, 32, 16, 8))
