@@ -85,7 +85,7 @@ def as_labelme(root, images):
 def coco(images, ids):
     content = {"info": {}, "images": [], "annotations": []}
     for path, ((width, height), objects) in images.items():
-        image = {"id": int(path.stem), "file_name": f"images/{path.name}"}
+        image = {"id": 1000 + int(path.stem), "file_name": f"images/{path.name}"}
         content["images"].append(image | {"width": width, "height": height})
         for name, a, b, c, d in objects:
             box = {"bbox": [a, b, c - a, d - b], "area": (c - a) * (d - b), "iscrowd": 0}

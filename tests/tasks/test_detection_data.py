@@ -64,6 +64,7 @@ def test_a_yaml_is_resolved_from_its_own_folder(entry, given):
 
 def test_a_yaml_with_a_missing_split_is_refused_and_one_that_validates_on_train_is_not_heeded():
     write_scenes("data")
+    shutil.rmtree("data/val")
     text("data/data.yaml", "train: train/images\nval: elsewhere/x\nnames: [a, b]")
     with pytest.raises(InputError, match="val images, elsewhere/x, are not found"):
         read()
@@ -268,3 +269,92 @@ def test_categories_choose_the_objects():
     samples = read(exclude_categories=("red",)).splits["train"]
     assert (len(samples), samples.counts(), samples.classes) == (8, {"blue": 8}, {"blue": 1})
     assert np.all(samples.objects[:, CLASS] == 0)
+
+
+def task_of(cli):
+    return json.loads(cli("check", "data", "--json").out)["task"]
+
+
+@pytest.mark.parametrize("entry", ["/gone/x/train/images", "../train/images", "images/train/"])
+def test_a_wrong_path_never_leads_to_the_images_of_other_splits(entry):
+    write_scenes("made")
+    for kind in ("images", "labels"):
+        shutil.copytree(f"made/train/{kind}", f"data/{kind}/train")
+        shutil.copytree(f"made/val/{kind}", f"data/{kind}/test")
+    text("data/data.yaml", f"train: {entry}\nval: ../valid/images\nnames: [a, b]")
+    assert {name: len(own) for name, own in read().splits.items()} == {"train": 8}
+
+
+@pytest.mark.parametrize("names", [["1 euro", "2 euro"], ["yes", "no"], ["010", "#"], ["5", "7"]])
+def test_yolo_names_are_taken_as_they_are_written(names):
+    write_scenes("data")
+    written = [f"'{name}'" if name == "#" else name for name in names]
+    text("data/data.yaml", f"train: train/images\nnames: [{', '.join(written)}]")
+    assert [*read().splits["train"].classes] == names
+    Path("data/data.yaml").unlink()
+    text("data/classes.txt", "\n".join(names))
+    assert [*read().splits["train"].classes] == names
+
+
+def test_each_folders_own_list_names_its_ids():
+    write_scenes("data")
+    Path("data/data.yaml").unlink()
+    text("data/train/labels/classes.txt", "red\nblue")
+    text("data/val/labels/classes.txt", "blue\nred")
+    text("data/val/labels/100.txt", "0 .5 .5 .5 .5")
+    assert objects_of(read(), "val", "100") == [("blue", 20, 12, 60, 36)]
+
+
+def test_an_image_whose_objects_are_unknown_is_never_background():
+    write_scenes("data", "voc")
+    Path("data/train/labels/0.xml").unlink()
+    text(LABELS, "0 .5 .5 .5 .5")
+    text("data/train/labels/1.xml", voc([("red", "a", 1, 2, 3)]))
+    assert len(read().splits["train"]) == 6
+
+
+def test_names_differ_by_more_than_their_spaces_and_xml_may_declare_its_encoding():
+    write_scenes("data", "voc")
+    content = '<?xml version="1.0" encoding="GBK"?>' + voc(
+        [("红 色", 1, 1, 9, 9), ("红  色", 2, 2, 9, 9)]
+    )
+    Path("data/train/labels/0.xml").write_bytes(content.encode("gbk"))
+    assert read().splits["train"].counts()["红 色"] == 2
+
+
+def test_a_coco_file_of_no_known_split_is_not_trained_on():
+    write_scenes("data", "coco")
+    Path("data/val").rename("data/minival")
+    assert {name: len(own) for name, own in read().splits.items()} == {"train": 8}
+
+
+def test_coco_paths_of_another_machine_are_found_by_name():
+    write_scenes("data", "coco")
+    path = Path("data/train/_annotations.coco.json")
+    text(path, path.read_text().replace('"images/', '"/gone/upload/'))
+    assert len(read().splits["train"]) == 8
+
+
+def test_numbers_that_mean_something_else_are_refused_until_their_format_is_given():
+    write_images("data", val=0)
+    rows = [f"train/images/{number}.png,red,.75,.75,.5,.5" for number in range(8)]
+    text(
+        "data/boxes.csv",
+        "\n".join(["image,cell_type,x,y,w,h", *rows, rows[0].replace(".75", "5.1")]),
+    )
+    with pytest.raises(InputError, match="box-format"):
+        read()
+    assert objects_of(read(**{"detection.box_format": "cxcywh"})) == [("red", 40, 24, 80, 48)]
+
+
+def test_a_few_boxes_do_not_take_a_classifiers_data(cli):
+    write_images("data", val=0)
+    rows = [f"train/images/{number}.png,{'ab'[number % 2]}" for number in range(8)]
+    text("data/train.csv", "\n".join(["image,label", *rows]))
+    text(
+        "data/bbox.csv",
+        "\n".join(["image,label,x,y,w,h", *[f"{rows[0]},{n},1,9,9" for n in (1, 2)]]),
+    )
+    assert task_of(cli) == "classification"
+    Path("data/train.csv").unlink()
+    assert task_of(cli) == "detection"

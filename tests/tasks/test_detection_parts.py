@@ -84,6 +84,13 @@ def test_a_difficult_object_is_neither_a_hit_nor_a_miss():
     assert ranking([(found, objects)]).metrics()["map"] == 100
 
 
+def test_only_the_average_precision_stops_at_a_hundred_boxes_of_a_class():
+    boxes = np.array([[20 * n, 0, 20 * n + 10, 10, 0] for n in range(200)], float)
+    found = np.c_[boxes, np.linspace(0.9, 0.6, 200)].astype(np.float32)
+    (scores,) = ranking([(found, np.c_[boxes, [PLAIN] * 200, [100] * 200])]).per_class("abcd", 0.5)
+    assert (scores["ap"], scores["recall"]) == (pytest.approx(100 * 51 / 101), 100)
+
+
 def test_the_threshold_lies_below_the_last_box_that_raises_f1():
     boxes = [[20 * n, 0, 20 * n + 10, 10, 0] for n in range(6)]
     objects = np.c_[boxes[:3], [PLAIN] * 3, [100] * 3].astype(float)

@@ -31,4 +31,4 @@ def run(arguments: Sequence[str]) -> None:
 
     with guarding(out, command.overwrite, [command.source]):
         difference = export_onnx(command.source, options, out)
-    say(f"Wrote {out}. In onnxruntime it differs from the model by {difference:.1g} at most.")
+    say(f"Wrote {out}. In onnxruntime it differs from the model by {difference:.1g}.")

@@ -74,6 +74,11 @@ class CocoFile:
             require_size(path, TABLE_BYTES)
         content = read_json(path)
         images = list(map(_image, self._section(content, "images")))
+        if not _folder_of(images, folders):  # The paths may be another machine's.
+            bare = [image._replace(file=image.file.rpartition("/")[2]) for image in images]
+            images = (
+                bare if len({e.file for e in bare}) == len({e.file for e in images}) else images
+            )
         self._annotations = self._section(content, "annotations")
         categories = self._section(content, "categories")
         names = [(each.get("id"), normal_name(_text(each.get("name")))) for each in categories]
@@ -81,9 +86,7 @@ class CocoFile:
         self._categories = _ById(path, "categories", names)
         self._images = _ById(path, "images", ((each.id, each) for each in images))
         self._by_id = _ById(path, "annotations", ((a.get("id"), a) for a in self._annotations))
-        files = [image.file for image in images[:50]]
-        folder = next((f for f in folders if any((f / name).is_file() for name in files)), None)
-        if folder is None:
+        if (folder := _folder_of(images, folders)) is None:
             raise InputError(f"The images of {path} are in none of: {listing(folders, 8)}.")
         self.folder = folder
 
@@ -179,12 +182,16 @@ def holds_only_boxes(file: Path) -> bool:
 def image_folders(file: Path) -> list[Path]:
     """Where the images of a file of instances may lie, likeliest first."""
     own = file.stem.removeprefix("instances_")
-    names = (own, f"images/{own}", "images", ".")
+    names = (own, f"images/{own}", "images", ".", "data", f"{own}2017")
     return [top / name for top in file.parents[:2] for name in names]
 
 
 def split_of(file: Path) -> str:
     return split_named_in(file.stem) or split_named_in(file.parent.name) or "train"
+
+
+def _folder_of(images: Sequence[CocoImage], folders: Sequence[Path]) -> Path | None:
+    return next((f for f in folders if any((f / e.file).is_file() for e in images[:50])), None)
 
 
 def _text(value: Any) -> str:

@@ -42,6 +42,7 @@ _COCO = re.compile(rb'"(images|annotations)"\s*:\s*\[\s*\{')
 _SAMPLED, _FILES_SAMPLED, _FOLDERS_SAMPLED, _FOLDERS_SEARCHED = 3, 30, 20, 200
 # A mask is made of a few flat colours, even after JPEG has rippled their edges.
 _COLOURS, _COVERED = 32, 0.85
+_MOSTLY = 0.8
 
 
 @dataclass
@@ -62,9 +63,9 @@ class Annotations:
 
     @property
     def has_polygons(self) -> bool:
-        """Whether LabelMe's files hold shapes that a box would describe poorly."""
-        texts = self.box_formats.get(LABELME, ())
-        return any(text.count(b'"points"') > len(_BOXY.findall(text)) for text in texts)
+        """Whether more than a few of LabelMe's shapes are ones that a box would describe poorly."""
+        text = b"".join(self.box_formats.get(LABELME, ()))
+        return len(_BOXY.findall(text)) < _MOSTLY * text.count(b'"points"')
 
     @property
     def masks(self) -> int:

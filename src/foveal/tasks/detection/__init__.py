@@ -3,7 +3,7 @@
 from typing import Any
 
 from foveal.spec import Metric, TaskSpec
-from foveal.tasks.detection.config import DetectionConfig, PredictConfig
+from foveal.tasks.detection.config import BoxConfig, DetectionConfig, PredictConfig
 
 
 def _validate(recipe: Any) -> None:
@@ -43,6 +43,7 @@ SPEC = TaskSpec(
         Metric("map75"),
     ),
     config=DetectionConfig,
+    data_config=BoxConfig,
     predict_config=PredictConfig,
     ladder=f"{__name__}.ladder:DetectionLadder",
     uses=frozenset({"probe", "views", "categories", "exclude_categories"}),

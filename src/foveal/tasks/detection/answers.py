@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from PIL import Image
 from foveal.files import to_json, writing
 from foveal.inference.predictor import Prediction
 from foveal.inference.writers import Drawing
+from foveal.tasks.detection.data.coco import image_ids
 from foveal.tasks.detection.pictures import Mark, class_colours, draw_boxes
 
 _CORNERS = ("x0", "y0", "x1", "y1")
@@ -61,12 +63,17 @@ class DetectionPrediction(Prediction):
 def write_coco_results(
     predictions: Iterable[DetectionPrediction], ids: dict[str, int], path: Path
 ) -> Path:
-    """An image's id is its file's stem, and a number if it can be, as in COCO itself."""
+    """An image's id is that of a COCO file nearby, or else its stem, as in COCO itself."""
+    known = cache(image_ids)
     with writing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
         separator = "["
         for each in predictions:
-            stem = Path(each.path).stem
-            image = {"image_id": int(stem) if stem.isdecimal() else stem, "file_name": each.path}
+            source = Path(each.path)
+            stem = int(source.stem) if source.stem.isdecimal() else source.stem
+            image = {
+                "image_id": known(source.parent).get(source.name, stem),
+                "file_name": each.path,
+            }
             for label, score, (x0, y0, x1, y1) in each.objects():
                 bbox = [round(value, 3) for value in (x0, y0, x1 - x0, y1 - y0)]
                 found = {"category_id": ids[label], "bbox": bbox, "score": score}

@@ -14,7 +14,14 @@ class ThresholdConfig(Settings):
     """The least confidence of a box that is shown. Default: that of the best F1 on validation."""
 
 
-class DetectionConfig(ThresholdConfig):
+class BoxConfig(Settings):
+    """Object detection."""
+
+    box_format: Literal["xyxy", "xywh", "cxcywh"] | None = None
+    """What a table's four numbers are: corners, or the sides after the top left or the centre."""
+
+
+class DetectionConfig(BoxConfig, ThresholdConfig):
     """Object detection."""
 
     head: Head | None = None

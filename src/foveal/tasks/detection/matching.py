@@ -15,8 +15,6 @@ CONFIDENCE = 5
 IOUS = np.linspace(0.5, 0.95, 10)
 RANGES = np.array([(0, 1e10), *SIZES.values()])
 """Of area: all, and then each size."""
-MOST_OF_A_CLASS = 100
-"""COCO scores no more of an image's detections."""
 HIT, FALSE_ALARM, IGNORED = 1, 0, -1
 
 
@@ -30,15 +28,9 @@ def match(detections: Detections, objects: Objects) -> tuple[NDArray[np.int8], N
     found, scored = detections.astype(np.float64), is_scored(objects)
     partners = np.full((len(found), len(RANGES), len(IOUS)), -1, np.int32)
     is_taken = np.zeros((len(RANGES), len(IOUS), len(objects)), np.bool_)
-    labels = found[:, CLASS].astype(int)
-    order, ranks = np.argsort(labels, kind="stable"), np.empty(len(found), int)
-    ranks[order] = np.arange(len(found)) - np.searchsorted(labels[order], labels[order])
-    rows = np.flatnonzero(is_counted := ranks < MOST_OF_A_CLASS)
-    _match(
-        found, rows, np.ascontiguousarray(objects), np.ascontiguousarray(scored), is_taken, partners
-    )
+    _match(found, np.ascontiguousarray(objects), np.ascontiguousarray(scored), is_taken, partners)
     is_hit = np.c_[scored, np.zeros(len(RANGES), bool)][np.arange(len(RANGES))[:, None], partners]
-    in_range = _is_in_range((found[:, 2:4] - found[:, :2]).prod(1)) & is_counted
+    in_range = _is_in_range((found[:, 2:4] - found[:, :2]).prod(1))
     is_false = (partners < 0) & in_range.T[..., None]
     return np.select([is_hit, is_false], [HIT, FALSE_ALARM], IGNORED).astype(np.int8), partners
 
@@ -48,9 +40,9 @@ def _is_in_range(areas: NDArray[np.float64]) -> NDArray[np.bool_]:
 
 
 @njit(cache=True)
-def _match(found: Any, rows: Any, objects: Any, scored: Any, is_taken: Any, partners: Any) -> None:
+def _match(found: Any, objects: Any, scored: Any, is_taken: Any, partners: Any) -> None:
     near, ious = np.empty(len(objects), np.int32), np.empty(len(objects))
-    for row in rows:
+    for row in range(len(found)):
         count = 0
         for number in range(len(objects)):
             near[count], ious[count] = number, _iou(found[row], objects[number])

@@ -14,6 +14,8 @@ from foveal.tasks.detection.matching import CONFIDENCE, HIT, IGNORED, IOUS, RANG
 
 RECALLS = np.linspace(0, 1, 101)
 _AT_75 = 5
+_MOST_OF_A_CLASS = 100
+"""COCO's average precision counts no more of an image's detections."""
 
 
 class Ranking:
@@ -24,6 +26,8 @@ class Ranking:
         order = np.argsort(-detections[:, CONFIDENCE], kind="stable")
         self._confidences, self._labels = detections[order, CONFIDENCE], detections[order, CLASS]
         self._outcomes = torch.cat(totals["outcomes"]).numpy()[order]
+        ranks = np.concatenate([_ranks(each[:, CLASS].numpy()) for each in totals["detections"]])
+        self._is_counted = ranks[order] < _MOST_OF_A_CLASS
         self.objects: NDArray[np.float64] = totals["objects"].numpy()
         """How many are scored, for each range of area and each class."""
 
@@ -31,7 +35,8 @@ class Ranking:
         """At each of RECALLS, for each class and each of IOUS, in one of RANGES."""
         curves = np.full((self.objects.shape[1], len(IOUS), len(RECALLS)), np.nan)
         for label in np.flatnonzero(self.objects[size]):
-            for level, outcomes in enumerate(self._outcomes[self._rows[label], size].T):
+            rows = self._rows[label][self._is_counted[self._rows[label]]]
+            for level, outcomes in enumerate(self._outcomes[rows, size].T):
                 hits = np.cumsum(outcomes[outcomes != IGNORED] == HIT)
                 precision = hits / np.arange(1, len(hits) + 1)
                 envelope = np.r_[np.maximum.accumulate(precision[::-1])[::-1], 0]
@@ -104,6 +109,13 @@ def class_table(classes: Sequence[Mapping[str, Any]]) -> list[list[str]]:
 
 def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.1f}"
+
+
+def _ranks(labels: NDArray[np.float32]) -> NDArray[np.intp]:
+    """How many of the same class come before each."""
+    order, ranks = np.argsort(labels, kind="stable"), np.empty(len(labels), np.intp)
+    ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return ranks
 
 
 def _mean(values: NDArray[np.float64]) -> float:

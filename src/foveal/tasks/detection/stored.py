@@ -1,5 +1,6 @@
 """The views whose maps are stored, and the crops of them that the light head trains on."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -67,7 +68,8 @@ class BoxCrops(StoredCrops):
     ) -> None:
         self._views, samples = ImageViews(dataset, views), dataset.samples
         super().__init__(self._views, views, 3, CROP, extractor, precision)
-        self._shape, self._usual_count = extractor.shape, dataset.usual_count
+        self._shape = extractor.shape
+        self._usual_count = dataset.usual_count * math.prod(self.size) / math.prod(self._shape)
         labels, self._owners = samples.objects[:, CLASS].astype(int), samples.owners
         self._rarity = np.bincount(labels, minlength=len(samples.classes)).clip(min=1) ** -0.5
         odds = self._rarity[labels] / np.sqrt(np.bincount(self._owners)[self._owners])

@@ -8,8 +8,11 @@ from pathlib import Path
 
 from foveal.data.coco import CocoFile, Instance, find_instances, image_folders, split_of
 from foveal.data.problems import Problems
+from foveal.data.split_names import split_named_in
 from foveal.data.stores.files import ImageFiles
 from foveal.data.survey.survey import Survey
+from foveal.errors import InputError
+from foveal.files import read_json
 from foveal.tasks.detection.data.samples import CROWD, PLAIN
 from foveal.tasks.detection.data.source import Box, Corners, Labels, Source, around
 
@@ -23,7 +26,11 @@ def coco_source(survey: Survey, files: Sequence[Path]) -> Source:
     problems, root = Problems(), survey.tree.root
     found: dict[tuple[str, str], Labels] = {}
     classes: dict[str, int] = {}
+    unnamed = {f for f in files if not (split_named_in(f.stem) or split_named_in(f.parent.name))}
     for file in sorted(files, key=lambda file: split_of(file) != "train"):
+        if file in unnamed and "train" in map(split_of, {*files} - unnamed):
+            problems.note(file, "it is not used, as its name says no split. Put val or test in it")
+            continue
         coco = CocoFile(file, image_folders(file), problems)
         if not (instances := [*coco.instances()]) and split_of(file) not in ("train", "val"):
             problems.note(file, "it has no boxes, so its images are left out")
@@ -53,6 +60,16 @@ def coco_source(survey: Survey, files: Sequence[Path]) -> Source:
         classes,
         {file: split_of(file) for file in files},
     )
+
+
+def image_ids(folder: Path) -> dict[str, object]:
+    """By file name, as a COCO file in the usual places for this folder gives them."""
+    tops = (folder, *folder.absolute().parents[:2])
+    names = ("_annotations.coco.json", f"annotations/instances_{folder.absolute().name}.json")
+    for path in filter(os.path.isfile, (top / name for top in tops for name in names)):
+        with suppress(InputError, KeyError, TypeError):
+            return {Path(each["file_name"]).name: each["id"] for each in read_json(path)["images"]}
+    return {}
 
 
 def _box(instance: Instance) -> Box | None:

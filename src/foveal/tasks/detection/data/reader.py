@@ -61,21 +61,32 @@ class DetectionReader(LayoutReader[DetectionSamples]):
         if any(name.startswith(f"{self.spec.name}.") for name in self._fields):
             return Evidence(Match.CERTAIN, "its options are given")
         survey, reason = self.survey(path), "the images have boxes"
-        catalog, layouts = self.catalog(survey), self._layouts(survey)
-        if self._given_config and layouts:
-            return Evidence(Match.CERTAIN, reason)
-        if not (layouts or (tables := self._box_tables(catalog))):
+        try:
+            layouts = self._layouts(survey)
+        except InputError:  # A broken data.yaml beside class folders is no reason not to train.
+            return Evidence(
+                Match.ON_REQUEST if _has_class_folders(survey) else Match.LIKELY, reason
+            )
+        catalog = self.catalog(survey)
+        tables = self._box_tables(catalog)
+        if not (layouts or tables):
             return Evidence()
-        has_labels = has_class_folders(survey, survey.photos(survey.tree.top).tolist())
-        if not layouts:
-            is_meant = not has_labels and _repeats_images(catalog, tables[0])
-            return Evidence(Match.CERTAIN if is_meant else Match.ON_REQUEST, reason)
-        if self.config.layout in layouts:
-            return Evidence(Match.LIKELY if _has_boxes(survey) else Match.ON_REQUEST, reason)
-        others = [t for t in self.label_tables(catalog) if t not in self._box_tables(catalog)]
-        has_labels |= asks_for_image_labels(self.config) or has_label_table(catalog, others)
-        is_meant = not has_labels and _has_boxes(survey)
-        return Evidence(Match.LIKELY if is_meant else Match.ON_REQUEST, reason)
+        if self._given_config or (self.config.layout in layouts and _has_boxes(survey)):
+            return Evidence(Match.CERTAIN, reason)
+        per_box = [table for table in tables if _is_per_box(catalog, table)]
+        per_image = [table for table in self.label_tables(catalog) if table not in tables]
+        has_labels = (
+            _has_class_folders(survey)
+            or has_label_table(catalog, per_image)
+            or (bool(tables) and not per_box)
+            or (not per_box and asks_for_image_labels(self.config))
+        )
+        if has_labels or not (per_box or _has_boxes(survey)):
+            return Evidence(Match.ON_REQUEST, reason)
+        # A table's coordinates look like numbers to predict. Masks would suit as well as boxes.
+        return Evidence(
+            Match.CERTAIN if per_box and not survey.annotations.masks else Match.LIKELY, reason
+        )
 
     def catalog(self, survey: Survey) -> Catalog:
         catalog = super().catalog(survey)
@@ -87,6 +98,10 @@ class DetectionReader(LayoutReader[DetectionSamples]):
         if own and (not layouts or self.config.columns or (asked and catalog.find(asked) in own)):
             yield from table_readings(catalog, own, self._from_tables, "a table of boxes", False)
         elif layouts:
+            if self.options.box_format:
+                raise InputError(
+                    "detection.box_format has no effect unless the boxes are in a table."
+                )
             if asked and asked not in layouts and not catalog.find(asked):
                 raise InputError(f"The data has no layout '{asked}'. It has {listing(layouts)}.")
             name = asked if asked and asked in layouts else next(iter(layouts))
@@ -126,6 +141,10 @@ class DetectionReader(LayoutReader[DetectionSamples]):
             raise InputError(f"The training images of {data} have no usable box.")
 
     def check(self, usable: Mapping[str, DetectionSamples], problems: Problems) -> None:
+        spellings: dict[str, str] = {}
+        for name in next(iter(usable.values())).classes:
+            if (other := spellings.setdefault(name.casefold(), name)) != name:
+                problems.note(name, f"this class differs from '{other}' only in letter case")
         known = usable["train"].counts() if "train" in usable else None
         for name, split in usable.items() if known else ():
             for number, (label, count) in enumerate(split.counts().items()):
@@ -166,7 +185,11 @@ class DetectionReader(LayoutReader[DetectionSamples]):
         named = {role: name for role, name in self.config.columns.items() if role != "label"}
         entries = read(Columns(("image",), ("split",), named, with_others=True))
         label = self.config.columns.get("label")
-        return table_source(entries, label, problems).by_split() if entries else {}
+        return (
+            table_source(entries, label, self.options.box_format, problems).by_split()
+            if entries
+            else {}
+        )
 
 
 def in_classes(
@@ -217,8 +240,14 @@ def _has_boxes(survey: Survey) -> bool:
     return VOC in found.box_formats or any(map(_YOLO_BOX.search, found.box_formats.get(YOLO, ())))
 
 
-def _repeats_images(catalog: Catalog, table: Table) -> bool:
-    """With one box to an image, it is as likely a classifier's table."""
+def _has_class_folders(survey: Survey) -> bool:
+    return has_class_folders(survey, survey.photos(survey.tree.top).tolist())
+
+
+def _is_per_box(catalog: Catalog, table: Table) -> bool:
+    """With one labelled box to an image, it is as likely a classifier's table."""
+    if (columns := BoxColumns.find(catalog.header(table))) and not columns.label:
+        return True
     rows = Counter[str]()
     with suppress(InputError):
         rows.update(row.text("image") for row in catalog.rows(table))

@@ -14,6 +14,7 @@ from foveal.data.images.decode import SIDEWAYS, UnreadableImage
 from foveal.data.images.lazy import measure
 from foveal.data.problems import Problems
 from foveal.data.progress import with_progress
+from foveal.data.samples import evenly_spaced
 from foveal.data.stores.files import ImageFiles
 from foveal.data.survey.photo_finder import sidecars
 from foveal.data.survey.survey import Survey
@@ -24,6 +25,7 @@ Corners = tuple[float, float, float, float]
 Size = tuple[int, int]
 
 _GROSS_OVERSHOOT, _FEWEST_LABELLED, _THREADS = 0.05, 0.1, 8
+_FEWEST_MISFITS = 5
 
 
 class Box(NamedTuple):
@@ -63,6 +65,10 @@ class Source:
     """Files that it read besides the labels, each with its split."""
     is_final: bool = False
     """Whether the splits are spelt out, so that no name of a folder changes them."""
+    most_misfits: float = 0.5
+    """The share of boxes that don't fit their images at which the data is refused."""
+    cure: str = "Check the order and the units of their numbers."
+    _misfits: Problems = field(default_factory=Problems, init=False)
 
     @classmethod
     def of_sidecars(
@@ -73,7 +79,15 @@ class Source:
         photos = survey.photos(tree.top).tolist()
         paths = dict(sidecars(survey, photos, suffix, problems))
         labelled = set(map(tree.folder_of, paths))
-        numbers = [photo for photo in photos if tree.folder_of(photo) in labelled]
+        used = {path.name for path in paths.values()}
+        # An image whose file is of another format, or is shared, does show objects.
+        others = {Path(n).stem for own in survey.annotations.sidecars.values() for n in own - used}
+        numbers = [
+            photo
+            for photo in photos
+            if photo in paths
+            or (tree.folder_of(photo) in labelled and Path(tree.paths[photo]).stem not in others)
+        ]
         labels = read_each(survey.path, [*map(paths.get, numbers)], read, problems)
         numbers = [numbers[at] for at in labels]
         images = ImageFiles(tree.root, tree.paths.take(np.array(numbers, np.int64)))
@@ -82,10 +96,12 @@ class Source:
 
     def by_split(self) -> dict[str, DetectionSamples]:
         names = {box.name for labels in self.labels for box in labels.boxes}
-        classes = dict(self.classes)
-        for name in sorted(names - classes.keys()):
-            classes[name] = max(classes.values(), default=-1) + 1
-        numbers = {name: at for at, name in enumerate(classes)}
+        classes: dict[str, int] = {}
+        for name in (*self.classes, *sorted(names)):
+            free = max(classes.values(), default=-1) + 1
+            classes.setdefault(evenly_spaced(name), self.classes.get(name, free))
+        places = {name: at for at, name in enumerate(classes)}
+        numbers = {name: places[evenly_spaced(name)] for name in names}
         headers = self._headers()
         targets = (self._objects(self.labels[at], *headers[at], numbers) for at in headers)
         samples = DetectionSamples(
@@ -94,6 +110,7 @@ class Source:
             classes,
             np.array([size for size, _ in headers.values()], np.int64).reshape(-1, 2),
         )
+        self._require_sense(samples)
         self._tell_of_views(headers)
         splits = np.array([self.splits[at] or "train" for at in headers])
         order = sorted({*splits.tolist()}, key=lambda s: (s != "train", s != "val", s))
@@ -155,10 +172,24 @@ class Source:
         else:
             if max(-x0 / width, -y0 / height, x1 / width - 1, y1 / height - 1) > _GROSS_OVERSHOOT:
                 how = "a box that reaches far outside the image, which is clipped"
-                self.problems.note(file, f"{box.place} has {how}")
+                self._misfits.note(file, f"{box.place} has {how}")
             return inside
-        self.problems.note(file, f"{box.place} has {fault}, which is left out")
+        self._misfits.note(file, f"{box.place} has {fault}, which is left out")
         return None
+
+    def _require_sense(self, samples: DetectionSamples) -> None:
+        """Refuses numbers that mean something other than the format says."""
+        sides, count = (
+            samples.objects[:, 2:4] - samples.objects[:, :2],
+            sum(len(e.boxes) for e in self.labels),
+        )
+        file = next((each.file for each in self.labels if each.boxes), None)
+        if len(sides) and np.median(sides) < 1:
+            raise InputError(f"Most boxes, as in {file}, are under a pixel. Give them in pixels.")
+        if len(self._misfits) >= max(_FEWEST_MISFITS, self.most_misfits * count):
+            lead = f"{len(self._misfits):,} of {count:,} boxes are empty or leave their images."
+            raise InputError(f"{lead} {self.cure}\n{Problems(self._misfits[:3]).in_full()}")
+        self.problems += self._misfits
 
     def _tell_of_views(self, headers: Mapping[int, tuple[Size, int]]) -> None:
         notices: dict[str, list[int]] = {}
@@ -197,7 +228,10 @@ def read_each(
     labels = {}
     for at, path in enumerate(with_progress(paths, "reading boxes", len(paths))):
         try:
-            labels[at] = read(path, problems) if path else Labels(None, [])
+            before, own = len(problems), read(path, problems) if path else Labels(None, [])
+            if len(problems) > before and not own.boxes:
+                raise InputError("none of its objects can be read")
+            labels[at] = own
         except InputError as error:
             cause = str(error).replace(str(path), "it").rstrip(".")
             problems.note(path, f"its image is left out: {cause}")

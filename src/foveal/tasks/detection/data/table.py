@@ -17,15 +17,19 @@ _ORIGINS = ("x y", "left top", "xmin ymin", "x0 y0", "x1 y1")
 _CENTRES = ("xcenter ycenter", "centerx centery", "xcentre ycentre", "cx cy", "xc yc")
 _SIDES = ("w h", "width height")
 _FORMS = {
-    **dict.fromkeys(_CORNERS, "corners"),
-    "minx miny maxx maxy": "corners",
-    **{f"{point} {sides}": "centre" for point in _CENTRES for sides in _SIDES},
-    **{f"{point} {sides}": "origin" for point in _ORIGINS for sides in _SIDES},
-    "bbox": "origin",
-    "2 3 4 5": "corners",  # Without a header: the path, the corners and the class.
+    **dict.fromkeys(_CORNERS, "xyxy"),
+    "minx miny maxx maxy": "xyxy",
+    **{f"{point} {sides}": "cxcywh" for point in _CENTRES for sides in _SIDES},
+    **{f"{point} {sides}": "xywh" for point in _ORIGINS for sides in _SIDES},
+    "bbox": "xywh",
+    "bounds": "xyxy",
+    "2 3 4 5": "xyxy",  # Without a header: the path, the corners and the class.
 }
 _PREFIX = re.compile(r"^(bbox|box|roi)(?=.)")
 _NUMBER = re.compile(r"[^\s,;()\[\]]+")
+_LIKE_A_LABEL = re.compile(
+    r"6|(object)?name|object|.*(type|class|label|category|kind|species)(name|id)?"
+)
 _ONLY_CLASS = "object"
 
 
@@ -49,7 +53,7 @@ class BoxColumns(NamedTuple):
         others = {column_key(name): name for name in header if name not in box}
         if label and column_key(label) not in others:
             raise InputError(f"The table has no column '{label}', only {listing(header, 12)}.")
-        spare = others.get("name") or others.get("6")
+        spare = next((name for key, name in others.items() if _LIKE_A_LABEL.fullmatch(key)), None)
         found = others[column_key(label)] if label else column_for("label", others.values())
         sizes = ([others.get(f"{p}width"), others.get(f"{p}height")] for p in ("image", "img", ""))
         size = next(([*filter(None, pair)] for pair in sizes if all(pair)), [])
@@ -63,13 +67,13 @@ class BoxColumns(NamedTuple):
         if all(text.lower() in ("", "nan") for text in texts):
             return None
         x, y, third, fourth = (float(text.replace(",", ".")) for text in texts)
-        if self.form == "centre":
+        if self.form == "cxcywh":
             x, y = x - third / 2, y - fourth / 2
-        return (x, y, third, fourth) if self.form == "corners" else (x, y, x + third, y + fourth)
+        return (x, y, third, fourth) if self.form == "xyxy" else (x, y, x + third, y + fourth)
 
 
 def table_source(
-    splits: Mapping[str, Sequence[Entry]], label: str | None, problems: Problems
+    splits: Mapping[str, Sequence[Entry]], label: str | None, form: str | None, problems: Problems
 ) -> Source:
     names = [name for name, entries in splits.items() for _ in entries]
     entries = [entry for own in splits.values() for entry in own]
@@ -77,7 +81,17 @@ def table_source(
     for entry, path, split in zip(entries, images.paths, names, strict=True):
         cells = entry.row.others or {}
         if (header := (*cells,)) not in layouts:
-            layouts[header] = BoxColumns.find(header, label)
+            own = BoxColumns.find(header, label)
+            layouts[header] = own and own._replace(form=form or own.form)
+            if (
+                own
+                and not own.label
+                and (unused := [n for n in header if n not in (*own.box, *own.size)])
+            ):
+                cure = f"If one of {listing(unused)} holds classes, give --columns label=NAME"
+                problems.tell(
+                    entry.table, f"all its boxes are of the class '{_ONLY_CLASS}'. {cure}"
+                )
         if (columns := layouts[header]) is None:
             if split == "test":  # As competitions ship it.
                 continue
@@ -89,14 +103,17 @@ def table_source(
             boxes += filter(None, [_box(columns, cells, place)])
         except ValueError:
             problems.note(entry.table, f"{place} is left out: it lacks four numbers or its class")
-    # Boxes in pixels would hardly all lie within the first two.
-    is_relative = all(max(box.corners) < 2 for each in found.values() for box in each.boxes)
+    # Boxes in pixels would hardly lie within the first two.
+    are_small = [all(c < 2 for c in box.corners) for each in found.values() for box in each.boxes]
+    is_relative = 2 * sum(are_small) > len(are_small)
     return Source(
         "a table of boxes",
         images.of(images.root, [path for path, _ in found]),
         [e._replace(size=None, is_relative=True) if is_relative else e for e in found.values()],
         [split for _, split in found],
         problems,
+        most_misfits=0.5 if form else 0.15,
+        cure="Say what their numbers are with --detection.box-format xyxy, xywh or cxcywh.",
     )
 
 

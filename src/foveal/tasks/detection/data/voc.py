@@ -1,5 +1,6 @@
 """Pascal VOC's XML files, which go by their own names and not by those inside them."""
 
+import re
 from copy import copy
 from pathlib import Path
 from xml.etree.ElementTree import Element, TreeBuilder
@@ -9,6 +10,7 @@ from foveal.data.limits import LABEL_BYTES, require_size
 from foveal.data.names import normal_name
 from foveal.data.problems import Problems
 from foveal.data.split_names import SPLIT_NAMES
+from foveal.data.survey.annotations import opening_of
 from foveal.data.survey.survey import Survey
 from foveal.data.tables.catalog import Catalog
 from foveal.errors import InputError
@@ -16,6 +18,8 @@ from foveal.files import read_text
 from foveal.tasks.detection.data.samples import DIFFICULT, PLAIN
 from foveal.tasks.detection.data.source import Box, Labels, Source, recorded_size
 
+# Editors save in another encoding and leave "UTF-8" standing, so that alone is not believed.
+_ENCODING = re.compile(rb"""(?i)\s*<\?xml[^>]*encoding=["']((?!utf)[\w-]+)""")
 _SIDES = ("xmin", "ymin", "xmax", "ymax")
 
 
@@ -34,7 +38,8 @@ def for_boxes(catalog: Catalog) -> Catalog:
 
 def _read(path: Path, problems: Problems) -> Labels:
     require_size(path, LABEL_BYTES)
-    root, boxes = _parse(read_text(path)), []
+    declared = _ENCODING.match(opening_of(path))
+    root, boxes = _parse(read_text(path, declared[1].decode() if declared else None)), []
     if root.tag != "annotation":
         raise InputError("it holds no <annotation>")
     for element in root.findall("object"):

@@ -1,11 +1,10 @@
 """YOLO's text files: a class and a centred box, or a class and a polygon, in each row."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from foveal.data.class_files import ClassFile, find_class_files, read_class_file
 from foveal.data.limits import LABEL_BYTES, require_size
 from foveal.data.problems import Problems
 from foveal.data.stores.files import ImageFiles
@@ -15,20 +14,16 @@ from foveal.errors import InputError
 from foveal.files import read_text
 from foveal.tasks.detection.data.source import Box, Labels, Source, around, read_each
 from foveal.tasks.detection.data.yolo_config import YoloConfig
-
-_MOST_CLASSES = 10_000
+from foveal.tasks.detection.data.yolo_names import MOST_CLASSES, name_classes
 
 
 def yolo_source(survey: Survey, config: YoloConfig | None) -> Source:
     read = partial(_read, has_keypoints=config is not None and "kpt_shape" in config.entries)
     if config is None:
         source = Source.of_sidecars("YOLO", survey, ".txt", read)
-        files = survey.remembered(find_class_files)
     else:
         source = _as_configured(survey, config, read)
-        named = read_class_file(config.path)
-        files = [ClassFile(config.path, named)] if named else survey.remembered(find_class_files)
-    _name_classes(source, files)
+    name_classes(source, survey, config)
     return source
 
 
@@ -39,14 +34,22 @@ def _as_configured(
     elsewhere = dict(sidecars(survey, range(len(survey.tree)), ".txt", Problems()))
     listed: dict[str, dict[Path, Path | None]] = {}
     for split, entries in config.splits.items():
-        if None in (places := [*map(config.locate, entries)]):
-            lack = f"its {split} images, {entries[places.index(None)]}, are not found"
-            if split != "test":
+        if None not in (places := [*map(config.locate, entries)]):
+            files |= dict.fromkeys(filter(None, places), split)
+            images = [image for place in filter(None, places) for image in config.images(place)]
+        else:
+            missing = entries[places.index(None)]
+            lack = f"its {split} images, {missing}, are not found"
+            images = [root / survey.tree.paths[n] for n in survey.tree.splits.get(split, ())]
+            # Roboflow lists every split, also one that it did not export.
+            is_optional = split == "test" or (split == "val" and missing.startswith("../"))
+            if not (images or is_optional):
                 raise InputError(f"{config.path} cannot be used: {lack}. Mend that path.")
-            problems.tell(config.path, lack)
-            continue
-        files |= dict.fromkeys(filter(None, places), split)
-        images = [image for place in filter(None, places) for image in config.images(place)]
+            problems.tell(
+                config.path, lack + f", so those in {split} folders are taken" * bool(images)
+            )
+            if not images:
+                continue
         numbers = survey.numbers_at(Path(), map(str, images)).tolist()
         listed[split] = {
             image: _label_file(image) or elsewhere.get(number)
@@ -90,7 +93,7 @@ def _read(path: Path, problems: Problems, has_keypoints: bool) -> Labels:
 
 def _box(cells: Sequence[str], place: str, has_keypoints: bool) -> Box:
     label, *values = map(float, cells)
-    if not (label.is_integer() and 0 <= label < _MOST_CLASSES):
+    if not (label.is_integer() and 0 <= label < MOST_CLASSES):
         raise ValueError(label)
     if len(values) < 6 or has_keypoints:  # A fifth is a detector's confidence.
         x, y, width, height = values[:4]
@@ -98,25 +101,3 @@ def _box(cells: Sequence[str], place: str, has_keypoints: bool) -> Box:
     else:
         corners = around(values[::2], values[1::2])
     return Box(str(int(label)), corners, place)
-
-
-def _name_classes(source: Source, files: Sequence[ClassFile]) -> None:
-    """The boxes come named by their ids. An id without a name stays so."""
-    ids = {int(box.name) for labels in source.labels for box in labels.boxes}
-    file = min(files, key=lambda file: len(ids - _names(file).keys()), default=None)
-    names = _names(file) if file else {}
-    for labels in source.labels:
-        for at, box in enumerate(labels.boxes):
-            if (name := names.get(int(box.name))) is not None:
-                labels.boxes[at] = box._replace(name=name)
-            elif file:
-                how = f"the class {box.name}, for which {file.path.name} has no name"
-                source.problems.note(labels.file, f"{box.place} has {how}")
-    for number in range(1 + max([*ids, *names], default=-1)):
-        source.classes.setdefault(names.get(number, str(number)), number)
-    source.files |= {file.path: "train" for file in files}
-
-
-def _names(file: ClassFile) -> Mapping[int, str]:
-    pairs = ((at if c.value is None else c.value, c.name) for at, c in enumerate(file.classes))
-    return {number: name for number, name in pairs if 0 <= number < _MOST_CLASSES}

@@ -16,7 +16,7 @@ from foveal.errors import InputError, first_line, listing
 from foveal.files import read_text
 
 SUFFIXES = (".yaml", ".yml")
-_MOST_FILES = 20
+_MOST_FILES, _NOTHING = 20, ("", "~", "null", "None", [])
 
 
 class YoloConfig(NamedTuple):
@@ -31,14 +31,19 @@ class YoloConfig(NamedTuple):
                 str(each) for each in (value if isinstance(value, list) else [value])
             ]
             for key, value in self.entries.items()
-            if key in SPLIT_NAMES and value and isinstance(value, str | list)
+            if key in SPLIT_NAMES and value not in _NOTHING and isinstance(value, str | list)
         }
 
     def locate(self, written: str, *starts: Path) -> Path | None:
         """From the YAML's folder, and then without the leading parts, which are often wrong."""
-        parts, top = written.replace("\\", "/").split("/"), str(self.entries.get("path") or ".")
+        first, *rest = written.replace("\\", "/").split("/")
+        parts, top = [first, *filter(None, rest)], str(self.entries.get("path") or ".")
         starts = (*starts, self.path.parent / top, self.path.parent)
-        endings = ["/".join(parts[cut:]) for cut in range(len(parts))]
+        # Without its split's name, train/images would lead to the images of every split.
+        named = (
+            at for at, part in enumerate(parts) if at >= len(parts) - 3 and part in SPLIT_NAMES
+        )
+        endings = ["/".join(parts[cut:]) for cut in range(max(named, default=len(parts) - 1) + 1)]
         # Roboflow writes ../train for ./train, and the folder above may hold another set's.
         endings.sort(key=lambda ending: ending.startswith("../"))
         places = (os.path.normpath(start / ending) for ending, start in product(endings, starts))
@@ -69,7 +74,7 @@ def find_config(survey: Survey, given: Path | None = None) -> YoloConfig | None:
 def _read(path: Path, is_meant: bool) -> YoloConfig | None:
     try:
         require_size(path, LABEL_BYTES)
-        entries = yaml.safe_load(read_text(path))
+        entries = yaml.load(read_text(path), yaml.BaseLoader)  # As text: a class may be "no".
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         if is_meant or path.stem == "data":
             raise InputError(f"{path} cannot be read: {first_line(error)}") from error

@@ -1,4 +1,4 @@
-"""The light head's loss. It is a sum for each image, and never waits for the device.
+"""The light head's loss. It is a sum for each image.
 
 Each object belongs to the level that suits its size, where the cells near its centre learn its box
 with Gaussian weights (Liu et al., TTFNet, 2020). Their confidence learns that weight times the IoU
