@@ -16,8 +16,10 @@ import numpy as np
 import torch
 from boxes import DETR
 from domains import timed
+from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from torchvision.ops import box_convert
 
 from foveal.tasks.detection.matching import is_scored, match
 from foveal.tasks.detection.scores import Ranking
@@ -66,23 +68,25 @@ def with_pycocotools(images):
     return coco_map(truth, results)
 
 
+@torch.no_grad()
 def with_transformers(folder):
-    from transformers import pipeline
+    """From its processor's boxes, and from those cut to whole pixels, as `pipeline` gives them."""
+    from transformers import AutoImageProcessor, AutoModelForObjectDetection
 
-    truth, results = COCO(), []
-    truth.dataset = {"info": {}} | json.loads(
-        (folder / "annotations/instances_val2017.json").read_text()
-    )
-    ids = {each["name"]: each["id"] for each in truth.dataset["categories"]}
-    detect = pipeline("object-detection", DETR, device="cpu")
-    for image in truth.dataset["images"]:
-        for each in detect(str(folder / "val2017" / image["file_name"]), threshold=0):
-            x0, y0, x1, y1 = each["box"].values()
-            found = {"bbox": [x0, y0, x1 - x0, y1 - y0], "score": each["score"]}
-            results.append(
-                {"image_id": image["id"], "category_id": ids.get(each["label"], 0)} | found
+    model = AutoModelForObjectDetection.from_pretrained(DETR).eval()
+    processor, exact, whole = AutoImageProcessor.from_pretrained(DETR), [], []
+    with redirect_stdout(io.StringIO()):
+        truth = COCO(folder / "annotations/instances_val2017.json")
+    for record in truth.dataset["images"]:
+        image = Image.open(folder / "val2017" / record["file_name"]).convert("RGB")
+        output = model(**processor(image, return_tensors="pt"))
+        (found,) = processor.post_process_object_detection(output, 0, [image.size[::-1]])
+        for results, boxes in ((exact, found["boxes"]), (whole, found["boxes"].trunc())):
+            rows = torch.column_stack(
+                [box_convert(boxes, "xyxy", "xywh"), found["scores"], found["labels"]]
             )
-    return coco_map(truth, results)
+            results += ([record["id"], *row] for row in rows.tolist())
+    return [coco_map(truth, np.array(results)) for results in (exact, whole)]
 
 
 if __name__ == "__main__":
@@ -95,5 +99,5 @@ if __name__ == "__main__":
         print(f"{count:,} images {score.__name__}: {value:.6f} in {seconds:.1f} s")
     for folder in map(Path, sys.argv[1:]):
         _, printed = timed("-m", "foveal", "eval", f"hf:{DETR}", "--data", folder, "--json")
-        ours, theirs = json.loads(printed)["map"], with_transformers(folder)
-        print(f"DETR: foveal {ours:.2f}, Transformers {theirs:.2f}")
+        ours, (exact, whole) = json.loads(printed)["map"], with_transformers(folder)
+        print(f"DETR: foveal {ours:.2f}, Transformers {exact:.2f}, in whole pixels {whole:.2f}")

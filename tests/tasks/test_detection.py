@@ -88,9 +88,8 @@ def test_tiles_find_each_object_of_a_large_image_once(trained):
         pixels[top : top + 18, left : left + 18] = [*COLOURS.values()][number % 2]
         truth.append([left, top, left + 18, top + 18])
     Image.fromarray(pixels).save("large.png")
-    (answer,) = foveal.load(trained, detection={"tiles": True, "threshold": 0.3}).predict(
-        "large.png"
-    )
+    model = foveal.load(trained, image_size=192, detection={"tiles": True, "threshold": 0.3})
+    (answer,) = model.predict("large.png")
     overlaps = box_iou(torch.tensor(truth), torch.from_numpy(answer.boxes))
     assert (overlaps > 0.4).sum(1).tolist() == [1] * 4
 

@@ -344,7 +344,7 @@ def test_yolo_polygons_are_drawn_on_request(cli):
     def row(number, box):
         return " ".join(map(str, [number, *np.divide(corners(*box), (WIDTH, HEIGHT)).ravel()]))
 
-    rows = {"a": f"{row(1, SPOT)}\n{row(0, LEAF)}", "b": "", "c": None, "d": "0 .5 .5 .1 .1"}
+    rows = {"a": f"{row(1, SPOT)}\n{row(0, LEAF)}", "b": "", "c": None, "d": ""}
     for name, content in rows.items():
         photo(f"data/images/train/{name}.jpg")
         if content is not None:
@@ -353,6 +353,7 @@ def test_yolo_polygons_are_drawn_on_request(cli):
     text("data/labels/val/a.txt", row(0, LEAF))
     text("data/data.yaml", "names: [leaf, spot]")
     assert "--task segmentation" in refusal(cli)
+    text("data/labels/train/d.txt", "0 .5 .5 .1 .1")
     assert "d.txt: line 1 is a box" in checked(cli, *TASK)["problems"]
     splits = reader().splits("data")
     assert splits["train"].legend.names == ("background", "leaf", "spot")

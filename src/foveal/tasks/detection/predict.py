@@ -86,7 +86,9 @@ class DetectionPredictor(Predictor[DetectionSamples]):
             is_as_published = not (given.tiles or options.image_size)
             longest = published_longest_side(ref.architecture.name) if is_as_published else None
             fit = "squash" if preprocessing.fit == "squash" else "pad"
-            preprocessing = preprocessing.model_copy(update={"crop_ratio": 1.0, "fit": fit})
+            # Every detector's image processor has this filter, and few say so in their files.
+            changes = {"fit": fit, "interpolation": options.interpolation or "bilinear"}
+            preprocessing = preprocessing.model_copy(update=changes | {"crop_ratio": 1.0})
         module = build_model(ref, args, preprocessing.image_size, head, pretrained=facts is None)
         if facts:
             load_detector(module, ref, head, head)
