@@ -6,6 +6,7 @@ It trains on the split of foveal's run, and prints its mIoU at the masks' own si
 scoring do not count against its time.
 """
 
+import json
 import math
 import sys
 import time
@@ -33,6 +34,7 @@ def splits_of(run):
     recipe = read_recipe(run / "recipe.toml")
     reader = open_reader(get_spec("segmentation"), recipe)
     found = RunData.read(reader, recipe["data"], recipe.get("val_data"))
+    found = found.as_stored(json.loads((run / "data.json").read_text()))
     return found.by_group(recipe.get("val_by_group")).split(recipe.get("val_share"))
 
 

@@ -106,7 +106,7 @@ def test_small_images_train_without_a_backbone_to_download(monkeypatch, capsys):
     def offline(model):
         raise InputError("The hub cannot be reached.")
 
-    monkeypatch.setattr(measuring, "_pretrained", offline)
+    monkeypatch.setattr(measuring, "pretrained_backbone", offline)
     assert foveal.train(data=write_noisy("data", 16), **CPU, out="run").status == "finished"
     assert "No pretrained model is tried" in capsys.readouterr().err
     with pytest.raises(InputError, match="hub"):
@@ -289,7 +289,7 @@ def stop_in_the_first_pilot(monkeypatch, **fields):
         raise Killed
 
     with monkeypatch.context() as patch:
-        patch.setattr(measuring, "_pretrained", dying)
+        patch.setattr(measuring, "pretrained_backbone", dying)
         with pytest.raises(Killed):
             foveal.train(**CPU, **fields)
 

@@ -111,6 +111,10 @@ class AnswerConfig(Settings):
     """A table's encoding, such as gbk. Default: detected."""
     top_k: PositiveInt = 1
     """How many of the likeliest labels to give."""
+    unfamiliar: bool = False
+    """Add a column that is 1 for an image unlike those that the model was trained on."""
+    interval: bool = False
+    """Add the ends of an interval that holds the true number nine times in ten."""
 
 
 class PredictOptions(AnswerConfig, InferenceOptions):

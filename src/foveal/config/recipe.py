@@ -43,7 +43,7 @@ _OPTIONAL = {
     *("probe", "views", "unfreeze", "head_rows", "channels_last", "cache", "backbone_multiplier"),
     *("augment.erase", "augment.scales"),
     *("multi_label", "label_separator", "label_pattern", "categories", "exclude_categories"),
-    *("classes", "top_k", "mask_ratio", "normalize_targets"),
+    *("classes", "top_k", "mask_ratio", "normalize_targets", "calibrate", "interval"),
 }
 
 
@@ -76,6 +76,12 @@ class InputConfig(Settings):
 
     val_by_group: bool | None = None
     """Hold out whole groups, such as patients. Default: whether the data has a group column."""
+
+    exclude: Location | None = None
+    """A table or a list of images to leave out, such as `foveal check --deep --out` writes."""
+
+    calibrate: bool | None = None
+    """Fit the best model's confidence or interval to the validation data. Default: on."""
 
     model: Location | None = None
     """One of foveal's models, a timm name, hf:ORG/NAME, package.module:factory, or a folder."""

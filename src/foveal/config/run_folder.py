@@ -23,7 +23,11 @@ log = logging.getLogger(__name__)
 RECIPE, FINGERPRINT, SUMMARY = "recipe.toml", "data.json", "summary.json"
 REPORT, FINDINGS, HARDWARE = "report.html", "findings.json", "hardware.json"
 SEARCH, TRIALS = "search.json", "trials"
-_OUTPUTS = ("checkpoints", "best", "last", "metrics.jsonl", SUMMARY, REPORT, FINDINGS, HARDWARE)
+REVIEW, AUDIT, SUSPECTS = "review.json", "audit.json", "suspects.csv"
+_OUTPUTS = (
+    *("checkpoints", "best", "last", "metrics.jsonl", SUMMARY, REPORT, FINDINGS, HARDWARE),
+    *(REVIEW, AUDIT, SUSPECTS),
+)
 RUN_FILES = (*_OUTPUTS, RECIPE, FINGERPRINT, SEARCH)
 
 # Fields, and sections, that say how to compute a run and not which run it is.
@@ -97,7 +101,8 @@ class RunFolder:
         write_json(self.path / FINGERPRINT, fingerprint)
         self.store(fields)
         write_json(self.path / HARDWARE, {"automatic": automatic})
-        (self.path / SUMMARY).unlink(missing_ok=True)
+        for name in (SUMMARY, REVIEW):
+            (self.path / name).unlink(missing_ok=True)
 
     def store(self, fields: Fields) -> None:
         self.check_lock()

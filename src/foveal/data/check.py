@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +36,8 @@ class Checked(NamedTuple):
     sizes: dict[str, tuple[int, int]]
     """The smallest, the median and the largest image, by area."""
     problems: Problems
+    usable: dict[str, Any]
+    """Each split's readable samples."""
 
 
 def check(found: Found[S], reader: Reader[S], decoding: Decoding | None = None) -> Checked:
@@ -58,6 +60,7 @@ def check(found: Found[S], reader: Reader[S], decoding: Decoding | None = None) 
         {name: {k: n for k, n in own.counts().items() if n} for name, own in usable.items()},
         {name: every[order[place]].tolist()[:2] for name, place in places.items()},
         Problems(dict.fromkeys(problems)),
+        usable,
     )
 
 

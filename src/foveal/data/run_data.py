@@ -1,10 +1,13 @@
 """The training and validation samples of a run."""
 
 import logging
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import median
 from typing import Any, Generic, Self
+
+import numpy as np
 
 from foveal.data.check import check_quickly
 from foveal.data.groups import fingerprint_of, is_plausible, shared_groups
@@ -28,6 +31,10 @@ class RunData(Generic[S]):
     train: S
     val: S | None
     test: S | None = None
+    copies: Sequence[Sequence[int]] = ()
+    """The sets of near-duplicates in `train`, each of which stays on one side of the cut."""
+    excluded: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """The samples to leave out of "train" and "val", after the cut so that it does not move."""
 
     @classmethod
     def read(cls, reader: Reader[S], data: str, val_data: str | None) -> Self:
@@ -54,10 +61,30 @@ class RunData(Generic[S]):
         return {name: samples.fingerprint() for name, samples in splits.items() if samples}
 
     @property
-    def group_fingerprint(self) -> dict[str, Any]:
-        """Other groups would give another split."""
+    def split_fingerprint(self) -> dict[str, Any]:
+        """What decides the split, besides the samples and the share."""
         groups = self.train.groups if self.val is None else None
-        return {"groups": fingerprint_of(groups)} if groups else {}
+        entries = {"groups": fingerprint_of(groups)} if groups else {}
+        if self.copies:
+            entries["near_duplicates"] = {"count": len(self.copies), "sets": self.copies}
+        if count := sum(map(len, self.excluded.values())):
+            entries["excluded"] = {"count": count, "splits": self.excluded}
+        return entries
+
+    def as_stored(self, fingerprint: Mapping[str, Any]) -> Self:
+        """With a run's own near-duplicates and exclusions. Another CPU might find other ones."""
+        copies = fingerprint.get("near_duplicates", {}).get("sets", ())
+        return replace(
+            self, copies=copies, excluded=fingerprint.get("excluded", {}).get("splits", {})
+        )
+
+    def has_fair_cut(self, share: float) -> bool:
+        """Whether about this share can be held out with the groups and copies kept whole."""
+        try:
+            held = len(cut_validation(self.train, share, self.copies)[1]) / len(self.train)
+        except InputError:
+            return False
+        return share / 3 <= held <= 2.5 * share
 
     def choose_val_by_group(self, given: bool | None, val_share: float | None) -> bool | None:
         """True for groups that the user named, and for likely ones that allow a fair split."""
@@ -71,11 +98,7 @@ class RunData(Generic[S]):
         if not groups.is_given:
             if not is_plausible(groups):
                 return None
-            try:
-                held = len(cut_validation(self.train, val_share)[1]) / len(self.train)
-            except InputError:
-                held = 0
-            if not val_share / 3 <= held <= 2.5 * val_share:
+            if not self.has_fair_cut(val_share):
                 log.warning(f"The groups of {groups.source} are too few or uneven to split by.")
                 return None
             log.warning(
@@ -109,11 +132,22 @@ class RunData(Generic[S]):
         return train, val
 
     def split(self, val_share: float | None) -> tuple[S, S]:
+        train, val = self._cut(val_share)
+        return self._without_excluded("train", train), self._without_excluded("val", val)
+
+    def _without_excluded(self, name: str, samples: S) -> S:
+        if not self.excluded.get(name):
+            return samples
+        if not len(kept := np.setdiff1d(np.arange(len(samples)), self.excluded[name])):
+            raise InputError(f"exclude names every {name} image. Leave some.")
+        return samples.take(kept)
+
+    def _cut(self, val_share: float | None) -> tuple[S, S]:
         if self.val is not None:
             return self.train, self.val
         assert val_share is not None
         try:
-            return cut_validation(self.train, val_share)
+            return cut_validation(self.train, val_share, self.copies)
         except InputError:
             sample_images(self.train.images)  # Unreadable images all look alike: name that cause.
             raise

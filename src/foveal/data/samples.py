@@ -41,6 +41,11 @@ class Samples:
         return len(self.targets)
 
     @property
+    def labels_whole_images(self) -> bool:
+        """Whether a target is a class, flags or numbers that an image's embedding could predict."""
+        return False
+
+    @property
     def strata(self) -> Indices:
         """The groups that each give their share to a validation split."""
         return np.zeros(len(self), np.int64)
@@ -102,6 +107,10 @@ class LabelledSamples(Samples):
     @property
     def labels(self) -> NDArray[Any]:
         return self.targets
+
+    @property
+    def labels_whole_images(self) -> bool:
+        return len(self.classes) > 1
 
     @property
     def is_multi_label(self) -> bool:

@@ -1,6 +1,6 @@
 """Which samples train and which validate."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -15,12 +15,15 @@ from foveal.errors import InputError, listing, suggestion
 S = TypeVar("S", bound=Samples)
 
 
-def cut_validation(samples: S, share: float) -> tuple[S, S]:
-    """Hold out a share of each class, by content, with identical images and groups on one side.
+def cut_validation(samples: S, share: float, copies: Sequence[Sequence[int]] = ()) -> tuple[S, S]:
+    """Hold out a share of each class, by content, with copies and groups on one side.
 
     The seed plays no part, so runs on the same data can be compared.
     """
-    identities = samples.images.identities()
+    identities = samples.images.identities().copy()
+    for members in copies:
+        own = identities[[*members]]
+        identities[np.isin(identities, own)] = own.min()
     if samples.groups:
         is_val = hold_out_groups(samples, identities, share)
     else:

@@ -18,7 +18,7 @@ from foveal.engine.snapshot import (
 )
 from foveal.engine.step import Stepper
 from foveal.errors import RunError, listing
-from foveal.model_folder import WEIGHTS, FrozenWeights, read_weights, write_model_folder
+from foveal.model_folder import WEIGHTS, FrozenWeights, is_intact, read_weights, write_model_folder
 
 
 class Stateful(Protocol):
@@ -117,7 +117,9 @@ class CheckpointManager:
     @contextmanager
     def best_applied(self) -> Iterator[None]:
         """Load the best weights into the model temporarily."""
-        self.group.on_main(self._write_best)  # Only rank 0 holds them.
+        # Only rank 0 holds them. Writing them again would part best/ from the files linked to it.
+        if not self.group.on_main(lambda: is_intact(self.out / "best")):
+            self.group.on_main(self._write_best)
         current = copy_weights(self.model, is_main=True)
         restore_weights(self.model, read_weights(self.out / "best" / WEIGHTS))
         try:

@@ -1,10 +1,10 @@
 """Evaluates a model on every sample exactly once, whatever the number of ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import chain, compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -31,6 +31,9 @@ class Scores(NamedTuple):
     """The indices of the unreadable samples."""
     totals: dict[str, Tensor]
     """The task's other rows, summed in float64."""
+
+
+Evaluate: TypeAlias = Callable[[Task, BatchDataset], Scores]
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from foveal.distributed import DistContext
 from foveal.engine.blocks import checkpoint_activations
 from foveal.engine.checkpoint_manager import CheckpointManager, Stateful
 from foveal.engine.config import EngineConfig
-from foveal.engine.evaluation import Evaluator
+from foveal.engine.evaluation import Evaluate, Evaluator, Scores
 from foveal.engine.guard import Guard
 from foveal.engine.kernels import choosing_kernels
 from foveal.engine.metrics_log import JsonlWriter, MetricsLogger
@@ -67,6 +67,8 @@ class TrainJob:
     may ask its second argument, together, whether the run is stopping."""
     variants: Mapping[str, Callable[[], object]] = field(default_factory=dict)
     """Settings of the model by name, of which each validation keeps the best."""
+    conclude: Callable[[Evaluate], object] | None = None
+    """Called on every rank when the run has finished, with a way to evaluate its best weights."""
 
 
 class Stop(NamedTuple):
@@ -210,15 +212,20 @@ class Loop:
                 if self.job.evaluator is not None:
                     raise RunError("No evaluation gave finite scores. Try a lower --lr.")
                 self.validator.save_unvalidated()
+            if self.is_finished and self.job.conclude is not None:
+                started = time.perf_counter()
+                with self.checkpoints.best_applied():
+                    self.job.conclude(self._evaluate)
+                self.logger.seconds["evaluation"] += time.perf_counter() - started
 
     def _start(self) -> None:
         self.logger.writer.open()
         self.checkpoints.restore_best_folder()
-        if self.is_finished:
-            return
         if self.job.prepare is not None:
             started = time.perf_counter()
-            self.job.prepare(self.progress.step, self._is_stopping)
+            # A finished run has only its ending left, which a stop would record as complete.
+            stops = (lambda: False) if self.is_finished else self._is_stopping
+            self.job.prepare(self.progress.step, stops)
             self.logger.seconds["model"] += time.perf_counter() - started
             if self.stop:
                 return
@@ -226,6 +233,8 @@ class Loop:
             self.stepper.buffers.snapshot()
             if self.stepper.ema is not None and self.progress.step == 0:
                 self.stepper.ema.reset()
+        if self.is_finished:
+            return
         self.job.task.start_step(self.progress.step, self.progress.steps)
         self.oom_retry.prepare(self.progress.step)
         if self.config.compile:
@@ -263,13 +272,19 @@ class Loop:
 
     def _validate(self, evaluator: Evaluator) -> None:
         started, step = time.perf_counter(), self.progress.step
-        if self.strategy.is_sharded:
-            # FSDP cannot retry after running out of memory, so use a size that is known to fit.
-            batch_size = min(evaluator.batch_size, self.batches.micro_batch)
-            evaluator = replace(evaluator, batch_size=batch_size)
-        metrics = self.validator.run(evaluator, step, self.is_finished)
+        metrics = self.validator.run(self._fitting(evaluator), step, self.is_finished)
         self.logger.seconds["evaluation"] += time.perf_counter() - started
         self.logger.write({"step": step, "epoch": self._epoch(step), **metrics})
+
+    def _evaluate(self, task: Task, source: BatchDataset) -> Scores:
+        evaluator = self._fitting(resolved(self.job.evaluator))
+        return replace(evaluator, task=task, source=source)(self.strategy)
+
+    def _fitting(self, evaluator: Evaluator) -> Evaluator:
+        """FSDP cannot retry after running out of memory, so it gets a size that is known to fit."""
+        if not self.strategy.is_sharded:
+            return evaluator
+        return replace(evaluator, batch_size=min(evaluator.batch_size, self.batches.micro_batch))
 
     def _sync_ranks(self) -> bool:
         """Agree on stopping and on the micro-batch. Return whether `save_minutes` have passed."""

@@ -53,11 +53,11 @@ def _evaluate_on_rank(source: str, fields: Fields, rank: RankInfo) -> Evaluation
         init_distributed(rank, options.device, ParallelConfig().timeout) as dist,
     ):
         predictor = load_predictor(source, options, dist)
-        evaluation = score(predictor, _samples(source, options, predictor), options)
+        evaluation = score(predictor, find_samples(source, options, predictor), options)
     return evaluation if dist.is_main else None
 
 
-def _samples(source: str, options: EvalOptions, predictor: Predictor[Any]) -> Samples:
+def find_samples(source: str, options: EvalOptions, predictor: Predictor[Any]) -> Samples:
     spec = predictor.spec
     own = spec.data_config.model_fields if spec.data_config else ()
     names = {*DataConfig.model_fields, *(f"{spec.name}.{name}" for name in own)}
@@ -76,11 +76,12 @@ def _samples(source: str, options: EvalOptions, predictor: Predictor[Any]) -> Sa
         return read_split(predictor, stored["data"], options.split, stored)
     source_of = open_reader(predictor.spec, stored), stored["data"], stored.get("val_data")
     read = partial(RunData.read, *source_of)
-    found = read_as_stored(read, *source_of, read_json(run / FINGERPRINT))
-    fingerprint, found = found.fingerprint, found.by_group(stored.get("val_by_group"))
+    found = read_as_stored(read, *source_of, stored_data := read_json(run / FINGERPRINT))
+    fingerprint = found.fingerprint
+    found = found.by_group(stored.get("val_by_group")).as_stored(stored_data)
     # Cut from other data, the held-out share could hold images that the run trained on.
     RunFolder(run).require_same_data(
-        fingerprint | found.group_fingerprint, "Name the images to score with --data."
+        fingerprint | found.split_fingerprint, "Name the images to score with --data."
     )
     train, val = found.split(stored.get("val_share"))
     return train if options.split == "train" else val  # type: ignore[no-any-return]

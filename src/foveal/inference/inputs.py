@@ -25,6 +25,13 @@ class PredictInputs(NamedTuple):
     texts: Sequence[str] = ()
     """A sentence for each image, if the model takes one."""
     top_k: int = 1
+    unfamiliar: bool = False
+    interval: bool = False
+
+    def flag_of(self, is_unfamiliar: bool | None) -> dict[str, int | None]:
+        """The column "unfamiliar", if it was asked for."""
+        flag = None if is_unfamiliar is None else int(is_unfamiliar)
+        return {"unfamiliar": flag} if self.unfamiliar else {}
 
 
 def find_inputs(

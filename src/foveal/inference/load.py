@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from foveal.data.config import Preprocessing
 from foveal.distributed import DistContext
 from foveal.engine.dist_init import RankInfo, find_device
 from foveal.errors import InputError
+from foveal.inference import familiarity
 from foveal.inference.predictor import Predictor
 from foveal.model_folder import CONFIG
 from foveal.models.architectures import find_architecture
@@ -51,7 +52,12 @@ def load_predictor(
     size = ref.architecture.size_options(preprocessing.image_size)
     kind: type[Predictor[Any]] = import_named(spec.predictor)
     model = kind.load(ref, ref.stored_args() | size | options.model_args, preprocessing, options)
-    return kind(spec, model, runtime, dist)
+    predictor = kind(spec, model, runtime, dist)
+    if ref.file and ref.card and (threshold := ref.card.unfamiliar_above):
+        folder = ref.file.path.parent
+        if (folder / familiarity.FILE).is_file():
+            predictor.familiarity = cache(partial(familiarity.Familiarity.read, folder, threshold))
+    return predictor
 
 
 def spec_of_hub_model(name: str, args: Mapping[str, Any] | None = None) -> TaskSpec | None:

@@ -15,7 +15,7 @@ from foveal.data.images.decode import PathLike
 from foveal.inference.evaluate import read_split, score
 from foveal.inference.inputs import Paths, find_inputs
 from foveal.inference.load import load_predictor
-from foveal.inference.predict import inputs_for
+from foveal.inference.predict import answers, inputs_for
 from foveal.inference.predictor import Prediction, Predictor
 
 
@@ -36,16 +36,24 @@ class Model:
         return self._predictor.model.classes
 
     def predict(
-        self, paths: Paths, text: str | Sequence[str] = (), top_k: int = 1
+        self,
+        paths: Paths,
+        text: str | Sequence[str] = (),
+        top_k: int = 1,
+        *,
+        unfamiliar: bool | None = None,
     ) -> list[Prediction]:
         """Return one prediction for each file, each image below a folder and each row of a table.
 
         A model that reads text gives one for each image and each sentence in `text`. A
-        classifier's `top` holds its `top_k` likeliest labels.
+        classifier's `top` holds its `top_k` likeliest labels. Each says whether its image is
+        `unfamiliar` if the model can tell: True insists on that, and False spares the work.
         """
         texts = [text] if isinstance(text, str) else text
-        inputs = inputs_for(self._predictor, paths, texts, AnswerConfig.parse({"top_k": top_k}))
-        return list(self._predictor.predict(inputs))
+        if unfamiliar is None:
+            unfamiliar = self._predictor.familiarity is not None
+        config = AnswerConfig.parse({"top_k": top_k, "unfamiliar": unfamiliar})
+        return list(answers(self._predictor, inputs_for(self._predictor, paths, texts, config)))
 
     def embed(self, paths: Paths) -> dict[str, NDArray[np.float32]]:
         """Return each image's features, by its path. One that cannot be read is left out."""

@@ -1,11 +1,13 @@
 """Loads and runs models that give one vector for each image, such as logits or numbers."""
 
 import json
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from foveal.config.options import ModelOptions
 from foveal.data.config import Preprocessing
@@ -13,8 +15,10 @@ from foveal.data.reader import S
 from foveal.data.stores.base import Images
 from foveal.errors import InputError
 from foveal.heads import main_output
-from foveal.inference.predictor import ExportSpec, LoadedModel, Predictor
+from foveal.inference.inputs import PredictInputs
+from foveal.inference.predictor import ExportSpec, LoadedModel, Prediction, Predictor
 from foveal.models.create import load_into
+from foveal.models.embedding import recording_embeddings
 from foveal.models.fused_probe import build_probe
 from foveal.models.ref import ModelRef, count_outputs, use_channels_last
 
@@ -42,7 +46,12 @@ class PooledPredictor(Predictor[S]):
             use_channels_last(module)
         count_outputs(module, name, size)
         return LoadedModel(
-            module, preprocessing, ref.suits_channels_last, config.classes, config.task_args
+            module,
+            preprocessing,
+            ref.suits_channels_last,
+            config.classes,
+            config.task_args,
+            calibration=config.calibration,
         )
 
     def export_spec(self) -> ExportSpec:
@@ -50,6 +59,14 @@ class PooledPredictor(Predictor[S]):
         return ExportSpec(
             lambda module, images: main_output(module(images)), ("outputs",), metadata
         )
+
+    def predict_and_embed(self, inputs: PredictInputs) -> Iterator[tuple[Prediction, Tensor]]:
+        rows = deque[Tensor]()
+        with recording_embeddings(self.model.module) as passes:
+            for prediction in self.predict(inputs):
+                while passes:
+                    rows.extend(passes.pop(0).cpu())
+                yield prediction, rows.popleft()
 
     def outputs(self, images: Images) -> Iterator[tuple[int, NDArray[np.float32], str | None]]:
         """Yield each image's index, the model's outputs, and the reason if they are of no use."""

@@ -29,9 +29,11 @@ from foveal.engine.evaluation import Evaluator, Scores
 from foveal.engine.parallel import SingleDevice
 from foveal.engine.precision import autocast
 from foveal.errors import RunError, listing
+from foveal.inference.familiarity import Familiarity
 from foveal.inference.inputs import PredictInputs
 from foveal.inference.resources import choose_workers, eval_batch_size
 from foveal.inference.writers import write_records
+from foveal.models.dense import DenseModel
 from foveal.models.embedding import embed
 from foveal.models.ref import ModelRef, count_outputs
 from foveal.protocols import Task
@@ -58,6 +60,8 @@ class Prediction:
     """At the image's own size: what `text` refers to, or each pixel's place in `Model.classes`."""
     top: tuple[tuple[str, float], ...] = field(default=(), repr=False)
     """The likeliest labels, each with its probability."""
+    unfamiliar: bool | None = field(default=None, repr=False, compare=False, kw_only=True)
+    """Whether the image is unlike the training data. None if the model cannot tell."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,7 @@ class LoadedModel:
     classes: tuple[str, ...] = ()
     """The names of its outputs."""
     task_args: dict[str, Any] = field(default_factory=dict)
+    calibration: dict[str, Any] = field(default_factory=dict, kw_only=True)
 
 
 class Evaluation(NamedTuple):
@@ -94,6 +99,8 @@ class Predictor(ABC, Generic[S]):
     """`load`, `evaluate`, `predict` and `export_spec` are required."""
 
     number_format = ".6f"
+    familiarity: Callable[[], Familiarity] | None = None
+    """Reads the training images' embeddings, if the model's folder has them."""
 
     def __init__(
         self, spec: TaskSpec, model: LoadedModel, options: InferenceOptions, dist: DistContext
@@ -161,8 +168,19 @@ class Predictor(ABC, Generic[S]):
         self, predictions: Iterable[Prediction], inputs: PredictInputs, out: Path | None
     ) -> Path | None:
         """Write each prediction as it comes, or print it without `out`. Returns what it wrote."""
-        records = (self.record(prediction) for prediction in predictions)
+        records = (self.record(each) | inputs.flag_of(each.unfamiliar) for each in predictions)
         return write_records(records, out, self.number_format)
+
+    def predict_and_embed(self, inputs: PredictInputs) -> Iterator[tuple[Prediction, Tensor]]:
+        """Each answer, with the embedding that `familiarity` judges its image by."""
+        module, images = self.model.module, inputs.images
+        assert isinstance(module, DenseModel)
+        view = module.summary_view(self.model.preprocessing)
+        rows = self.run_dataset(
+            ImageDataset(images, np.arange(len(images)), view),
+            lambda batch: module.summary(self.normalize(batch["image"])).cpu(),
+        )
+        return zip(self.predict(inputs), (row for _, row, _ in rows), strict=True)
 
     def embed(self, inputs: PredictInputs) -> dict[str, NDArray[np.float32]]:
         found, module = {}, self.model.module

@@ -35,7 +35,9 @@ def write_records(
     """Write CSV or JSON Lines, by the file's ending. Without a file, print the values."""
 
     def text(cell: Any) -> str:
-        return "" if cell is None else cell if isinstance(cell, str) else f"{cell:{number_format}}"
+        if isinstance(cell, str | int):
+            return str(cell)
+        return "" if cell is None else f"{cell:{number_format}}"
 
     if path is None:
         for record in records:

@@ -25,6 +25,10 @@ class ModelConfig(Settings):
     preprocessing: Preprocessing
     task_args: dict[str, Any] = {}  # noqa: RUF012
     probe: Literal["none", "linear", "attentive", "fused"] = "none"
+    calibration: dict[str, Any] = {}  # noqa: RUF012
+    """What the task has fitted to the validation data, once the run had finished."""
+    unfamiliar_above: float | None = None
+    """The distance from the training images' embeddings beyond which an image is unfamiliar."""
     revisions: dict[str, str] = {}  # noqa: RUF012
     """The commit of each repository on the hub that the model began from."""
     transformers_version: str | None = None
@@ -47,7 +51,8 @@ class ModelConfig(Settings):
 
     def to_config(self) -> dict[str, Any]:
         """The entries of config.json."""
-        unused = {name for name in ("revisions", "transformers_version") if not getattr(self, name)}
+        optional = ("calibration", "unfamiliar_above", "revisions", "transformers_version")
+        unused = {name for name in optional if not getattr(self, name)}
         return self.model_dump(exclude=unused)
 
     @classmethod

@@ -5,14 +5,17 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from foveal.data.config import ImageSize, as_shape
+from foveal.data.config import ImageSize, Preprocessing, as_shape
 from foveal.models.backbone import Backbone, all_maps
 from foveal.models.fused_probe import Standardizer, compute_dtype, normalized
 from foveal.models.probe import backbone_tensors
 from foveal.optim.groups import layer_numbers
+
+SUMMARY_SIDE = 128
 
 
 class DenseModel(nn.Module):
@@ -40,6 +43,16 @@ class DenseModel(nn.Module):
     def tokens(self, images: Tensor) -> list[Tensor]:
         """The same in NHWC and layer-normalised, as a light head takes them."""
         return [normalized(each.permute(0, 2, 3, 1)) for each in self.features(images)]
+
+    def summary(self, images: Tensor) -> Tensor:
+        """The mean of each map, side by side: an embedding that no label has shaped directly."""
+        return torch.cat([each.mean((1, 2)) for each in self.tokens(images)], 1)
+
+    def summary_view(self, preprocessing: Preprocessing) -> Preprocessing:
+        """How `summary` is shown an image: whole, and small unless the backbone's size is fixed."""
+        is_fixed = hasattr(self.backbone, "set_input_size")
+        size = preprocessing.image_size if is_fixed else min(SUMMARY_SIDE, *preprocessing.shape)
+        return preprocessing.model_copy(update={"image_size": size, "fit": "squash"})
 
     def freeze_backbone(self) -> None:
         self.is_frozen = True

@@ -44,12 +44,12 @@ def fit_ridge(inputs: Tensor, labels: Tensor, outputs: int, widths: Sequence[int
     error, width, dual, residuals = best
     weight = torch.zeros(outputs, inputs.shape[1])
     weight[:, -width:] = dual.float().T @ inputs[:, -width:] / width
-    scale, shift = _to_logits(targets - residuals, labels)
+    scale, shift = logit_scaling(targets - residuals, labels)
     bias = scale * (mean + dual.sum(0) + shift)
     return Ridge(scale * weight, bias.float(), error / max(centered.square().mean().item(), 1e-12))
 
 
-def _to_logits(left_out: Tensor, labels: Tensor) -> tuple[float, float]:
+def logit_scaling(left_out: Tensor, labels: Tensor) -> tuple[float, float]:
     """The scale and the shift that give the left-out predictions the lowest cross-entropy."""
     if labels.is_floating_point():
         return 1.0, 0.0

@@ -8,6 +8,7 @@ from typing import Any
 
 from foveal.reporting.charts import Chart, Points, draw_chart, draw_scatter
 from foveal.reporting.record import Record
+from foveal.reporting.report_data import Gallery
 from foveal.reporting.summary_text import headline, remarks
 from foveal.reporting.text import duration, number, printable, tenths
 from foveal.spec import Metric
@@ -60,6 +61,10 @@ def comparison_page(runs: Sequence[Record]) -> str:
         settings=settings,
         headlines=[headline(run) for run in runs],
     )
+
+
+def audit_page(data: str, lines: Sequence[str], galleries: Sequence[Gallery]) -> str:
+    return _render("audit.html", [], title=f"A check of {data}", lines=lines, galleries=galleries)
 
 
 def outcome_rows(runs: Sequence[Record]) -> list[list[str]]:

@@ -30,6 +30,7 @@ class Gallery(NamedTuple):
     title: str
     figures: list[Figure]
     is_wide: bool = False
+    note: str = ""
 
 
 class Suspect(NamedTuple):
@@ -100,6 +101,15 @@ class ReportData(BaseModel):
     suspect_count: int = 0
     galleries: list[Gallery] = []
     batch: Gallery | None = None
+    is_audited: bool = False
+    """Whether the galleries hold the label errors of all splits, which supersede `suspects`."""
+
+    def add(self, other: Self) -> None:
+        self.remarks += other.remarks
+        self.tables += other.tables
+        self.curves += other.curves
+        self.galleries += other.galleries
+        self.is_audited |= other.is_audited
 
     @model_validator(mode="after")
     def _check_confusion(self) -> Self:

@@ -25,7 +25,7 @@ from foveal.data.stored_runs import read_as_stored
 from foveal.data.stores.base import EncodedImages
 from foveal.distributed import DistContext
 from foveal.engine.checkpoints import list_checkpoints
-from foveal.engine.evaluation import Evaluator
+from foveal.engine.evaluation import Evaluate, Evaluator
 from foveal.engine.loop import TrainJob
 from foveal.errors import InputError
 from foveal.model_folder import WEIGHTS, find_model_folder
@@ -40,7 +40,9 @@ from foveal.rng import derive, seed_generators
 from foveal.settings import resolved
 from foveal.spec import TaskSpec
 from foveal.training.auto import TaskDefaults, choose_run, schedule_of
+from foveal.training.review import Review, review_run
 from foveal.training.run import RunContext, TrainSetup
+from foveal.training.splitting import choose_split, describe_split
 from foveal.user_loss import UserLoss
 
 Rows: TypeAlias = Mapping[str, Tensor]
@@ -109,6 +111,10 @@ class Builder(ABC, Generic[S]):
     def report(self, job: TrainJob, model: nn.Module, rows: Rows) -> ReportData:
         """What the report shows of a new best model, besides its metrics."""
         return ReportData()
+
+    def review(self, job: TrainJob, evaluate: Evaluate) -> Review | None:
+        """Pass the data through the best model of a finished run. Every rank calls it."""
+        return None
 
     def fill(self, fields: Fields) -> None:
         """Give these values to the fields that are None, but for those that `find_model` sets."""
@@ -220,17 +226,15 @@ def build_run(
     else:
         found = read_as_stored(partial(read, *paths), reader, *paths, run.stored_data)
     run.check_data(fingerprint := found.fingerprint)
-    recipe = fill(recipe, {"val_share": found.choose_val_share(recipe.val_share)})
-    if run.stored_data is None:  # A run that began without groups goes on so.
-        by_group = found.choose_val_by_group(recipe.val_by_group, recipe.val_share)
-        recipe = fill(recipe, {"val_by_group": by_group})
-    found = found.by_group(recipe.val_by_group)
+    found, recipe = choose_split(found, recipe, run.stored_data, dist)
+    if run.stored_data is None and "calibrate" in spec.uses:  # An older run goes on without.
+        recipe = fill(recipe, {"calibrate": True})
     train, val = found.split_to_train(recipe.val_share)
 
     builder: Builder[Any] = import_named(spec.builder)(
         spec, train, val, run._replace(settings=recipe), dist
     )
-    run.check_data(fingerprint := fingerprint | found.group_fingerprint | builder.fingerprint())
+    run.check_data(fingerprint := fingerprint | found.split_fingerprint | builder.fingerprint())
     builder.choose()
     config = builder.model_config()
     seed_generators(derive(recipe.seed, "weights"))
@@ -262,9 +266,10 @@ def build_run(
         score_start=builder.is_trained,
     )
     job = builder.finish(plain_job)
+    measure = partial(builder.review, job)
+    job = replace(job, conclude=partial(review_run, measure, run.out, paths[0], dist))
     plan = {"data": "", "model": describe_model(config.architecture, model)} | builder.describe(job)
-    plan["data"] += " held out from it" * (found.val is None)
-    plan["data"] += f", in groups by {train.groups.source}" if recipe.val_by_group else ""
+    plan["data"] += describe_split(found)
     plan |= {"pixels": describe_decoding(recipe)} if recipe.has_decoding else {}
     return TrainSetup(recipe, job, fingerprint, plan, spec, partial(builder.report, plain_job))
 

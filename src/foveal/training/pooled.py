@@ -5,18 +5,22 @@ from abc import abstractmethod
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
 from foveal.data.loading.dataset import BatchDataset
+from foveal.data.loading.feature_dataset import FeatureDataset
 from foveal.data.loading.image_dataset import ImageDataset
 from foveal.data.reader import S
 from foveal.data.transforms.normalize import Normalizer
+from foveal.engine.evaluation import Evaluate
 from foveal.engine.loop import TrainJob
 from foveal.errors import InputError, listing
-from foveal.heads import head_keys
+from foveal.heads import head_keys, main_output
 from foveal.models.architectures import is_users_own
 from foveal.models.config import ModelConfig
 from foveal.models.create import load_into
+from foveal.models.embedding import recording_embeddings
 from foveal.models.fused_probe import AnyProbe, FusedProbe, build_probe
 from foveal.models.probe import as_plain_head
 from foveal.models.ref import count_outputs, use_channels_last
@@ -36,6 +40,7 @@ from foveal.training.probing import (
     on_features,
     plain_batch,
 )
+from foveal.training.review import Calibrated, Review, embed_splits
 
 log = logging.getLogger(__name__)
 
@@ -163,6 +168,28 @@ class PooledBuilder(Builder[S]):
             expected = forecast(job, recipe, self.dist.device, run.processes, self.caches_features)
             plan |= {"time": f"{expected}, and the reading of images"} if expected else {}
         return plan
+
+    def review(self, job: TrainJob, evaluate: Evaluate) -> Review:
+        train: BatchDataset
+        if isinstance(job.source, FeatureDataset):
+            train, normalize = job.source.plain(), nn.Identity()
+        else:
+            train = ImageDataset(self.train.images, np.arange(len(self.train)), self.preprocessing)
+            normalize = self.normalize  # type: ignore[assignment]
+
+        def forward(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+            with recording_embeddings(model) as passes:
+                outputs = main_output(model(normalize(images)))
+            return passes[0], outputs
+
+        splits = (self.train, train), (self.val, resolved(job.evaluator).source)
+        seen = job.schedule.steps * resolved(self.recipe.batch_size)
+        review = embed_splits(evaluate, forward, *splits, self.caches_features, seen)
+        return replace(review, calibrate=self.calibrate if self.recipe.calibrate else None)
+
+    def calibrate(self, outputs: Tensor, val: S) -> Calibrated | None:
+        """Fit what the predictor needs to say how sure it is, to the outputs for `val`."""
+        return None
 
     def head_rows(self, stored: ModelConfig | None) -> list[int] | None:
         """The stored head's row for each output, or -1 for a new one. None if all are new."""

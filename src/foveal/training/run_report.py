@@ -8,7 +8,16 @@ from typing import Any, TypeAlias, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from foveal.config.recipe_files import read_recipe
-from foveal.config.run_folder import FINDINGS, RECIPE, REPORT, SEARCH, SUMMARY, RunFolder
+from foveal.config.run_folder import (
+    AUDIT,
+    FINDINGS,
+    RECIPE,
+    REPORT,
+    REVIEW,
+    SEARCH,
+    SUMMARY,
+    RunFolder,
+)
 from foveal.distributed import DistContext
 from foveal.errors import InputError, first_line
 from foveal.files import read_json, write_json, write_text, writing
@@ -90,6 +99,8 @@ def read_record(
     if not (folder / RECIPE).is_file():
         raise InputError(f"{run} is not a run folder: it has no {RECIPE}.")
     data = _read(folder / FINDINGS, ReportData) or ReportData()
+    for name in (REVIEW, AUDIT):
+        data.add(_read(folder / name, ReportData) or ReportData())
     if search := SearchRecord.read(folder / SEARCH):
         data.tables.insert(0, Table("What was tried", search.rows()))
         # An extended run has a new summary, and weights that the test split has not seen.

@@ -31,6 +31,7 @@ from foveal.training.hardware import automatic_fields
 from foveal.training.run import Run, RunContext, TrainSetup, interruptible, run_training
 from foveal.training.search.search import describe_search, is_search, likeliest_start, run_search
 
+_DATA = ("data", "val_data", "exclude")
 _TEACHER = ("distill.teacher", "distill.weights")
 # The fields that are needed before a stored run is opened. The others may lean on stored ones.
 _EARLY = {"out", "dry_run", "data", "val_data", "model", "weights", "devices", "device", "task"}
@@ -69,7 +70,7 @@ def train(
     deferred = set(kind.field_names()) - _EARLY - {"image_size"} if stored else ()
     asked = to_settings(kind, {k: v for k, v in given.items() if k not in deferred})
     given |= flatten({"image_size": asked.image_size})  # As it is stored: 32, not "32".
-    given |= {name: absolute_name(given[name]) for name in ("data", "val_data") if name in given}
+    given |= {name: absolute_name(given[name]) for name in _DATA if name in given}
     given |= {name: locate_if_path(given[name]) for name in _TEACHER if name in given}
     # A run folder may bear its model's name, which must not then be taken for the folder.
     model = None if asked.model == stored.get("model") else given.pop("model", None)

@@ -50,6 +50,27 @@ class BatchDataset(ABC):
         return f"sample {index}"
 
 
+class Subset(BatchDataset):
+    def __init__(self, source: BatchDataset, indices: NDArray[np.int64]) -> None:
+        self.source, self.indices, self.suits_workers = source, indices, source.suits_workers
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def name(self, index: int) -> str:
+        return self.source.name(int(self.indices[index]))
+
+    def load(self, request: Request) -> Loaded:
+        theirs = self.indices[request.indices]
+        batch, unreadable = self.source.load(request._replace(indices=theirs))
+        ours = dict(zip(theirs.tolist(), request.indices.tolist(), strict=True))
+        return Loaded(batch, {ours[index]: reason for index, reason in unreadable.items()})
+
+
+def evenly_spread(count: int, most: int) -> NDArray[np.int64]:
+    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)
+
+
 def in_order(count: int, batch_size: int) -> Iterator[Request]:
     for start in range(0, count, batch_size):
         indices = np.arange(start, min(start + batch_size, count))

@@ -1,6 +1,8 @@
 """A frozen backbone's features in place of images, each computed once."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
+from typing import Self
 
 import numpy as np
 import torch
@@ -69,6 +71,12 @@ class FeatureDataset(StoredFeatures, BatchDataset):
         return Loaded(
             {"image": self.features(views * len(self) + used), "label": labels}, unreadable
         )
+
+    def plain(self) -> Self:
+        """The same stored features, as evaluation would load them."""
+        plain = copy(self)
+        plain.views, plain._is_training = Views(self.views.augmented), False
+        return plain
 
     def _requests(self) -> Iterator[Request]:
         return self.views.requests(self._chunk)

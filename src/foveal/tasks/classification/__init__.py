@@ -34,7 +34,7 @@ SPEC = TaskSpec(
             "augment.erase",
             "augment.scales",
         }
-        | {"multi_label", "label_separator", "label_pattern", "classes", "top_k"}
+        | {"multi_label", "label_separator", "label_pattern", "classes", "top_k", "calibrate"}
     ),
     losses=("ce", "bce"),
     datasets={"builtin:digits": "foveal.data.layouts.digits:read_digits"},

@@ -19,8 +19,10 @@ from foveal.models.config import ModelConfig
 from foveal.models.hub_backbone import HubClassifier
 from foveal.models.ref import is_autoencoder
 from foveal.reporting.report_data import ReportData
+from foveal.tasks.classification.calibration import Calibration
 from foveal.tasks.classification.class_order import name_rows, order_for_run
 from foveal.tasks.classification.class_subset import read_rows
+from foveal.tasks.classification.confidence_report import confidence_report
 from foveal.tasks.classification.predict import LoadedClassifier
 from foveal.tasks.classification.report import label_report
 from foveal.tasks.classification.teacher import Teacher, load_teacher, teacher_digest
@@ -29,6 +31,7 @@ from foveal.tasks.classification.warm_start import fit_head
 from foveal.training.builder import Rows
 from foveal.training.class_weights import named_weights
 from foveal.training.pooled import PooledBuilder
+from foveal.training.review import Calibrated
 
 log = logging.getLogger(__name__)
 
@@ -136,6 +139,12 @@ class ClassificationBuilder(PooledBuilder[LabelledSamples]):
     def report(self, job: TrainJob, model: nn.Module, rows: Rows) -> ReportData:
         assert isinstance(job.task, ClassifierTraining)
         return label_report(job.task, self.first_batch(job), self.val, rows)
+
+    def calibrate(self, outputs: Tensor, val: LabelledSamples) -> Calibrated:
+        labels = torch.from_numpy(val.labels)
+        calibration = Calibration.fit(outputs, labels)
+        report = confidence_report(calibration, outputs, labels, val.classes)
+        return calibration.model_dump(exclude_defaults=True), report
 
     @torch.no_grad()
     def _match_unnamed_rows(self, model: nn.Module) -> None:

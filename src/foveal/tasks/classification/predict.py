@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from foveal.models.ref import ModelRef, count_outputs, is_autoencoder, use_chann
 from foveal.models.weights import stored_class_count
 from foveal.reporting.class_scores import accuracy_interval
 from foveal.reporting.text import tenths
+from foveal.tasks.classification.calibration import Calibration
 from foveal.tasks.classification.class_order import are_row_numbers, name_rows
 from foveal.tasks.classification.class_subset import choose_columns
 from foveal.tasks.classification.data import match_classes
@@ -90,6 +92,10 @@ class ClassificationPredictor(PooledPredictor[LabelledSamples]):
             )
         return replace(model, classes=tuple(map(str, range(count))), knows_classes=False)
 
+    @cached_property
+    def _calibration(self) -> Calibration:
+        return Calibration.stored(self.model.calibration, len(self.model.classes))
+
     def adapt(self, reader: Reader[LabelledSamples]) -> Reader[LabelledSamples]:
         is_unset = reader.config.multi_label is None
         return (
@@ -131,14 +137,16 @@ class ClassificationPredictor(PooledPredictor[LabelledSamples]):
             if error is not None:
                 yield Prediction(path, error=error)
                 continue
+            logits = self._calibration(logits)
             probs = (logits.sigmoid() if is_multi_label else logits.softmax(0)).numpy()
             order = np.argsort(-probs, kind="stable")
             top = tuple((title(n), float(probs[n])) for n in order[: inputs.top_k])
             label, confidence = top[0]
             if is_multi_label:
                 # The answer is as confident as its least confident yes or no.
-                label = ";".join(title(n) for n in order[probs[order] > 0.5])
-                confidence = float(np.maximum(probs, 1 - probs).min())
+                is_given = probs > (self._calibration.thresholds or 0.5)
+                label = ";".join(title(n) for n in order[is_given[order]])
+                confidence = float(np.where(is_given, probs, 1 - probs).min())
             yield Prediction(path, label, confidence, top=top)
 
     def write(
@@ -160,7 +168,10 @@ class ClassificationPredictor(PooledPredictor[LabelledSamples]):
                 for name, value in zip(("label", "confidence"), pair, strict=True)
             }
 
-        records = (self.record(each) | top_k(each) for each in predictions)
+        records = (
+            self.record(each) | top_k(each) | inputs.flag_of(each.unfamiliar)
+            for each in predictions
+        )
         return write_records(records, out, self.number_format)
 
     def export_spec(self) -> ExportSpec:
@@ -168,4 +179,9 @@ class ClassificationPredictor(PooledPredictor[LabelledSamples]):
             "classes": json.dumps([*map(self.model.title, range(len(self.model.classes)))]),
             "activation": "sigmoid" if self.model.is_multi_label else "softmax",
         }
-        return ExportSpec(lambda module, images: main_output(module(images)), ("logits",), metadata)
+        calibration = self._calibration
+        if calibration.thresholds:
+            metadata["thresholds"] = json.dumps(calibration.thresholds)
+        return ExportSpec(
+            lambda module, images: calibration(main_output(module(images))), ("logits",), metadata
+        )

@@ -9,6 +9,7 @@ from torch import nn
 
 from foveal.data.loading.dataset import BatchDataset
 from foveal.data.transforms.normalize import Normalizer
+from foveal.engine.evaluation import Evaluate
 from foveal.engine.loop import TrainJob
 from foveal.inference.resources import eval_batch_size
 from foveal.models.config import ModelConfig
@@ -20,6 +21,7 @@ from foveal.tasks.detection.config import ModelFacts
 from foveal.tasks.detection.data.samples import DetectionSamples
 from foveal.tasks.detection.datasets import AugmentedImages, WholeImages
 from foveal.tasks.detection.defaults import TOO_SMALL, scales_in, sides_in
+from foveal.tasks.detection.disputes import BoxDisputes
 from foveal.tasks.detection.models.create import HeadSpec, build_model, load_detector, take_weights
 from foveal.tasks.detection.report import detection_report
 from foveal.tasks.detection.scores import Ranking
@@ -28,7 +30,9 @@ from foveal.tasks.detection.task import Detection
 from foveal.tasks.detection.views import Framing
 from foveal.training.auto import TaskDefaults
 from foveal.training.builder import Builder, Rows
+from foveal.training.dense.review import review_dense
 from foveal.training.dense.stored_maps import Extractor, ValidationMaps
+from foveal.training.review import Review
 
 _HEADS = {"light": "a light dense head", "own": "the model's own head"}
 
@@ -87,8 +91,7 @@ class DetectionBuilder(Builder[DetectionSamples]):
             return train, val
         assert isinstance(self._model, DenseModel)
         extractor = Extractor(self._model, self.preprocessing, self.dist.device)
-        plain = ImageViews(AugmentedImages(self.val, framing, recipe.augment), 1)
-        self.val_maps = ValidationMaps(plain, extractor)
+        self.val_maps = ValidationMaps(self._val_views(), extractor)
         crops = BoxCrops(
             train, recipe.views or 1, extractor, lambda: resolved(self.recipe.precision)
         )
@@ -135,6 +138,15 @@ class DetectionBuilder(Builder[DetectionSamples]):
     def report(self, job: TrainJob, model: nn.Module, rows: Rows) -> ReportData:
         threshold = model.get_buffer("threshold").item()
         return detection_report(self.first_batch(job), self.val, rows, threshold)
+
+    def review(self, job: TrainJob, evaluate: Evaluate) -> Review:
+        assert isinstance(job.task, Detection)
+        disputes = BoxDisputes(job.task.normalize, classes=[*self.train.classes])
+        return review_dense(self, job, evaluate, disputes, self._val_views(), self.val_maps)
+
+    def _val_views(self) -> ImageViews:
+        framing = Framing(self.preprocessing)
+        return ImageViews(AugmentedImages(self.val, framing, self.recipe.augment), 1)
 
     def _set_threshold(self, model: nn.Module, rows: Mapping[str, Any]) -> None:
         given = self.options.threshold

@@ -10,6 +10,8 @@ from PIL import Image, ImageDraw, ImageFont
 from foveal.data.images.codes import Colour, spread_colours
 from foveal.reporting.text import one_line
 
+GREEN, ORANGE, MAGENTA = (0, 200, 110), (255, 150, 0), (255, 0, 200)
+
 
 class Mark(NamedTuple):
     corners: Sequence[float]

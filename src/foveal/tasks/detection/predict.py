@@ -145,7 +145,9 @@ class DetectionPredictor(Predictor[DetectionSamples]):
     ) -> Path | None:
         answers = cast(Iterable[DetectionPrediction], predictions)
         if out is None or out.suffix.lower() == ".csv" or is_json_lines(out):
-            records = (record for each in answers for record in each.records())
+            records = (
+                r | inputs.flag_of(each.unfamiliar) for each in answers for r in each.records()
+            )
             return write_records(records, out, self.number_format)
         if out.suffix.lower() == ".json":
             return write_coco_results(filter(_is_read, answers), self._ids, out)

@@ -17,11 +17,10 @@ from foveal.tasks.detection.matching import (
     is_scored,
     match,
 )
-from foveal.tasks.detection.pictures import Mark, class_colours, draw_boxes
+from foveal.tasks.detection.pictures import GREEN, MAGENTA, ORANGE, Mark, class_colours, draw_boxes
 from foveal.tasks.detection.scores import RECALLS, Ranking, class_table, percent
 
 _PICTURES, _SIDE, _CURVES = 6, 560, 5
-_GREEN, _ORANGE, _MAGENTA = (0, 200, 110), (255, 150, 0), (255, 0, 200)
 
 
 class _Outcome(NamedTuple):
@@ -39,12 +38,12 @@ def detection_report(
     outcomes = [_outcome(at, found.numpy(), val.targets[at], threshold) for at, found in pairs]
 
     def figure(each: _Outcome) -> Figure:
-        marks = [Mark(row[:4], _ORANGE, names[int(row[CLASS])]) for row in each.misses]
+        marks = [Mark(row[:4], ORANGE, names[int(row[CLASS])]) for row in each.misses]
         marks += (
-            Mark(row[:4], _MAGENTA, f"{names[int(row[CLASS])]} {row[CONFIDENCE]:.2f}")
+            Mark(row[:4], MAGENTA, f"{names[int(row[CLASS])]} {row[CONFIDENCE]:.2f}")
             for row in each.false_alarms
         )
-        marks += (Mark(row[:4], _GREEN) for row in each.hits)
+        marks += (Mark(row[:4], GREEN) for row in each.hits)
         picture = as_data_uri(draw_boxes(val.images.open(each.image), marks, _SIDE), _SIDE)
         counts = (
             f"{len(each.hits)} found, {len(each.misses)} missed, {len(each.false_alarms)} false"

@@ -42,7 +42,8 @@ class ImageViews(BatchDataset):
                 row[:] = self._dataset.pixels(*self._source(number))
             except UnreadableImage as error:
                 unreadable[number] = error.reason
-        return Loaded({"image": torch.from_numpy(pixels)}, unreadable)
+        boxes = padded([*map(self.targets, request.indices.tolist())])
+        return Loaded({"image": torch.from_numpy(pixels), "boxes": boxes}, unreadable)
 
     def targets(self, number: int) -> Tensor:
         return self._dataset.targets(*self._source(number))

@@ -61,6 +61,8 @@ SPEC = TaskSpec(
     ladder="foveal.training.search.pooled:PooledLadder",
     uses=frozenset(
         {
+            "calibrate",
+            "interval",
             "mix",
             "probe",
             "views",

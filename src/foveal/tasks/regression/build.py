@@ -5,19 +5,21 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from foveal.data.loading.dataset import BatchDataset
 from foveal.engine.loop import TrainJob
 from foveal.errors import InputError, listing
 from foveal.models.config import ModelConfig
 from foveal.reporting.report_data import ReportData
+from foveal.tasks.regression.intervals import Intervals, interval_report
 from foveal.tasks.regression.report import regression_report
 from foveal.tasks.regression.samples import RegressionSamples
 from foveal.tasks.regression.scaling import Scaling
 from foveal.tasks.regression.task import Regressor
 from foveal.training.builder import Rows
 from foveal.training.pooled import PooledBuilder
+from foveal.training.review import Calibrated
 
 # A stored scale that is off by more than this factor belongs to other units.
 _COMPARABLE = 10
@@ -62,6 +64,11 @@ class RegressionBuilder(PooledBuilder[RegressionSamples]):
     def report(self, job: TrainJob, model: nn.Module, rows: Rows) -> ReportData:
         assert isinstance(job.task, Regressor)
         return regression_report(job.task, self.first_batch(job), self.train, self.val, rows)
+
+    def calibrate(self, outputs: Tensor, val: RegressionSamples) -> Calibrated:
+        errors = self._scaling.predictions(outputs.numpy()) - val.targets
+        intervals = Intervals.fit(errors)
+        return intervals.model_dump(), interval_report(intervals, errors, val.names)
 
     @property
     def _earlier_regressor(self) -> ModelConfig | None:

@@ -1,19 +1,24 @@
 """Loads a regression model, scores it and predicts, all in the user's units."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from foveal.data.reader import Reader
+from foveal.errors import InputError
 from foveal.heads import main_output
 from foveal.inference.inputs import PredictInputs
 from foveal.inference.pooled import PooledPredictor
 from foveal.inference.predictor import Evaluation, ExportSpec, Prediction
+from foveal.inference.writers import write_records
 from foveal.tasks.regression.data import RegressionReader
+from foveal.tasks.regression.intervals import Intervals
 from foveal.tasks.regression.report import score_table
 from foveal.tasks.regression.samples import RegressionSamples
 from foveal.tasks.regression.scaling import Scaling
@@ -24,6 +29,10 @@ from foveal.tasks.regression.task import Regressor
 class RegressionPrediction(Prediction):
     values: dict[str, float] = field(default_factory=dict, hash=False)
     """Each target's number, by name."""
+    intervals: dict[str, tuple[float, float]] = field(
+        default_factory=dict, compare=False, repr=False
+    )
+    """The ends between which each true number lies nine times in ten, if the model has them."""
 
 
 class RegressionPredictor(PooledPredictor[RegressionSamples]):
@@ -32,6 +41,10 @@ class RegressionPredictor(PooledPredictor[RegressionSamples]):
     @cached_property
     def _scaling(self) -> Scaling:
         return Scaling.stored(self.model.task_args, len(self.model.classes))
+
+    @cached_property
+    def _intervals(self) -> Intervals | None:
+        return Intervals.stored(self.model.calibration, len(self.model.classes))
 
     def adapt(self, reader: Reader[RegressionSamples]) -> Reader[RegressionSamples]:
         assert isinstance(reader, RegressionReader)
@@ -44,13 +57,54 @@ class RegressionPredictor(PooledPredictor[RegressionSamples]):
         by_name = dict(zip(names, task.scores_by_target(scores.rows), strict=True))
         count = scores.metrics["count"]
         details = [{"name": name, "images": count, **own} for name, own in by_name.items()]
-        return Evaluation(scores.metrics, {"per_class": details}, score_table(by_name))
+        notes = []
+        if self._intervals is not None:
+            predicted = self._scaling.predictions(scores.rows["output"].numpy())
+            true = samples.matched_to(names).targets[scores.rows["index"].numpy()]
+            for own, covered in zip(
+                details, self._intervals.coverage(predicted - true), strict=True
+            ):
+                own["coverage"] = covered.item()
+                notes.append(
+                    f"{own['name']} lies within its interval in {covered:.1f}% of the images"
+                )
+        return Evaluation(scores.metrics, {"per_class": details}, score_table(by_name), notes)
 
     def predict(self, inputs: PredictInputs) -> Iterator[Prediction]:
         for index, row, error in self.outputs(inputs.images):
-            values = zip(self.model.classes, self._scaling.predictions(row).tolist(), strict=True)
-            path = inputs.images.name(index)
-            yield RegressionPrediction(path, error=error, values={} if error else dict(values))
+            path, names = inputs.images.name(index), self.model.classes
+            if error is not None:
+                yield RegressionPrediction(path, error=error)
+                continue
+            values, intervals = self._scaling.predictions(row), {}
+            if self._intervals is not None:
+                ends = values + np.outer([-1, 1], self._intervals.margins)
+                lows, highs = ends.clip(*self._scaling.limits).tolist()
+                intervals = dict(zip(names, zip(lows, highs, strict=True), strict=True))
+            named = dict(zip(names, values.tolist(), strict=True))
+            yield RegressionPrediction(path, values=named, intervals=intervals)
+
+    def write(
+        self, predictions: Iterable[Prediction], inputs: PredictInputs, out: Path | None
+    ) -> Path | None:
+        if inputs.interval and self._intervals is None:
+            raise InputError(
+                "This model has no interval. One is fitted when a new run finishes, unless it has "
+                "--no-calibrate or under ten validation images."
+            )
+
+        def ends(each: Prediction) -> dict[str, float | None]:
+            assert isinstance(each, RegressionPrediction)
+            return {
+                f"{name}_{end}": value
+                for name in self.model.classes * inputs.interval
+                for end, value in zip(
+                    ("low", "high"), each.intervals.get(name, (None, None)), strict=True
+                )
+            }
+
+        records = (self.record(p) | ends(p) | inputs.flag_of(p.unfamiliar) for p in predictions)
+        return write_records(records, out, self.number_format)
 
     def record(self, prediction: Prediction) -> dict[str, Any]:
         assert isinstance(prediction, RegressionPrediction)
@@ -65,4 +119,7 @@ class RegressionPredictor(PooledPredictor[RegressionSamples]):
             scale, center, low, high = map(outputs.new_tensor, rows)
             return (outputs * scale + center).maximum(low).minimum(high)
 
-        return ExportSpec(forward, ("values",), {"targets": json.dumps(self.model.classes)})
+        metadata = {"targets": json.dumps(self.model.classes)}
+        if self._intervals is not None:
+            metadata["interval"] = self._intervals.model_dump_json()
+        return ExportSpec(forward, ("values",), metadata)

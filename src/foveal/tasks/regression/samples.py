@@ -24,6 +24,10 @@ class RegressionSamples(Samples):
     names: tuple[str, ...]
 
     @property
+    def labels_whole_images(self) -> bool:
+        return True
+
+    @property
     def strata(self) -> Indices:
         """Quantiles of the first target, so that a validation split covers its whole range."""
         first, count = self.targets[:, 0], min(_STRATA, len(self) // _STRATA)

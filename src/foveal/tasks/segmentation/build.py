@@ -9,6 +9,7 @@ from torch import nn
 from foveal.data.images.decode import Pixels
 from foveal.data.loading.dataset import BatchDataset
 from foveal.data.transforms.normalize import Normalizer
+from foveal.engine.evaluation import Evaluate
 from foveal.engine.loop import TrainJob
 from foveal.inference.resources import eval_batch_size
 from foveal.models.config import ModelConfig
@@ -20,6 +21,7 @@ from foveal.tasks.segmentation.choices import Choices
 from foveal.tasks.segmentation.config import ModelFacts, TileConfig
 from foveal.tasks.segmentation.data.samples import SegmentationSamples
 from foveal.tasks.segmentation.datasets import TileDataset, Tiles, WholeImages
+from foveal.tasks.segmentation.disputes import MaskDisputes
 from foveal.tasks.segmentation.models.create import (
     Decoder,
     build_model,
@@ -33,7 +35,9 @@ from foveal.tasks.segmentation.tiling import Tiling
 from foveal.training.auto import TaskDefaults
 from foveal.training.builder import Builder, Rows
 from foveal.training.class_weights import named_weights
+from foveal.training.dense.review import review_dense
 from foveal.training.dense.stored_maps import Extractor, ValidationMaps
+from foveal.training.review import Review
 
 _HEADS = {"light": "a light decoder", "upernet": "UperNet", "own": "the model's own head"}
 
@@ -95,8 +99,7 @@ class SegmentationBuilder(Builder[SegmentationSamples]):
             return train, val
         assert isinstance(self._model, LightSegmenter)
         extractor = Extractor(self._model, self.preprocessing, self.dist.device)
-        val_tiles = TileDataset(Tiles(self.val, tiling), recipe.augment, self.options)
-        self.val_maps = ValidationMaps(TileViews(val_tiles, 1, 3), extractor)
+        self.val_maps = ValidationMaps(self._val_views(channels=3), extractor)
         crops = MaskCrops(
             train,
             recipe.views or 1,
@@ -157,6 +160,17 @@ class SegmentationBuilder(Builder[SegmentationSamples]):
             return next(task.segment(model, self.val_sample(job, index))).numpy()
 
         return segmentation_report(segment, self.first_batch(job), self.val, rows)
+
+    def review(self, job: TrainJob, evaluate: Evaluate) -> Review:
+        assert isinstance(job.task, Segmentation)
+        disputes = MaskDisputes(job.task.normalize, classes=self.train.legend)
+        return review_dense(
+            self, job, evaluate, disputes, self._val_views(channels=4), self.val_maps
+        )
+
+    def _val_views(self, channels: int) -> TileViews:
+        tiles = TileDataset(Tiles(self.val, self.tiling), self.recipe.augment, self.options)
+        return TileViews(tiles, 1, channels)
 
     @property
     def tiling(self) -> Tiling:

@@ -17,6 +17,7 @@ from foveal.engine.precision import autocast
 from foveal.errors import FovealError, first_line
 from foveal.inference.resources import eval_batch_size
 from foveal.models.create import create_model
+from foveal.models.dense import SUMMARY_SIDE
 from foveal.settings import resolved
 from foveal.training.auto import fast_precision
 from foveal.training.dense.plan import PIXELS, STORED_BYTES, Plan, Planner
@@ -68,7 +69,8 @@ class DenseLadder(Ladder[S], ABC):
         sample = math.prod(min(side, self.crop) if is_frozen else side for side in shape)
         work = self.scored_pixels(settings) / sample
         unstored = _BACKBONE_WORK * _COSTS.get(settings["model"], 1) if is_frozen else 1
-        return len(self.val) * work, self.trials.test_size * work * unstored
+        review = self.reviewed * (work * is_frozen + unstored * SUMMARY_SIDE**2 / sample)
+        return len(self.val) * work, self.trials.test_size * work * unstored + review
 
     def climb(self) -> None:
         self._plan = Plan(*self.trials.decide("the first size", self._first_plan))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from foveal.data.config import Preprocessing
-from foveal.data.loading.dataset import BatchDataset, Request, replace_unreadable
+from foveal.data.loading.dataset import BatchDataset, Request, Subset, replace_unreadable
 from foveal.data.loading.stored_features import StoredFeatures
 from foveal.data.token_store import TokenStore
 from foveal.data.transforms.normalize import Normalizer
@@ -77,7 +77,8 @@ class ValidationMaps:
         )
 
     def __call__(self, pixels: Tensor) -> list[Tensor]:
-        return self._extractor.maps(self.stored.features_of(pixels.cpu()).to(pixels.device))
+        features = self.stored.features_of(pixels[..., :3].cpu())
+        return self._extractor.maps(features.to(pixels.device))
 
 
 class StoredCrops(BatchDataset):
@@ -141,6 +142,14 @@ class StoredCrops(BatchDataset):
         entry, end = self.stored.features(np.array([number]))[0], 2 * self._extractor.length
         maps = self._extractor.maps(entry[:end].view(torch.float16))
         return [entry[end:].view(*self._extractor.shape, self._channels), *maps]
+
+    def plain_views(self) -> BatchDataset:
+        return Subset(self.stored.views, np.arange(0, len(self.stored.views), self._count))
+
+    def maps_of(self, pixels: Tensor) -> list[Tensor]:
+        """The maps of a few whole views, found by their pixels."""
+        entries = self.stored.features_of(pixels.cpu())[:, : 2 * self._extractor.length]
+        return self._extractor.maps(entries.contiguous().view(torch.float16).to(pixels.device))
 
     def cut(self, entry: list[Tensor], corner: tuple[int, int]) -> list[Tensor]:
         (left, top), (width, height) = corner, self.size

@@ -8,6 +8,8 @@ from foveal.config.fields import Fields
 from foveal.config.recipe import Recipe
 from foveal.data.reader import S
 from foveal.errors import RunError, first_line
+from foveal.inference.familiarity import MOST_IMAGES
+from foveal.training.review import MOST_HELD_OUT
 from foveal.training.search.timed import timed_trial
 from foveal.training.search.trials import Trials
 
@@ -46,8 +48,13 @@ class Ladder(Generic[S]):
         timed_trial(self.trials, "run", "the run", {}, self.scoring)
 
     def scoring(self, settings: Fields) -> tuple[float, float]:
-        """The work of one validation and of the test split, in training samples of such a run."""
-        return len(self.val), self.trials.test_size
+        """The work of one validation and of the run's ending, in training samples of such a run."""
+        return len(self.val), self.trials.test_size + self.reviewed
+
+    @property
+    def reviewed(self) -> int:
+        """About how many images a finished run passes through its best model."""
+        return min(len(self.train), MOST_IMAGES) + min(len(self.val), MOST_HELD_OUT)
 
     def attempt(self, rung: Callable[[], object]) -> None:
         """With a model in hand, a trial that fails does not end the search."""

@@ -60,7 +60,7 @@ class Pilots:
         self._samples, self._device = train.take(_few_classes(train)), device
         self._decoding = choose_decoding(train.images, recipe.decoding)
         self._precision = recipe.precision or fast_precision(device, is_heavy=True)
-        self._backbone = lru_cache(1)(_pretrained)
+        self._backbone = lru_cache(1)(pretrained_backbone)
 
     def error(self, model: str, size: int) -> float:
         """The leave-one-out error of a linear head. A trial finds these features in the store."""
@@ -163,7 +163,7 @@ def quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _pretrained(model: str) -> tuple[nn.Module, Preprocessing]:
+def pretrained_backbone(model: str) -> tuple[nn.Module, Preprocessing]:
     architecture = find_architecture(model)
     backbone = architecture.build(architecture.self_contained({"num_classes": 0}), pretrained=True)
     return backbone, resolved(architecture.preprocessing())

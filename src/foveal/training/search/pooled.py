@@ -17,6 +17,7 @@ from foveal.training.pooled_defaults import BACKBONE, FEW_PHOTOS, fused_epochs
 from foveal.training.search.ladder import BACKBONES, Ladder, short_name
 from foveal.training.search.measuring import Pilots, Speed, are_flips_safe
 from foveal.training.search.timed import TooLittleTime, timed_trial
+from foveal.training.splitting import MOST_IMAGES_COMPARED
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ _NEARLY_PERFECT = 5
 # The most of the time left that each rung may take.
 _FIRST_SHARE, _SIZE_SHARE, _VIEWS_SHARE, _BACKBONE_SHARE, _LAST_SHARE = 0.8, 0.4, 0.3, 0.6, 0.85
 _MOST_VIEWS, _SHORT_EPOCHS, _START_SECONDS = 8, 6, 6
+_AUDIT_SECONDS = 0.004
 _AT_THE_END = 10**6
 _OUT_OF_REACH = Speed(1e9, 1e9, 1e9, 0)
 _CROPS = {"augment.crop": "resized", "augment.min_area": 0.7}
@@ -88,7 +90,7 @@ class PooledLadder(Ladder[Samples]):
     def scoring(self, settings: Fields) -> tuple[float, float]:
         # A frozen fused probe validates each of its mixes, and then the best.
         is_mixed = settings.get("probe") == "fused" and "unfreeze" not in settings
-        return len(self.val) * (4 if is_mixed else 1), self.trials.test_size
+        return len(self.val) * (4 if is_mixed else 1), self.trials.test_size + self.reviewed
 
     def _short_scratch(self) -> Trial:
         def require_time() -> bool:
@@ -251,7 +253,8 @@ class PooledLadder(Ladder[Samples]):
         passes = (views - stored) * samples * speed.train_pass
         passes += (len(self.val) * (not stored) + self.trials.test_size) * speed.val_pass
         epochs = (fused_epochs(views) * samples + 3 * len(self.val)) * speed.epoch
-        return _START_SECONDS + (passes + epochs) / self.trials.dist.size
+        audit = min(samples + len(self.val), MOST_IMAGES_COMPARED) * _AUDIT_SECONDS
+        return _START_SECONDS + audit + (passes + epochs) / self.trials.dist.size
 
     def _speed(self, model: str, size: int) -> Speed:
         def measure() -> list[Any]:

@@ -28,6 +28,7 @@ from foveal.training.run import Run
 from foveal.training.search.ladder import Ladder
 from foveal.training.search.timed import PILOT
 from foveal.training.search.trials import RunTrial, StoppedByHook, Trials
+from foveal.training.splitting import choose_split, describe_split
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ _OPEN = {
     *DataConfig.model_fields,
     *Decoding.model_fields,
     *("task", "data", "val_data", "val_share", "val_by_group", "out", "dry_run", "budget", "seed"),
+    *("exclude", "calibrate"),
     *("device", "devices", "workers", "precision", "deterministic", "cache", "parallel.timeout"),
     *(
         "log_every",
@@ -105,12 +107,13 @@ def run_search(
 ) -> Run:
     with closing(RunFolder(out)) as folder, _each_warning_once():
         recipe = to_settings(recipe_class(given.get("task")), given)
-        train, val = found.split_as_new_run(recipe.val_share, recipe.val_by_group)
+        divided, chosen = choose_split(found, recipe, None, dist)
+        train, val = divided.split_to_train(chosen.val_share)
         record = dist.on_main(lambda: _claim(folder, spec, given, found.fingerprint))
         test_size = 0 if found.test is None else len(found.test)
         trials = Trials(folder, record, spec, dist, run_trial, hooks, started, test_size)
         trials.save()
-        data = f"{len(train)} train, {len(val)} val" + " held out from it" * (found.val is None)
+        data = f"{len(train)} train, {len(val)} val" + describe_split(divided)
         show_plan(
             plan | {"data": data, "search": describe_search(spec, given), "run": str(out)}, {}
         )
@@ -170,6 +173,7 @@ def _finish(trials: Trials, found: RunData[Any]) -> Run:
     winner = resolved(record.leader)
     run = trials.outcome(winner)
     trials.publish(winner.name)
+    trials.publish_audit()
     if found.test is not None and record.test is None:
         record.test = _score_test(out, found.test, record.given.get("task"), dist)
         trials.save()  # The report reads it from there.

@@ -45,8 +45,8 @@ def timed_trial(
     """Run it for as long as there is time, and return whether that was enough to begin.
 
     Args:
-        scoring: From a run's settings, the work of one validation and of scoring the test split,
-            counted in its training samples.
+        scoring: From a run's settings, the work of one validation, and of the review and the test
+            split at the end, counted in its training samples.
 
     Raises:
         TooLittleTime: It was not, and nothing else has been trained.

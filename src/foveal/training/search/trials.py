@@ -15,7 +15,17 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from foveal.config.fields import Fields
-from foveal.config.run_folder import FINGERPRINT, RECIPE, REPORT, SEARCH, SUMMARY, TRIALS, RunFolder
+from foveal.config.run_folder import (
+    AUDIT,
+    FINGERPRINT,
+    RECIPE,
+    REPORT,
+    SEARCH,
+    SUMMARY,
+    SUSPECTS,
+    TRIALS,
+    RunFolder,
+)
 from foveal.distributed import DistContext
 from foveal.files import replacing, write_json
 from foveal.protocols import Hook
@@ -147,6 +157,14 @@ class Trials:
             _link_files(self.path_of(name), self.folder.path)
             self.report()
         self.dist.gather(None)
+
+    def publish_audit(self) -> None:
+        """A winner without stored features has not audited the data, but another trial may have."""
+        audited = [t for t in self.record.trials if (self.path_of(t.name) / AUDIT).exists()]
+        if self.dist.is_main and (best := self.record.best_of(audited)):
+            for name in (SUSPECTS, AUDIT):
+                with replacing(self.folder.path / name) as scratch:
+                    shutil.copyfile(self.path_of(best.name) / name, scratch)
 
     def report(self, **summary: Any) -> None:
         out = self.folder.path

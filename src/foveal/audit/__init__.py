@@ -1,0 +1,1 @@
+"""Finds wrong labels, near-duplicates and outliers in a data set. It never changes the data."""

@@ -1,0 +1,98 @@
+"""Decides which samples a run trains and validates on."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from foveal.config.fields import fill
+from foveal.config.recipe import Recipe
+from foveal.data import disk_cache
+from foveal.data.config import Decoding
+from foveal.data.exclusions import find_excluded
+from foveal.data.reader import S
+from foveal.data.run_data import RunData, typical_side
+from foveal.distributed import DistContext
+from foveal.settings import resolved
+from foveal.version import __version__
+
+log = logging.getLogger(__name__)
+
+MOST_IMAGES_COMPARED = 20_000
+_SMALLEST_SIDE = 32
+"""Smaller images, such as digits, look alike without being copies."""
+
+
+def choose_split(
+    found: RunData[S], recipe: Recipe, stored: Mapping[str, Any] | None, dist: DistContext
+) -> tuple[RunData[S], Recipe]:
+    """The data, ready to be split, and the recipe with the split's fields set.
+
+    Args:
+        stored: The fingerprint of a run that has begun, which goes on as it did.
+    """
+    digest = found.fingerprint["train"]["digest"]
+    recipe = fill(recipe, {"val_share": found.choose_val_share(recipe.val_share)})
+    if stored is None:
+        by_group = found.choose_val_by_group(recipe.val_by_group, recipe.val_share)
+        recipe = fill(recipe, {"val_by_group": by_group})
+    found, share = found.by_group(recipe.val_by_group), recipe.val_share
+    if stored is not None:
+        found = found.as_stored(stored)
+    elif share is not None:
+        copies = dist.on_main(lambda: _near_duplicates(found, recipe.decoding, digest))
+        if copies and replace(found, copies=copies).has_fair_cut(share):
+            found = replace(found, copies=copies)
+        elif copies:
+            log.warning(
+                "Near-duplicates may lie in both training and validation, as too many images are "
+                "alike to keep them apart. Add other images, or give --val-data."
+            )
+    # A run that has begun needs the file no more, but must notice if it names other images now.
+    if recipe.exclude is not None and (stored is None or Path(recipe.exclude).exists()):
+        found = _with_exclusions(replace(found, excluded={}), recipe)
+    return found, recipe
+
+
+def describe_split(found: RunData[S]) -> str:
+    """What the plan adds to the numbers of samples."""
+    words = ""
+    if found.val is None:
+        groups = found.train.groups
+        words += " held out from it" + (f", in groups by {groups.source}" if groups else "")
+        words += f", keeping {len(found.copies):,} sets of near-duplicates whole" * bool(
+            found.copies
+        )
+    excluded = sum(map(len, found.excluded.values()))
+    return words + f"; {excluded:,} more are excluded" * bool(excluded)
+
+
+def _near_duplicates(found: RunData[S], decoding: Decoding, digest: str) -> list[list[int]]:
+    """By pixels alone, so that every run on this data gets the same split, whatever its model."""
+    images = found.train.images.with_decoding(decoding)
+    if len(images) > MOST_IMAGES_COMPARED or typical_side(images) < _SMALLEST_SIDE:
+        return []
+    subject, stamp = f"near-duplicates {digest}", f"{__version__} {decoding}"
+    if (known := disk_cache.recall(subject, stamp)) is None:
+        from foveal.audit.duplicates import find_copies, read_thumbnails  # Slow to import.
+
+        sets = [each.indices for each in find_copies(read_thumbnails(images))]
+        identities = images.identities()  # Identical files stay together anyway.
+        differing = [own.tolist() for own in sets if len({*identities[own]}) > 1]
+        disk_cache.remember(subject, stamp, known := json.dumps(sorted(differing)).encode())
+    return json.loads(known)  # type: ignore[no-any-return]
+
+
+def _with_exclusions(found: RunData[S], recipe: Recipe) -> RunData[S]:
+    splits = dict(zip(("train", "val"), found.split(recipe.val_share), strict=True))
+    excluded = find_excluded(resolved(recipe.exclude), resolved(recipe.data), splits)
+    if excluded["val"]:
+        log.warning(
+            f"{len(excluded['val']):,} validation images are excluded too. If they were the hard "
+            "ones, the scores are higher than those of a run that keeps them."
+        )
+    found = replace(found, excluded=excluded)
+    found.reader.require_trainable(resolved(recipe.data), found.split(recipe.val_share)[0])
+    return found
