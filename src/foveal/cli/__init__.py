@@ -16,6 +16,7 @@ COMMANDS = {
     "resume": "Continue a run from its folder.",
     "eval": "Score a model.",
     "predict": "Give a model's answers for images, or write their embeddings.",
+    "explain": "Draw where a classifier or a regressor looks, beside similar training images.",
     "check": "Look through a data set for what would spoil a run.",
     "report": "Write a run's report again, or one that compares runs.",
     "export": "Write a model as ONNX, and check that it answers the same.",

@@ -2,8 +2,8 @@
 
 import json
 from collections import deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,12 @@ from foveal.models.create import load_into
 from foveal.models.embedding import recording_embeddings
 from foveal.models.fused_probe import build_probe
 from foveal.models.ref import ModelRef, count_outputs, use_channels_last
+
+
+class Explanation(NamedTuple):
+    caption: str
+    effect: Callable[[Tensor], Tensor]
+    """From the outputs for partly hidden copies of the image, how much each hidden part matters."""
 
 
 class PooledPredictor(Predictor[S]):
@@ -59,6 +65,15 @@ class PooledPredictor(Predictor[S]):
         return ExportSpec(
             lambda module, images: main_output(module(images)), ("outputs",), metadata
         )
+
+    def output_names(self) -> Sequence[str]:
+        return self.model.classes
+
+    def explanation(self, outputs: Tensor, column: int | None) -> Explanation:
+        """For one of an image's outputs, or by default the one that is its answer."""
+        column = column or 0
+        caption = f"{self.output_names()[column]} {outputs[column]:.4g}"
+        return Explanation(caption, lambda hidden: (hidden[:, column] - outputs[column]).abs())
 
     def predict_and_embed(self, inputs: PredictInputs) -> Iterator[tuple[Prediction, Tensor]]:
         rows = deque[Tensor]()

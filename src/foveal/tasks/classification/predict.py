@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from foveal.config.options import ModelOptions
 from foveal.data.config import Preprocessing
@@ -17,7 +18,7 @@ from foveal.data.samples import LabelledSamples
 from foveal.errors import InputError
 from foveal.heads import main_output
 from foveal.inference.inputs import PredictInputs
-from foveal.inference.pooled import PooledPredictor
+from foveal.inference.pooled import Explanation, PooledPredictor
 from foveal.inference.predictor import Evaluation, ExportSpec, LoadedModel, Prediction
 from foveal.inference.writers import is_json_lines, write_records
 from foveal.models.create import load_into
@@ -174,9 +175,24 @@ class ClassificationPredictor(PooledPredictor[LabelledSamples]):
         )
         return write_records(records, out, self.number_format)
 
+    def output_names(self) -> list[str]:
+        return [*map(self.model.title, range(len(self.model.classes)))]
+
+    def explanation(self, outputs: Tensor, column: int | None) -> Explanation:
+        label = int(outputs.argmax()) if column is None else column
+
+        def log_odds(logits: Tensor) -> Tensor:  # A probability near 1 would hardly move.
+            logits = self._calibration(logits)
+            others = logits.index_fill(1, torch.tensor(label), -torch.inf).logsumexp(1)
+            return logits[:, label] - (0 if self.model.is_multi_label else others)
+
+        whole = log_odds(outputs[None])
+        caption = f"{self.model.title(label)} ({whole.sigmoid().item():.0%})"
+        return Explanation(caption, lambda hidden: whole - log_odds(hidden))
+
     def export_spec(self) -> ExportSpec:
         metadata = {
-            "classes": json.dumps([*map(self.model.title, range(len(self.model.classes)))]),
+            "classes": json.dumps(self.output_names()),
             "activation": "sigmoid" if self.model.is_multi_label else "softmax",
         }
         calibration = self._calibration

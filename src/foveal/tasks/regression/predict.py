@@ -14,7 +14,7 @@ from foveal.data.reader import Reader
 from foveal.errors import InputError
 from foveal.heads import main_output
 from foveal.inference.inputs import PredictInputs
-from foveal.inference.pooled import PooledPredictor
+from foveal.inference.pooled import Explanation, PooledPredictor
 from foveal.inference.predictor import Evaluation, ExportSpec, Prediction
 from foveal.inference.writers import write_records
 from foveal.tasks.regression.data import RegressionReader
@@ -110,6 +110,11 @@ class RegressionPredictor(PooledPredictor[RegressionSamples]):
         assert isinstance(prediction, RegressionPrediction)
         values = {name: prediction.values.get(name) for name in self.model.classes}
         return {"path": prediction.path, **values, "error": prediction.error}
+
+    def explanation(self, outputs: Tensor, column: int | None) -> Explanation:
+        value = self._scaling.predictions(outputs.numpy())[column or 0]
+        caption = f"{self.model.classes[column or 0]} {value:.4g}"
+        return super().explanation(outputs, column)._replace(caption=caption)
 
     def export_spec(self) -> ExportSpec:
         rows = [self._scaling.scale, self._scaling.center, *self._scaling.limits.tolist()]
