@@ -49,8 +49,9 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/survey.py
 	$(BIN)/python benchmarks/box_scores.py
+	$(BIN)/python benchmarks/neighbours.py
 
-# Hours of training, most of it on Debian's dataset-fashion-mnist. DOMAINS, MASKS and BOXES list data.
+# Hours of training, most of it on Debian's dataset-fashion-mnist. The variables list data.
 experiments: .venv/has-bench
 	$(BIN)/python benchmarks/small_images.py
 	$(BIN)/foveal train cgformer-small --out runs/shapes
@@ -61,6 +62,10 @@ experiments: .venv/has-bench
 ifdef DOMAINS
 	$(BIN)/python benchmarks/domains.py $(DOMAINS)
 	$(BIN)/python benchmarks/domains.py $(DOMAINS) --budget 10
+endif
+ifdef CLASSES
+	$(BIN)/python benchmarks/audit.py $(CLASSES)
+	$(BIN)/python benchmarks/trust.py $(CLASSES)
 endif
 	for data in $(MASKS); do $(BIN)/python benchmarks/masks.py $$data; done
 	for data in $(BOXES); do $(BIN)/python benchmarks/boxes.py $$data; done

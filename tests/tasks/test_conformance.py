@@ -22,7 +22,7 @@ import torch
 import foveal
 from foveal.config.fields import flatten
 from foveal.config.recipe_files import read_recipe, to_toml
-from foveal.config.run_folder import FINDINGS
+from foveal.config.run_folder import FINDINGS, REVIEW
 from foveal.heads import main_output
 from foveal.registry import BUILTIN, get_spec
 from tests import processes
@@ -126,6 +126,7 @@ def test_a_killed_run_resumes_to_the_same_bits(case, cli):
     assert 0 < processes.saved_step("run") < RUN["steps"]
     succeeded(cli("resume", "run"))
     assert_same_run("run", case.run)
+    assert Path("run/best/config.json").read_text() == (case.run / "best/config.json").read_text()
 
 
 @pytest.mark.slow
@@ -138,6 +139,7 @@ def test_two_processes_train_as_one_does(case):
     )
     assert_same_weights(ours, theirs, tolerance=1e-5)
     assert summary_of("run")["metrics"]["count"] == summary_of(case.run)["metrics"]["count"]
+    assert Path("run", REVIEW).exists() == (case.run / REVIEW).exists()
 
 
 def is_statistic(name):
@@ -182,6 +184,7 @@ def test_the_report_states_the_result(case, cli):
         for each in metrics:
             assert each.sentence.format(value=scores[each.key], count=scores["count"]) in text
     assert (case.run / FINDINGS).exists(), "the task's `report` has failed"
+    assert (case.run / REVIEW).exists() != (case.name in ("mae", "referring"))
 
 
 def test_throughput_times_the_trained_model(case, cli):

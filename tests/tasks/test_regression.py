@@ -106,7 +106,7 @@ def test_the_report_compares_with_the_median_and_shows_the_worst_first(trained):
         (run / "report.html").read_text()
     )
     worst = (np.abs(predicted - true) / np.abs(train - train.mean(0)).mean(0)).mean(1).argmax()
-    (_, figures, _), *_ = found["galleries"]
+    (_, figures, *_), *_ = found["galleries"]
     assert every[int(Path(figures[0][3]).stem)].tolist() == true[worst].tolist()
 
 

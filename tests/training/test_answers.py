@@ -96,7 +96,8 @@ def test_predict_takes_tables_and_gives_the_top_k_as_csv_or_json_lines(cli, poor
 
 @pytest.mark.parametrize("name", ["test_resnet.r160_in1k", "test_vit"])
 def test_timm_opens_a_folder_trained_from_its_model(photos, name):
-    run = foveal.train(data=photos, model=name, weights="none", image_size=32, steps=2)
+    fields = {"model": name, "weights": "none", "image_size": 32, "calibrate": False}
+    run = foveal.train(data=photos, **fields, steps=2)
     theirs = timm.create_model(f"local-dir:{run.path / 'best'}", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))
     chances = theirs(transform(Image.open(photos / "val/red/0.png"))[None]).softmax(1)[0]

@@ -102,6 +102,8 @@ CHANGES = {
 
 # These need other data, models or processes, or do not change the weights.
 TESTED_ELSEWHERE = {
+    "tests/audit": "exclude",
+    "tests/training/test_confidence.py": "calibrate",
     "tests/cli": "device dry_run",
     "tests/data": "cache columns label_separator multi_label",
     "tests/data/test_survey.py": "encoding label_pattern layout",

@@ -117,6 +117,6 @@ def test_an_export_that_answers_otherwise_is_not_kept(cli, photos, monkeypatch):
     write = exporting._write
     monkeypatch.setattr(exporting, "_write", write_and_change)
     Path("model.onnx").write_text("older")
-    done = cli("export", foveal.train(**TINY, data=photos, steps=1).path)
+    done = cli("export", foveal.train(**TINY, data=photos, steps=1, calibrate=False).path)
     assert (done.status, "differs from the model by 0.01" in done.err) == (1, True)
     assert Path("model.onnx").read_text() == "older"

@@ -126,7 +126,7 @@ def test_a_probe_with_augmentation_sees_new_images_and_bad_ones_give_way(photos)
 
 
 def test_features_are_what_the_head_sees(photos, cli):
-    model = foveal.load(foveal.train(**TINY, data=photos, steps=3, out="run"))
+    model = foveal.load(foveal.train(**TINY, data=photos, steps=3, calibrate=False, out="run"))
     assert cli("predict", "run", photos / "val", "--features", "--out", "features.npz").status == 0
     with np.load("features.npz") as stored:
         confidences = model.module.head(torch.from_numpy(stored["features"])).softmax(1).amax(1)

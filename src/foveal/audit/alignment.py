@@ -95,4 +95,5 @@ def _resized(images: Tensor, side: int) -> Tensor:
 def _detail(images: Tensor) -> Tensor:
     """A band-pass. The finest detail does not survive resizing and compression."""
     fine: Tensor = gaussian_blur(_grey(images), [5, 5], [0.8, 0.8])
-    return fine - gaussian_blur(fine, [9, 9], [2.0, 2.0])
+    broad: Tensor = gaussian_blur(fine, [9, 9], [2.0, 2.0])
+    return fine - broad

@@ -94,7 +94,7 @@ def _copies(copies: NearDuplicates, data: str) -> Figure:
         ImageOps.pad(each.samples.images.open(each.row), (_SIDE, _SIDE), color="white")
         for each in shown
     ]
-    row = np.hstack([ImageOps.expand(square, 2, "white") for square in squares])
+    row = np.hstack([np.asarray(ImageOps.expand(square, 2, "white")) for square in squares])
     labels = dict.fromkeys(each.label for each in copies.images)
     caption = f"{len(copies.images)} images, similarity {copies.similarity:.3f}"
     caption += f", labelled {' and '.join(map(str, labels))}" * (len(labels) > 1)

@@ -41,7 +41,7 @@ class Calibration(Settings):
         # As Platt (1999) does, so that a few images without a mistake do not give certainty.
         doubt = 1 / (labels.numel() + 2)
 
-        @torch.enable_grad()  # type: ignore[no-untyped-call, untyped-decorator]
+        @torch.enable_grad()
         def loss(values: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
             given = torch.tensor(values, requires_grad=True)
             scaled = logits / given[0].exp() + given[1] * is_multi_label

@@ -16,7 +16,8 @@ from foveal.errors import InputError, first_line, listing
 from foveal.files import read_text
 
 SUFFIXES = (".yaml", ".yml")
-_MOST_FILES, _NOTHING = 20, ("", "~", "null", "None", [])
+_MOST_FILES = 20
+_NOTHING: tuple[object, ...] = ("", "~", "null", "None", [])
 
 
 class YoloConfig(NamedTuple):
