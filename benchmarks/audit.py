@@ -36,7 +36,10 @@ def found_labels(embeddings, labels, seed):
     rng, count, classes = np.random.default_rng(seed), len(labels), labels.max() + 1
     changed, noisy = rng.choice(count, round(CHANGED * count), replace=False), labels.copy()
     noisy[changed] = (labels[changed] + rng.integers(1, classes, len(changed))) % classes
-    folds, probe = StratifiedKFold(5, shuffle=True, random_state=0), LogisticRegression(C=0.01)
+    folds, probe = (
+        StratifiedKFold(5, shuffle=True, random_state=0),
+        LogisticRegression(C=0.01, max_iter=1000),
+    )
     held_out = cross_val_predict(probe, embeddings, noisy, cv=folds, method="predict_proba")
     lists = (
         doubt_labels(embeddings, noisy).rows,

@@ -155,6 +155,9 @@ def test_a_run_outlives_its_list_but_notices_another():
     names.write_text(f"{first}\n{data.resolve() / second}\n")
     with pytest.raises(foveal.InputError, match="excluded: 1 -> 2"):
         foveal.train(out="run")
+    names.write_text("path,finding\n")
+    with pytest.raises(foveal.InputError, match="excluded: 1 -> 0"):
+        foveal.train(out="run")
     names.unlink()
     assert foveal.train(out="run").status == "finished"
     assert names_in("all", "train") - names_in("run", "train") == {first}
@@ -162,13 +165,42 @@ def test_a_run_outlives_its_list_but_notices_another():
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [(None, "does not exist"), ("path\nnone.png\n", "names no training or validation image")],
+    [(None, "is not a file"), ("path\nnone.png\n", "names no image of"), ("", "names no images")],
 )
 def test_a_list_that_names_nothing_is_refused(photos, text, message):
-    if text:
+    if text is not None:
         Path("list.csv").write_text(text)
     with pytest.raises(foveal.InputError, match=message):
         foveal.train(**TINY, data=photos, exclude="list.csv")
+
+
+def test_test_images_stay_and_no_class_may_vanish():
+    write_blotches("data/train", 5), write_blotches("data/test", 1, first=50)
+    Path("list.txt").write_text("test/red/50.png")
+    foveal.train(**TINY, data="data", exclude="list.txt", steps=1, out="run")
+    Path("list.txt").write_text("\n".join(f"train/red/{n}.png" for n in range(5)))
+    with pytest.raises(foveal.InputError, match="no training image of red"):
+        foveal.train(**TINY, data="data", exclude="list.txt")
+
+
+def test_the_copy_that_is_spared_is_a_sound_and_held_out_one(flawed, cli):
+    shutil.copy("data/train/red/9.png", "data/train/blue/0-copy.png")
+    write_blotches("data/test", 2, first=200)
+    shutil.copy("data/test/red/200.png", "data/val/red/copy.png")
+    found = json.loads(cli("check", "data", "--deep", "--json").out)["near_duplicates"]
+    spared = {each["paths"][0].removeprefix("data/") for each in found}
+    assert spared == {"train/red/9.png", "test/red/200.png", "val/red/101.png"}
+
+
+def test_the_table_is_never_read_as_data_nor_replaced_once_edited(flawed, cli):
+    before, table = cli("check", "data", "--json").out, Path("data/found/suspects.csv")
+    cli("check", "data", "--deep", "--out", "data/found")
+    table.write_text(edited := table.read_text().replace(",", ";"), "utf-16")
+    assert cli("check", "data", "--json").out == before
+    assert "may have been edited" in cli("check", "data", "--deep", "--out", "data/found").err
+    assert table.read_text("utf-16") == edited
+    shutil.copy(table, detection_support.write_scenes(Path("boxes")))
+    assert json.loads(cli("check", "boxes", "--json").out)["task"] == "detection"
 
 
 def most_disputed(data, **fields):

@@ -12,7 +12,7 @@ from PIL import Image
 from sklearn.metrics import precision_recall_curve
 
 import foveal
-from foveal.inference.familiarity import FILE, Familiarity
+from foveal.inference.familiarity import FILE, Familiarity, write_familiarity
 from foveal.inference.heat_map import heat_map
 from foveal.tasks.classification.calibration import Calibration, calibration_error
 from foveal.tasks.regression.intervals import Intervals
@@ -178,13 +178,29 @@ def test_models_of_boxes_and_masks_flag_images_too(support, out, cli):
         assert {row["unfamiliar"] for row in rows_of(out) if row["path"] == "odd.png"} == {"1"}
 
 
-def test_the_stored_embeddings_are_small_and_keep_their_distances():
-    embeddings = torch.randn(3000, 3072) + 50
-    Familiarity(embeddings, torch.arange(3000)).write(Path())
+def test_the_stored_embeddings_are_small_and_flag_few_of_their_own_kind():
+    mixing = torch.randn(10, 3072)
+    train, held_out, new = (
+        torch.randn(1500, 10) @ mixing + torch.randn(1500, 3072) + 50 for _ in "abc"
+    )
+    threshold = write_familiarity(Path(), train, torch.arange(1500), held_out)
     assert Path(FILE).stat().st_size < 4.1e6
-    stored, others = Familiarity.read(Path()), torch.randn(5, 3072) + 50
-    exact = torch.cdist(others.double(), embeddings[stored.indices].double()).float()
-    torch.testing.assert_close(stored.distances(others), exact, rtol=0.01, atol=0)
+    novelty = Familiarity.read(Path(), threshold).novelty
+    assert (novelty(new) > threshold).float().mean() == pytest.approx(0.03, abs=0.015)
+    # A step far smaller than those between the images, but in a new direction.
+    assert (novelty(new + 0.5 * torch.randn(3072)) > threshold).all()
+
+
+def test_embeddings_that_do_not_suit_the_model_are_not_used(classifier, regressor, photos, cli):
+    image = photos / "val/red/0.png"
+    assert (
+        "cannot tell" in cli("predict", classifier, image, "--unfamiliar", "--image-size", 20).err
+    )
+    shutil.copytree(classifier, "run")
+    shutil.copy(regressor / "best" / FILE, "run/best")
+    assert "not that of this model" in cli("predict", "run", image, "--unfamiliar").err
+    assert foveal.load("run").predict(image)[0].unfamiliar is None
+    assert cli("explain", "run", image).status == 0
 
 
 def test_the_heat_is_where_the_model_looks():

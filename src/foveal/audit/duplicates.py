@@ -27,7 +27,7 @@ from foveal.data.transforms.geometry import resize_and_crop
 from foveal.errors import InputError
 
 SIDE = 32
-CANDIDATES = 5
+CANDIDATES = 10
 _LAYOUT_SIDE, _AT_ONCE = 8, 512
 _LEAST_SIMILARITY, _BEYOND_DOUBT, _MOST_RATIO = 0.95, 0.999, 0.15
 
@@ -57,7 +57,7 @@ def find_copies(thumbnails: Pixels, neighbours: Indices | None = None) -> list[C
     if len(thumbnails) < 2:
         return []
     pixels = torch.from_numpy(thumbnails).permute(0, 3, 1, 2)
-    candidates = nearest_neighbours(_layouts(pixels), CANDIDATES * (1 + (neighbours is None)))
+    candidates = nearest_neighbours(_layouts(pixels), CANDIDATES)
     if neighbours is not None:
         candidates = np.hstack([candidates, neighbours])
     owners = np.arange(len(pixels)).repeat(candidates.shape[1])

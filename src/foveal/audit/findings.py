@@ -14,7 +14,7 @@ from foveal.data.samples import Samples
 from foveal.data.stores.base import Indices
 
 _LEAST_DEVIATIONS, _FEWEST_IMAGES, _ROWS_AT_ONCE = 3, 10, 1024
-_NORMAL_MAD = 0.6745
+_NEIGHBOURS, _NORMAL_MAD = 5, 0.6745
 
 
 class Entry(NamedTuple):
@@ -41,7 +41,7 @@ class LabelError(NamedTuple):
 
 class NearDuplicates(NamedTuple):
     images: list[Entry]
-    """The one to keep comes first: a held-out one, so that scores stay comparable."""
+    """The one to keep comes first: one with a sound label, and held out if there is such."""
     similarity: float
 
     @property
@@ -86,15 +86,17 @@ def audit(splits: Mapping[str, Samples], embeddings: NDArray[np.floating]) -> Fi
     _standardize(embeddings)
     neighbours = nearest_neighbours(embeddings, CANDIDATES)
     thumbnails = np.concatenate([read_thumbnails(own.images) for own in splits.values()])
+    errors = [*_label_errors(entries, splits, embeddings)]
+    doubted = {each.image.path for each in errors}
+
+    def worst_last(entry: Entry) -> tuple[bool, ...]:
+        return entry.path in doubted, entry.split == "train", entry.split == "val"
+
     copies = [
-        NearDuplicates(sorted((entries[n] for n in rows), key=lambda e: e.split == "train"), score)
+        NearDuplicates(sorted((entries[n] for n in rows), key=worst_last), score)
         for rows, score in find_copies(thumbnails, neighbours)
     ]
-    return Findings(
-        [*_label_errors(entries, splits, embeddings)],
-        copies,
-        [*_outliers(entries, embeddings, neighbours)],
-    )
+    return Findings(errors, copies, [*_outliers(entries, embeddings, neighbours[:, :_NEIGHBOURS])])
 
 
 def _standardize(embeddings: NDArray[np.floating]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from foveal.audit.findings import Entry, Findings, NearDuplicates
-from foveal.data.exclusions import relative_to_data
+from foveal.data.exclusions import note_as_written, relative_to_data
 from foveal.files import writing
 from foveal.reporting.pictures import as_data_uri
 from foveal.reporting.report_data import Figure, Gallery
@@ -71,6 +71,7 @@ def write_table(findings: Findings, data: str, path: Path) -> None:
     ):
         rows = ([spreadsheet_cell(cell) for cell in row] for row in _rows(findings, data))
         csv.writer(file).writerows([_HEADER, *rows])
+    note_as_written(path)
 
 
 def _rows(findings: Findings, data: str) -> Iterator[tuple[str, ...]]:

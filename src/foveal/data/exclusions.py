@@ -1,14 +1,16 @@
 """The images that `--exclude` names."""
 
+import hashlib
 import logging
 import os
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
+from foveal.data import disk_cache
 from foveal.data.names import normal_name
 from foveal.data.samples import Samples
-from foveal.data.tables.columns import Columns
+from foveal.data.tables.columns import Columns, MissingColumns
 from foveal.data.tables.read import read_table
 from foveal.errors import InputError, listing
 
@@ -23,10 +25,19 @@ def relative_to_data(name: str, data: str) -> str:
     return path.relative_to(root).as_posix() if path.is_relative_to(root) else str(path)
 
 
+def note_as_written(table: Path) -> None:
+    disk_cache.remember(_subject(table), "", b"")
+
+
+def may_be_edited(table: Path) -> bool:
+    """Whether a table of suspects is there, and is not known to be as foveal wrote it."""
+    return table.is_file() and disk_cache.recall(_subject(table), "") is None
+
+
 def find_excluded(file: str, data: str, splits: Mapping[str, Samples]) -> dict[str, list[int]]:
     """Each split's samples that the table names: from the data's folder, its own, or here."""
     if not (table := Path(file)).is_file():
-        raise InputError(f"{file} does not exist. Give --exclude a table or a list of images.")
+        raise InputError(f"{file} is not a file. Give --exclude a table or a list of images.")
     places: dict[str, list[tuple[str, int]]] = {}
     for split, samples in splits.items():
         for index in range(len(samples)):
@@ -39,18 +50,25 @@ def find_excluded(file: str, data: str, splits: Mapping[str, Samples]) -> dict[s
         found = (places.get(_spelling(str(root / name))) for root in roots for name in names)
         return next(filter(None, found), [])
 
-    rows = read_table(table, Columns(("image",), (), {}), lambda cell: bool(find(cell)))
-    matches = {cell: find(cell) for row in rows if (cell := row.text("image"))}
+    try:
+        rows = read_table(table, Columns(("image",), (), {}), lambda cell: bool(find(cell)))
+        matches = {cell: find(cell) for row in rows if (cell := row.text("image"))}
+    except MissingColumns as error:
+        raise InputError(f"{file} names no images. List them in a column named path.") from error
     unknown = [cell for cell, found in matches.items() if not found]
     if unknown and len(unknown) == len(matches):
         raise InputError(
-            f"{file} names no training or validation image of {data}, but {listing(unknown)}. "
-            "Give the paths from the data's folder, as `foveal check --deep --out` writes them."
+            f"{file} names no image of {data}. It has {listing(unknown)}. Give the paths from the "
+            "data's folder, as `foveal check --deep --out` writes them."
         )
     if unknown:
-        log.warning(f"{file} also names what is not trained or validated on: {listing(unknown)}.")
+        log.warning(f"{file} also names what is not in the data: {listing(unknown)}.")
     chosen = sorted({place for found in matches.values() for place in found})
     return {split: [index for own, index in chosen if own == split] for split in splits}
+
+
+def _subject(table: Path) -> str:
+    return f"suspects {hashlib.sha256(table.read_bytes()).hexdigest()}"
 
 
 def _root(data: str) -> Path:

@@ -67,7 +67,8 @@ class RunData(Generic[S]):
         entries = {"groups": fingerprint_of(groups)} if groups else {}
         if self.copies:
             entries["near_duplicates"] = {"count": len(self.copies), "sets": self.copies}
-        if count := sum(map(len, self.excluded.values())):
+        if self.excluded:
+            count = sum(map(len, self.excluded.values()))
             entries["excluded"] = {"count": count, "splits": self.excluded}
         return entries
 

@@ -70,7 +70,7 @@ class _Explainer:
         except InputError as error:
             log.info(f"No training images are shown. {first_line(error).partition('. Give')[0]}")
         else:
-            self._training = train, (predictor.familiarity or (lambda: self._embed(train)))()
+            self._training = train, predictor.familiarity_if_any() or self._embed(train)
 
     def draw(self, images: Images, index: int) -> Drawing:
         predictor, path = self._predictor, images.name(index)
@@ -108,8 +108,7 @@ class _Explainer:
             return
         train, familiarity = self._training
         images = train.images.with_decoding(self._predictor.model.preprocessing.decoding)
-        nearest = familiarity.distances(embedding)[0].argsort()[:_NEIGHBOURS]
-        for index in familiarity.indices[nearest].tolist():
+        for index in familiarity.most_alike(embedding, _NEIGHBOURS):
             name = Path(images.name(index)).name
             yield images.open(index), f"trained as {train.label_of(index)}\n{name}"
 

@@ -55,7 +55,7 @@ def load_predictor(
     predictor = kind(spec, model, runtime, dist)
     if ref.file and ref.card and (threshold := ref.card.unfamiliar_above):
         folder = ref.file.path.parent
-        if (folder / familiarity.FILE).is_file():
+        if (folder / familiarity.FILE).is_file() and preprocessing == ref.card.preprocessing:
             predictor.familiarity = cache(partial(familiarity.Familiarity.read, folder, threshold))
     return predictor
 

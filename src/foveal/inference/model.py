@@ -51,7 +51,7 @@ class Model:
         """
         texts = [text] if isinstance(text, str) else text
         if unfamiliar is None:
-            unfamiliar = self._predictor.familiarity is not None
+            unfamiliar = self._predictor.familiarity_if_any() is not None
         config = AnswerConfig.parse({"top_k": top_k, "unfamiliar": unfamiliar})
         return list(answers(self._predictor, inputs_for(self._predictor, paths, texts, config)))
 

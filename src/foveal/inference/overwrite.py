@@ -10,6 +10,8 @@ from pathlib import Path
 
 from foveal.config.recipe_files import read_recipe
 from foveal.config.run_folder import RECIPE, RUN_FILES
+from foveal.data.exclusions import may_be_edited
+from foveal.data.survey.survey import lists_suspects
 from foveal.data.tables.catalog import is_named_for_labels
 from foveal.data.tables.columns import Columns
 from foveal.data.tables.read import is_table, read_table
@@ -17,9 +19,9 @@ from foveal.errors import InputError
 
 log = logging.getLogger(__name__)
 
-# How foveal's own predictions, findings, embeddings, reports and ONNX files begin.
+# How foveal's own predictions, embeddings, reports and ONNX files begin.
 _OWN_OUTPUT = re.compile(
-    rb'^path,[^\n]*,error[,\r]|^path,finding,split,|^\{"path": [^\n]*, "error": |^PK.{28}paths\.npy'
+    rb'^path,[^\n]*,error[,\r]|^\{"path": [^\n]*, "error": |^PK.{28}paths\.npy'
     rb'|^\[\r?\n\{"image_id": [^\n]*, "file_name": '
     rb"|^<!doctype html>.* foveal</title>|^\x08.\x12\x06foveal",
     re.DOTALL,
@@ -52,6 +54,8 @@ def _owner(target: Path, sources: Sequence[str | Path], inputs: Sequence[str]) -
         return None
     if any(path.is_file() and target.samefile(path) for path in map(_real, inputs)):
         return "is one of the inputs"
+    if lists_suspects(target):
+        return "lists suspects, and may have been edited" if may_be_edited(target) else None
     data = [*map(_real, inputs), *(path for source in sources for path in _data_of(source))]
     # Predictions that the user has corrected may have become the labels.
     is_inside = any(map(target.is_relative_to, data))

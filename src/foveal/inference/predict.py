@@ -46,9 +46,9 @@ def answers(predictor: Predictor[Any], inputs: PredictInputs) -> Iterator[Predic
         return predictor.predict(inputs)
     if predictor.familiarity is None:
         raise InputError(
-            f"This model cannot tell unfamiliar images, as its folder has no {FILE} for these "
-            "weights. A run of classes, numbers, masks or boxes puts one in best/ when it "
-            "finishes, if it has ten validation images."
+            f"This model cannot tell unfamiliar images: it has no {FILE} for these weights at this "
+            "image size and preprocessing. A run of classes, numbers, masks or boxes puts one in "
+            "best/ when it finishes, if it has ten validation images."
         )
     is_unfamiliar = predictor.familiarity().is_unfamiliar
     return (

@@ -28,7 +28,7 @@ from foveal.distributed import DistContext
 from foveal.engine.evaluation import Evaluator, Scores
 from foveal.engine.parallel import SingleDevice
 from foveal.engine.precision import autocast
-from foveal.errors import RunError, listing
+from foveal.errors import InputError, RunError, listing
 from foveal.inference.familiarity import Familiarity
 from foveal.inference.inputs import PredictInputs
 from foveal.inference.resources import choose_workers, eval_batch_size
@@ -100,7 +100,7 @@ class Predictor(ABC, Generic[S]):
 
     number_format = ".6f"
     familiarity: Callable[[], Familiarity] | None = None
-    """Reads the training images' embeddings, if the model's folder has them."""
+    """Reads the training images' embeddings, if they are stored and the preprocessing is too."""
 
     def __init__(
         self, spec: TaskSpec, model: LoadedModel, options: InferenceOptions, dist: DistContext
@@ -170,6 +170,15 @@ class Predictor(ABC, Generic[S]):
         """Write each prediction as it comes, or print it without `out`. Returns what it wrote."""
         records = (self.record(each) | inputs.flag_of(each.unfamiliar) for each in predictions)
         return write_records(records, out, self.number_format)
+
+    def familiarity_if_any(self) -> Familiarity | None:
+        """For work that can do without it, a damaged file is only a warning."""
+        try:
+            return self.familiarity() if self.familiarity else None
+        except InputError as error:
+            log.warning(str(error))
+            self.familiarity = None
+            return None
 
     def predict_and_embed(self, inputs: PredictInputs) -> Iterator[tuple[Prediction, Tensor]]:
         """Each answer, with the embedding that `familiarity` judges its image by."""

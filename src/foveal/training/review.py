@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from foveal.config.run_folder import AUDIT, REVIEW, SUSPECTS
+from foveal.data.exclusions import may_be_edited
 from foveal.data.loading.dataset import BatchDataset, Subset, evenly_spread
 from foveal.data.samples import Samples
 from foveal.distributed import DistContext
 from foveal.engine.evaluation import Evaluate
 from foveal.errors import first_line
 from foveal.files import read_json, write_json
-from foveal.inference.familiarity import MOST_IMAGES, Familiarity
+from foveal.inference.familiarity import MOST_IMAGES, write_familiarity
 from foveal.model_folder import CONFIG
 from foveal.protocols import Task
 from foveal.reporting.report_data import Gallery, ReportData
@@ -119,8 +120,8 @@ def _store_model_facts(review: Review, out: Path) -> None:
     best, train, val = out / "best", review.train, review.val
     entries, report = dict[str, Any](), ReportData()
     if train and val and len(val.samples) >= _FEWEST_HELD_OUT:
-        Familiarity(train.embeddings, train.indices).write(best)
-        entries["unfamiliar_above"] = Familiarity.read(best).threshold_for(val.embeddings)
+        threshold = write_familiarity(best, train.embeddings, train.indices, val.embeddings)
+        entries["unfamiliar_above"] = threshold
         if review.calibrate and (calibrated := review.calibrate(val.outputs, val.samples)):
             entries["calibration"], report = calibrated
         write_json(best / CONFIG, read_json(best / CONFIG) | entries)
@@ -134,7 +135,8 @@ def _store_audit(train: Embedded, val: Embedded, out: Path, data: str) -> None:
 
     embeddings = torch.cat([train.embeddings, val.embeddings]).numpy()
     findings = audit({"train": train.samples, "val": val.samples}, embeddings)
-    write_table(findings, data, out / SUSPECTS)
+    if not may_be_edited(out / SUSPECTS):
+        write_table(findings, data, out / SUSPECTS)
     advice = f" The run's {SUSPECTS} lists them. Delete the rows to keep, and give it to --exclude."
     report = ReportData(
         remarks=[f"The data was checked. {in_words(findings)}{advice * any(findings)}"],

@@ -101,6 +101,10 @@ def read_record(
     data = _read(folder / FINDINGS, ReportData) or ReportData()
     for name in (REVIEW, AUDIT):
         data.add(_read(folder / name, ReportData) or ReportData())
+    if (folder / REVIEW).exists() and not data.is_audited:
+        data.remarks.append(
+            "To look for wrong labels and near-duplicates, run foveal check --deep."
+        )
     if search := SearchRecord.read(folder / SEARCH):
         data.tables.insert(0, Table("What was tried", search.rows()))
         # An extended run has a new summary, and weights that the test split has not seen.

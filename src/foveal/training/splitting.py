@@ -15,6 +15,7 @@ from foveal.data.exclusions import find_excluded
 from foveal.data.reader import S
 from foveal.data.run_data import RunData, typical_side
 from foveal.distributed import DistContext
+from foveal.errors import InputError, listing
 from foveal.settings import resolved
 from foveal.version import __version__
 
@@ -62,9 +63,7 @@ def describe_split(found: RunData[S]) -> str:
     if found.val is None:
         groups = found.train.groups
         words += " held out from it" + (f", in groups by {groups.source}" if groups else "")
-        words += f", keeping {len(found.copies):,} sets of near-duplicates whole" * bool(
-            found.copies
-        )
+        words += ", with near-duplicates kept together" * bool(found.copies)
     excluded = sum(map(len, found.excluded.values()))
     return words + f"; {excluded:,} more are excluded" * bool(excluded)
 
@@ -87,12 +86,20 @@ def _near_duplicates(found: RunData[S], decoding: Decoding, digest: str) -> list
 
 def _with_exclusions(found: RunData[S], recipe: Recipe) -> RunData[S]:
     splits = dict(zip(("train", "val"), found.split(recipe.val_share), strict=True))
-    excluded = find_excluded(resolved(recipe.exclude), resolved(recipe.data), splits)
+    known = splits | ({"test": found.test} if found.test else {})
+    excluded = find_excluded(resolved(recipe.exclude), resolved(recipe.data), known)
+    if excluded.pop("test", None):
+        log.warning(f"{recipe.exclude} names test images too, but the test split is left whole.")
     if excluded["val"]:
         log.warning(
             f"{len(excluded['val']):,} validation images are excluded too. If they were the hard "
             "ones, the scores are higher than those of a run that keeps them."
         )
     found = replace(found, excluded=excluded)
-    found.reader.require_trainable(resolved(recipe.data), found.split(recipe.val_share)[0])
+    before, after = splits["train"].counts(), found.split(recipe.val_share)[0].counts()
+    if emptied := [name for name, count in before.items() if count and not after.get(name)]:
+        raise InputError(
+            f"{recipe.exclude} leaves no training image of {listing(emptied)}. Spare some, or take "
+            "the class out of the data."
+        )
     return found

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
@@ -18,6 +19,7 @@ from foveal.data.survey.tree import Folder, Tree, is_image_name
 T = TypeVar("T")
 
 _PROSE = re.compile(r"readme|licen[cs]e|copying|citation|changelog|requirements", re.IGNORECASE)
+_SUSPECTS_HEADER = re.compile(rb"[^\n]*path[^\n]*finding[^\n]*duplicate_of")
 _RUN_FILES = {"recipe.toml", "data.json"}
 
 
@@ -26,6 +28,14 @@ class File(NamedTuple):
 
     path: Path
     folder: Folder
+
+
+def lists_suspects(path: Path) -> bool:
+    """Whether it is a table of `check --deep`, whose columns would pass for labels and splits."""
+    if path.suffix.lower() == ".csv" and path.is_file():
+        with suppress(OSError), path.open("rb") as file:
+            return _SUSPECTS_HEADER.match(file.read(256).replace(b"\0", b"")) is not None
+    return False
 
 
 class Survey:
@@ -70,7 +80,7 @@ class Survey:
         return self._remembered[key]  # type: ignore[no-any-return]
 
     def files(self, suffixes: tuple[str, ...]) -> Iterator[File]:
-        """The files of these kinds, other than an image's boxes, a README or a run's files."""
+        """The files of these kinds, other than an image's boxes, a README or foveal's own."""
         run = None
         for folder in self.tree.folders:
             if folder.parent and folder.files and _RUN_FILES.issubset(folder.files):
@@ -81,7 +91,9 @@ class Survey:
             for name in folder.files:
                 is_wanted = name.lower().endswith(suffixes) and name not in boxes
                 if is_wanted and (self.is_file or not _PROSE.match(name)):
-                    yield File(self.tree.path_of(folder) / name, folder)
+                    path = self.tree.path_of(folder) / name
+                    if self.is_file or not lists_suspects(path):
+                        yield File(path, folder)
 
     def photos(self, folder: Folder, avoid: Iterable[Folder] = ()) -> Indices:
         """The images below a folder, once each and without the masks."""

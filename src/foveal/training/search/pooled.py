@@ -34,7 +34,7 @@ _NEARLY_PERFECT = 5
 # The most of the time left that each rung may take.
 _FIRST_SHARE, _SIZE_SHARE, _VIEWS_SHARE, _BACKBONE_SHARE, _LAST_SHARE = 0.8, 0.4, 0.3, 0.6, 0.85
 _MOST_VIEWS, _SHORT_EPOCHS, _START_SECONDS = 8, 6, 6
-_AUDIT_SECONDS = 0.004
+_AUDIT_SECONDS = 0.006
 _AT_THE_END = 10**6
 _OUT_OF_REACH = Speed(1e9, 1e9, 1e9, 0)
 _CROPS = {"augment.crop": "resized", "augment.min_area": 0.7}
