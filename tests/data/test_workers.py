@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from contextlib import closing, nullcontext
+from functools import partial
 from multiprocessing import resource_sharer
 
 import pytest
@@ -75,12 +76,12 @@ def run_out_of_shared_memory():
     resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))
 
 
-def hang_up_then_be_killed():
-    """A killed process closes its sockets a moment before it is reported dead."""
+def hang_up_then(end):
+    """A dying process closes its sockets a moment before it is reported dead."""
     time.sleep(0.2)
     resource_sharer.stop()
     time.sleep(1)
-    be_killed()
+    end()
 
 
 def be_killed_holding_the_loaders_lock():
@@ -102,10 +103,19 @@ def lose_the_network():
         (Numbers(give_up), "ended with status 3"),
         (Numbers(leave_quietly), "ended with status 0"),
         (Numbers(be_killed_by_a_nameless_signal), "was killed by signal 40"),
-        (Numbers(hang_up_then_be_killed, SlowToUnpack()), "was killed by SIGKILL"),
+        (Numbers(partial(hang_up_then, be_killed), SlowToUnpack()), "was killed by SIGKILL"),
+        (Numbers(partial(hang_up_then, leave_quietly), SlowToUnpack()), "ended with status 0"),
         (Numbers(be_killed_holding_the_loaders_lock), "was killed by SIGKILL"),
     ],
-    ids=["killed", "exited", "exited with 0", "nameless signal", "still dying", "holding a lock"],
+    ids=[
+        "killed",
+        "exited",
+        "exited with 0",
+        "nameless signal",
+        "still dying",
+        "still exiting",
+        "holding a lock",
+    ],
 )
 def test_a_dead_worker_is_named(source, cause):
     with pytest.raises(RunError, match=f"worker died: it {cause}"), batches_of(source) as batches:

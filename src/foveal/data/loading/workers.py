@@ -36,6 +36,7 @@ _PRIVATE_PARTS = (
 
 # Longer than the five seconds in which a loader that is not blocked notices a death by itself.
 _SECONDS_UNTIL_BLOCKED = 10.0
+_SECONDS_TO_DIE = 2.0
 
 
 def leave_signals_to_parent(_worker: int) -> None:
@@ -106,6 +107,8 @@ class _Supervisor(AbstractContextManager[Iterator[Any]]):
         return cast(Iterator[Any], self._batches)
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        if isinstance(error, ConnectionError | EOFError | FileNotFoundError):
+            self._wait_for_death()
         self._look_for_death()
         try:
             # It waits for each, so one that has hung up but not yet died is seen dead.
@@ -130,6 +133,13 @@ class _Supervisor(AbstractContextManager[Iterator[Any]]):
                 self._kill()
                 self._batches._worker_result_queue._writer.close()  # The reader now gets EOF.
                 return
+
+    def _wait_for_death(self) -> None:
+        """A worker hangs up before it has ended, and after the shutdown a status of 0 is usual."""
+        ending = wait([worker.sentinel for worker in self._workers], _SECONDS_TO_DIE)
+        for worker in self._workers:
+            if worker.sentinel in ending:
+                worker.join(_SECONDS_TO_DIE)
 
     def _look_for_death(self) -> None:
         codes = [worker.exitcode for worker in self._workers]
