@@ -153,8 +153,12 @@ def test_a_dropped_terminal_saves_the_run(photos):
 
     flags = [*TINY_FLAGS, "--steps", "999999", "--save-every", "5", "--workers", "1"]
     flags += ["--augment.crop", "resized", "--data", str(photos), "--out", "run"]
-    # The child takes the terminal for its own, so that closing it sends SIGHUP.
-    take = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+    # The child takes the terminal for its own, so that closing it sends SIGHUP. It would inherit
+    # the ignored signal from a suite that runs under nohup.
+    take = (
+        "import os, signal, sys; signal.signal(signal.SIGHUP, signal.SIG_DFL); "
+        "os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+    )
     ours, theirs = pty.openpty()
     command = [sys.executable, "-c", take, *FOVEAL, "train", *flags]
     with subprocess.Popen(command, stdin=theirs) as process:
