@@ -17,7 +17,8 @@ from foveal.errors import InputError
 from foveal.files import replacing
 from foveal.tensor_files import CHECKSUM, checksum_of, read_safetensors, write_safetensors
 
-FILE = "familiarity.safetensors"
+FILE = "familiarity.tensors"
+"""In the safetensors format. Named .safetensors, it would stop timm 1.0.26 loading the folder."""
 MOST_IMAGES = 2048
 _MOST_BYTES, _FALSE_ALARMS, _ROWS_AT_ONCE = 4_000_000, 0.03, 1024
 _FLOOR = 3
