@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn import functional
 from torchvision.ops import box_iou
 
 from foveal.tasks.detection.data.samples import CLASS
@@ -43,7 +43,8 @@ class BoxDisputes(Disputes):
             agree = box_iou(found[:, :4], objects[:, :4]) >= _SAME_PLACE
             agree &= found[:, CLASS, None] == objects[:, CLASS]
             unlabelled = (confidences - threshold).clamp(min=0) * ~agree.any(1)
-            support = functional.pad(confidences[:, None] * agree, (0, 0, 0, 1)).amax(0)
+            no_match = torch.zeros(1, len(objects))  # Gives a maximum where nothing was found.
+            support = torch.cat([confidences[:, None] * agree, no_match]).amax(0)
             unseen = (threshold - support).clamp(min=0)
             worst = sorted([*unlabelled.tolist(), *unseen.tolist()])[-_BOXES_COUNTED:]
             yield Dispute(
