@@ -195,3 +195,12 @@ def test_in_a_notebook_an_interrupt_returns_the_saved_run(photos, monkeypatch):
 
     run = foveal.train(**TINY, data=photos, steps=9, hooks=[Interrupt()])
     assert (run.status, run.steps, saved_step(run)) == ("stopped", 1, 1)
+
+
+@pytest.mark.slow
+def test_a_name_that_the_output_cannot_encode_is_escaped(photos):
+    shutil.copytree(photos / "train", "photos")
+    Path("photos/red").rename("photos/赤")
+    with started(*FOVEAL, "check", "photos", fresh=True, PYTHONIOENCODING="cp1252") as process:
+        done = ended(process)
+    assert (done.status, r"\u8d64" in done.out) == (0, True)

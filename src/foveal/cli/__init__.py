@@ -1,6 +1,7 @@
 """The `foveal` command. It parses and prints, and decides nothing."""
 
 import errno
+import io
 import os
 import signal
 import sys
@@ -27,6 +28,8 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a letter of a class name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _run(*((sys.argv[1:] if arguments is None else arguments) or ["--help"]))
     except BaseException as error:
