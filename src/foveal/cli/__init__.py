@@ -28,8 +28,8 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a letter of a class name.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # It may lack a letter of a class name.
     try:
         return _run(*((sys.argv[1:] if arguments is None else arguments) or ["--help"]))
     except BaseException as error:
