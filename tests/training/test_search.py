@@ -96,6 +96,22 @@ def test_a_perfect_score_ends_the_search(photos):
     assert [trial["score"] for trial in record_of("run")["trials"]].count(100) == 1
 
 
+@pytest.mark.parametrize(
+    ("short", "probe", "goes_on"),
+    [(94, 98, True), (90, 98, False), (62, 80, True), (55, 80, False)],
+)
+def test_a_short_run_goes_on_only_if_it_may_catch_up(monkeypatch, short, probe, goes_on):
+    def run_and_score(self, name, fields, hooks):
+        done = run(self, name, fields, hooks)
+        done.metrics["top1"] = short if name == "scratch-short" else probe
+        return done
+
+    run = trials.Trials.run
+    monkeypatch.setattr(trials.Trials, "run", run_and_score)
+    foveal.train(data=write_noisy("data", 16), **CPU, out="run")
+    assert ("scratch" in names_in("run")) == goes_on
+
+
 @pytest.mark.parametrize("method", [{"epochs": 1}, {"lr": 0.01}, {"hooks": [StopAt(1)]}])
 def test_a_named_method_or_a_hook_makes_one_run(photos, method):
     foveal.train(data=photos, **CPU, **method, out="run")

@@ -79,8 +79,7 @@ class PooledLadder(Ladder[Samples]):
             fields = {"model": BACKBONE, "image_size": SIZES[0], "crop_ratio": 1.0}
             timed_trial(self.trials, "tuned", "fine-tuning", fields, self.scoring)
             return
-        # A short run has about twice the errors of a full one, so beyond that it is dropped.
-        if short and self._error(short) <= 2 * self._error(self._leader):
+        if short and self._may_catch_up(short):
             self._full_scratch(short)
         rungs = (self._larger_size, self._more_views, self._larger_backbone, self._use_the_rest)
         for rung in rungs if self.trials.budget else ():
@@ -106,6 +105,12 @@ class PooledLadder(Ladder[Samples]):
         else:
             fields["epochs"] = _SHORT_EPOCHS
         return self.trials.trial("scratch-short", "a small CNN from scratch, briefly", fields)
+
+    def _may_catch_up(self, short: Trial) -> bool:
+        """A full run may halve a short one's errors, or remove all of them where they are few."""
+        error, to_beat = self._error(short), self._error(self._leader)
+        is_close = self.trials.record.maximize and error <= to_beat + _NEARLY_PERFECT
+        return is_close or error <= 2 * to_beat
 
     def _full_scratch(self, short: Trial) -> None:
         def has_time() -> bool:
