@@ -31,6 +31,7 @@ _BYTES_PER_PIXEL = 16
 # it must be far better.
 _FAR_BETTER, _CLEARLY_BETTER, _NO_WORSE = 0.8, 0.97, 1.02
 _NEARLY_PERFECT = 5
+_CATCH_UP_POINTS = 5
 # The most of the time left that each rung may take.
 _FIRST_SHARE, _SIZE_SHARE, _VIEWS_SHARE, _BACKBONE_SHARE, _LAST_SHARE = 0.8, 0.4, 0.3, 0.6, 0.85
 _MOST_VIEWS, _SHORT_EPOCHS, _START_SECONDS = 8, 6, 6
@@ -107,9 +108,9 @@ class PooledLadder(Ladder[Samples]):
         return self.trials.trial("scratch-short", "a small CNN from scratch, briefly", fields)
 
     def _may_catch_up(self, short: Trial) -> bool:
-        """A full run may halve a short one's errors, or remove all of them where they are few."""
+        """Whether a full run may win: it can halve the short run's error, or gain a few points."""
         error, to_beat = self._error(short), self._error(self._leader)
-        is_close = self.trials.record.maximize and error <= to_beat + _NEARLY_PERFECT
+        is_close = self.trials.record.maximize and error <= to_beat + _CATCH_UP_POINTS
         return is_close or error <= 2 * to_beat
 
     def _full_scratch(self, short: Trial) -> None:
