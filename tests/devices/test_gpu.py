@@ -136,9 +136,11 @@ def test_every_parameter_still_moves_after_a_validation(gpu, recipe):
 
 
 @pytest.mark.parametrize(
-    "recipe", ["default probe", "default fine-tuning", "everything", "mae"], indirect=True
+    "recipe",
+    ["default probe", "default fine-tuning", "small images", "everything", "mae"],
+    indirect=True,
 )
-def test_an_adamw_step_makes_no_host_sync(gpu, recipe):
+def test_a_step_of_adamw_or_muon_makes_no_host_sync(gpu, recipe):
     class Strict(foveal.Hook):
         def on_step(self, progress):
             torch.cuda.set_sync_debug_mode("error" if progress.step in (2, 3) else "default")
@@ -147,7 +149,7 @@ def test_an_adamw_step_makes_no_host_sync(gpu, recipe):
     recipe |= {"data": write_class_folders(Path("many"), {"red": 20, "blue": 20}, 0, (80, 70))}
     with gpu():
         try:
-            run = foveal.train(**recipe | {"eval_every": 4}, optimizer="adamw", hooks=[Strict()])
+            run = foveal.train(**recipe | {"eval_every": 4}, hooks=[Strict()])
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert (run.status, run.settings["device"]) == ("finished", "cuda")

@@ -24,12 +24,12 @@ def weights():
     return model
 
 
-def step(model, optimizer, seed):
+def step(model, optimizer, seed, *finite):
     generator = torch.Generator().manual_seed(seed)
     for index, weight in enumerate(model):
         values = torch.randn(weight.shape, generator=generator)
         weight.grad = None if index == seed else torch.empty_like(weight).copy_(values)
-    optimizer.step()
+    optimizer.step(*finite)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -50,6 +50,22 @@ def test_muon_has_the_bits_and_the_state_of_timms_in_fp32(name, monkeypatch):
         step(theirs, timms, seed)
     assert_same_weights(ours.state_dict(), theirs.state_dict())
     assert_same_weights(optimizer.state_dict()["state"], timms.state_dict()["state"])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_skipping_on_the_device_equals_not_stepping(name):
+    config = OptimConfig(optimizer=name, weight_decay=0.1, momentum=0.9)
+    plain, gated = (model := weights()), copy.deepcopy(model)
+    reference, optimizer = (build_optimizer(each, config, 0.02) for each in (plain, gated))
+    for seed in range(4):
+        before = copy.deepcopy(gated.state_dict())
+        for weight in gated:
+            weight.grad = torch.full_like(weight, [torch.nan, torch.inf][seed % 2])
+        optimizer.step(torch.tensor(False))
+        assert_same_weights(gated.state_dict(), before)
+        step(gated, optimizer, seed, torch.tensor(True))
+        step(plain, reference, seed)
+    assert_same_weights(gated.state_dict(), plain.state_dict(), tolerance=1e-5)
 
 
 def test_the_schedule_reaches_every_parameter():

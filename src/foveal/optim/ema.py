@@ -25,7 +25,7 @@ class ModelEma:
 
     def reset(self) -> None:
         """Restart from the model's current values."""
-        self._held = [self._to_ema_device(tensor).clone() for tensor in self._live()]
+        self._held = [tensor.clone() for tensor in self._to_ema_device(self._live())]
 
     def decay(self, step: int) -> float:
         """Return the decay of the update that follows `step` earlier ones."""
@@ -35,14 +35,15 @@ class ModelEma:
     @torch.no_grad()
     def update_if(self, finite: Tensor, step: int) -> None:
         held, live = [], []
-        for old, new, is_averaged in zip(self._held, self._live(), self._is_averaged, strict=True):
+        finite, *current = self._to_ema_device([finite, *self._live()])
+        for old, new, is_averaged in zip(self._held, current, self._is_averaged, strict=True):
             if is_averaged:
                 held.append(old)
-                live.append(self._to_ema_device(new))
+                live.append(new)
             else:
                 old.copy_(new)
         moves = torch._foreach_sub(live, held)
-        torch._foreach_mul_(moves, self._to_ema_device(finite) * (1 - self.decay(step)))
+        torch._foreach_mul_(moves, finite * (1 - self.decay(step)))
         torch._foreach_add_(held, moves)
 
     @contextmanager
@@ -60,5 +61,11 @@ class ModelEma:
             live.copy_(held)
             held.copy_(spare)
 
-    def _to_ema_device(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().cpu() if self._config.on_cpu else tensor.detach()
+    def _to_ema_device(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Waits for a GPU once, and not for each tensor."""
+        if not self._config.on_cpu:
+            return [tensor.detach() for tensor in tensors]
+        copies = [tensor.detach().to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
+        for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+            torch.cuda.synchronize(device)
+        return copies

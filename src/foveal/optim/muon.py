@@ -1,7 +1,7 @@
 """Muon (Jordan et al., 2024) and AdaMuon, with a choice of precision that timm's step lacks."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from timm.optim import muon
@@ -19,6 +19,12 @@ _COEFFICIENTS = [
 ]
 
 
+class _Gate(NamedTuple):
+    finite: Tensor
+    share: Tensor
+    """1 for a step that is taken, and 0 for one that is skipped."""
+
+
 class Muon(muon.Muon):
     """Orthogonalises the updates of matrices, and steps all other parameters with AdamW.
 
@@ -26,29 +32,38 @@ class Muon(muon.Muon):
     on the CPU, where a product in bf16 can be twenty times slower.
     """
 
+    takes_finite = True
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         # Older timm fixes AdamW's lr here, out of reach of the schedule and of layer decay.
         param_group.pop("adamw_lr", None)
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
+    def step(self, finite: Tensor | None = None) -> None:  # type: ignore[override]
+        """With `finite`, nothing changes unless it is true, and the host never reads it."""
+        gate = None if finite is None else _Gate(finite, finite.float())
         for group in self.param_groups:
             others = []
             for weight in group["params"]:
                 if weight.grad is None:
                     continue
                 if self.state[weight].setdefault("use_muon", _is_matrix(weight)):
-                    self._step_matrix(weight, weight.grad, group)
+                    self._step_matrix(weight, weight.grad, group, gate)
                 else:
                     others.append(weight)
-            if others:
+            if others and gate:
+                self._step_adamw_gated(others, group, gate)
+            elif others:
                 self._step_adamw(others, group)
 
-    def _step_matrix(self, weight: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
+    def _step_matrix(
+        self, weight: Tensor, grad: Tensor, group: dict[str, Any], gate: _Gate | None
+    ) -> None:
         state, beta, eps = self.state[weight], group["momentum"], group["eps"]
         _init_state(state, weight, "momentum_buffer")
-        momentum = state["momentum_buffer"].lerp_(grad, 1 - beta)
+        grad, share = (grad.where(gate.finite, 0), gate.share) if gate else (grad, 1)
+        momentum = state["momentum_buffer"].lerp_(grad, (1 - beta) * share)
         direction = grad.lerp(momentum, beta) if group["nesterov"] else momentum
         matrix = direction.reshape(len(weight), -1)
         dtype = torch.float32 if weight.device.type == "cpu" else torch.bfloat16
@@ -58,17 +73,24 @@ class Muon(muon.Muon):
 
         if group.get("algo") == "adamuon":
             _init_state(state, weight, "step", "exp_avg_sq")
-            state["step"] += 1
+            state["step"] += 1  # Never read, so a skipped step may count.
             beta2 = group["betas"][1]
-            squares = state["exp_avg_sq"].mul_(beta2).addcmul_(update, update, value=1 - beta2)
+            squares = state["exp_avg_sq"]
+            if gate:
+                squares.lerp_(update.to(squares.dtype).square(), (1 - beta2) * share)
+            else:
+                squares.mul_(beta2).addcmul_(update, update, value=1 - beta2)
             update = update / squares.sqrt().add_(eps)
             update, size = update / update.norm().add_(eps), math.prod(matrix.shape)
         else:
             size = max(matrix.shape)
         # Either scale gives the update an RMS of 0.2, as AdamW's has, so that they share an lr.
         scale = 0.2 * size**0.5
-        weight.mul_(1 - group["lr"] * group["weight_decay"])
-        weight.add_(update, alpha=-group["lr"] * scale)
+        weight.mul_(1 - group["lr"] * group["weight_decay"] * share)
+        if gate:
+            weight.addcmul_(update, gate.share, value=-group["lr"] * scale)
+        else:
+            weight.add_(update, alpha=-group["lr"] * scale)
 
     def _step_adamw(self, weights: list[Tensor], group: dict[str, Any]) -> None:
         states = [self.state[weight] for weight in weights]
@@ -93,6 +115,39 @@ class Muon(muon.Muon):
             nadamw(**arguments)
         else:
             adamw(**arguments, max_exp_avg_sqs=[], amsgrad=False)
+
+    def _step_adamw_gated(self, weights: list[Tensor], group: dict[str, Any], gate: _Gate) -> None:
+        """The same step by torch's fused kernel, which can skip it on the device."""
+        states = [self.state[weight] for weight in weights]
+        for weight, state in zip(weights, states, strict=True):
+            _init_state(state, weight, "step", "exp_avg", "exp_avg_sq")
+            state["step"] = state["step"].to(weight.device, non_blocking=True)
+        steps, means = ([state[name] for state in states] for name in ("step", "exp_avg"))
+        grads = [weight.grad.where(gate.finite, 0) for weight in weights if weight.grad is not None]
+        beta1, beta2 = group["betas"]
+        torch._foreach_add_(steps, [gate.share] * len(steps))
+        if group["nesterov"]:
+            # The kernel moves a copy of the new mean once more, which is Nesterov's look ahead.
+            moves = torch._foreach_sub(grads, means)
+            torch._foreach_mul_(moves, (1 - beta1) * gate.share)
+            torch._foreach_add_(means, moves)
+            means = list(torch._foreach_mul(means, 1))
+        torch._fused_adamw_(
+            weights,
+            grads,
+            means,
+            [state["exp_avg_sq"] for state in states],
+            [],
+            steps,
+            lr=group.get("adamw_lr", group["lr"]),
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=False,
+            found_inf=1 - gate.share,
+        )
 
 
 def _is_matrix(weight: Tensor) -> bool:

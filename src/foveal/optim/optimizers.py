@@ -47,10 +47,14 @@ def set_lr(optimizer: Optimizer, lr: float) -> None:
 
 
 def step_if(optimizer: Optimizer, finite: Tensor) -> None:
-    """Step only if `finite`. Fused optimizers skip on the device; the others synchronise."""
+    """Step only if `finite`. Fused optimizers and Muon skip on the device; others synchronise."""
+    # That form of Muon rounds differently, and a deterministic run keeps the bits it began with.
+    may_gate = finite.is_cuda and not torch.are_deterministic_algorithms_enabled()
     if optimizer.defaults.get("fused") and finite.device.type != "mps":
         optimizer.found_inf = (~finite).float()  # type: ignore[attr-defined]
         optimizer.step()
+    elif may_gate and getattr(optimizer, "takes_finite", False):
+        optimizer.step(finite)  # type: ignore[call-overload]
     elif finite.item():
         optimizer.step()
 
