@@ -1,11 +1,12 @@
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tyro.conf import FlagCreatePairsOff, Positional, UseAppendAction
 
 from foveal.cli.flags import named_task, parse
+from foveal.cli.startup import starting
 from foveal.config.fields import to_settings
 from foveal.config.options import PredictOptions
 from foveal.config.recipe import with_model_sections
@@ -40,10 +41,15 @@ def run(arguments: Sequence[str]) -> None:
     if command.overwrite and out is None:
         raise InputError("--overwrite has no effect without --out.")
 
-    from foveal.inference.overwrite import guarding
-    from foveal.inference.predict import predict
-
     source, images = command.source, command.images
-    with guarding(out, command.overwrite, [source], images) if out else nullcontext():
-        if written := predict(source, images, command.text, options, out, command.features):
+    with ExitStack() as stack:
+        with starting():
+            from foveal.inference.load import load_predictor
+            from foveal.inference.overwrite import guarding
+            from foveal.inference.predict import predict
+
+            if out is not None:
+                stack.enter_context(guarding(out, command.overwrite, [source], images))
+            predictor = load_predictor(source, options, only_answers=True)
+        if written := predict(predictor, images, command.text, options, out, command.features):
             say(f"Wrote {written}")

@@ -37,7 +37,7 @@ _NEIGHBOURS, _MOST_EMBEDDED = 4, 512
 def explain(
     source: str, paths: Sequence[str], options: InferenceOptions, label: str | None, out: Path
 ) -> Path:
-    predictor = load_predictor(source, options)
+    predictor = load_predictor(source, options, only_answers=True)
     if not isinstance(predictor, PooledPredictor):
         raise InputError(
             f"{source} is a model for {predictor.spec.title}, and only classifiers and regressors "

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from foveal.inference import familiarity
 from foveal.inference.predictor import Predictor
 from foveal.model_folder import CONFIG
 from foveal.models.architectures import find_architecture
+from foveal.models.blank import BlankParameters
 from foveal.models.ref import ModelRef, UnnamedModel, is_model_folder
 from foveal.registry import (
     DEFAULT_TASK,
@@ -35,12 +36,16 @@ log = logging.getLogger(__name__)
 
 
 def load_predictor(
-    source: str, options: ModelOptions, dist: DistContext | None = None
+    source: str, options: ModelOptions, dist: DistContext | None = None, only_answers: bool = False
 ) -> Predictor[Any]:
-    """With plain `ModelOptions`, the model stays on the CPU."""
+    """With plain `ModelOptions`, the model stays on the CPU.
+
+    With `only_answers`, a stored model opens sooner: it is not initialised at random first, and
+    its module may be a stand-in for the library's.
+    """
     runtime = options if isinstance(options, InferenceOptions) else InferenceOptions(device="cpu")
     dist = dist or DistContext(find_device(runtime.device, RankInfo()))
-    ref = _find_model(source, options).fetched()
+    ref = _find_model(source, options, only_answers and not options.model_args).fetched()
     spec = task_of_model(ref, options.task)
     refuse_foreign_fields(options, spec)
     stored = to_fields(ref.preprocessing() or Preprocessing())
@@ -51,7 +56,9 @@ def load_predictor(
         log.info(f"The weights record no preprocessing, so it is: {shown}")
     size = ref.architecture.size_options(preprocessing.image_size)
     kind: type[Predictor[Any]] = import_named(spec.predictor)
-    model = kind.load(ref, ref.stored_args() | size | options.model_args, preprocessing, options)
+    args = ref.stored_args() | size | options.model_args
+    with BlankParameters() if only_answers and ref.card else nullcontext():
+        model = kind.load(ref, args, preprocessing, options)
     predictor = kind(spec, model, runtime, dist)
     if ref.file and ref.card and (threshold := ref.card.unfamiliar_above):
         folder = ref.file.path.parent
@@ -78,9 +85,9 @@ def task_of_model(ref: ModelRef, given: str | None) -> TaskSpec:
     return spec_of_model(ref.architecture.name) or next(claims, get_spec(DEFAULT_TASK))
 
 
-def _find_model(source: str, options: ModelOptions) -> ModelRef:
+def _find_model(source: str, options: ModelOptions, may_stand_in: bool) -> ModelRef:
     path = Path(source).expanduser()
-    find = partial(ModelRef.of, weights_key=options.weights_key)
+    find = partial(ModelRef.of, weights_key=options.weights_key, may_stand_in=may_stand_in)
     if source.startswith("hf:") and options.weights is None:
         is_local = Path(source.removeprefix("hf:")).expanduser().is_dir()
         if is_local and spec_of_hub_model(source):

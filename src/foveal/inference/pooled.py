@@ -20,7 +20,7 @@ from foveal.inference.predictor import ExportSpec, LoadedModel, Prediction, Pred
 from foveal.models.create import load_into
 from foveal.models.embedding import recording_embeddings
 from foveal.models.fused_probe import build_probe
-from foveal.models.ref import ModelRef, count_outputs, use_channels_last
+from foveal.models.ref import ModelRef, blaming_size, count_outputs, use_channels_last
 
 
 class Explanation(NamedTuple):
@@ -46,7 +46,8 @@ class PooledPredictor(Predictor[S]):
         count = len(config.classes)
         module = ref.architecture.build(args | {"num_classes": count * (config.probe == "none")})
         if config.probe != "none":
-            module = build_probe(module, config.probe, size, count)
+            with blaming_size(name, size):
+                module = build_probe(module, config.probe, size, count)
         load_into(module, name, ref.tensors, ref.weights, head="required")
         if ref.suits_channels_last:
             use_channels_last(module)

@@ -11,7 +11,6 @@ from foveal.config.recipe import refuse_foreign_fields
 from foveal.errors import InputError
 from foveal.inference.familiarity import FILE
 from foveal.inference.inputs import Paths, PredictInputs, find_inputs
-from foveal.inference.load import load_predictor
 from foveal.inference.predictor import Prediction, Predictor
 from foveal.inference.writers import is_json_lines, write_embeddings
 
@@ -19,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def predict(
-    source: str,
+    predictor: Predictor[Any],
     paths: Sequence[str],
     texts: Sequence[str],
     options: PredictOptions,
@@ -27,7 +26,6 @@ def predict(
     features: bool,
 ) -> Path | None:
     """Returns the file or folder that it wrote, if any."""
-    predictor = load_predictor(source, options)
     if features and out is not None:
         if texts or options.top_k > 1 or options.unfamiliar or options.interval:
             raise InputError("text, top_k, unfamiliar and interval have no effect on features.")

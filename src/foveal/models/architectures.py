@@ -203,7 +203,7 @@ class _Transformers(Architecture):
 
     def _build(self, options: dict[str, Any], pretrained: bool) -> nn.Module:
         origin = self.name if pretrained else None
-        return hub_backbone.HubClassifier(origin, **self.self_contained(options))
+        return hub_backbone.build_classifier(origin, **self.self_contained(options))
 
 
 def _imagenet_classes(subset: str) -> dict[str, str]:

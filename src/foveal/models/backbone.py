@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from foveal.data.config import ImageSize, as_shape
 from foveal.errors import InputError, first_line
 from foveal.models.architectures import find_architecture
+from foveal.models.blank import trial_images
 from foveal.models.create import create_model
 
 _MOST_MAPS = 4
@@ -28,7 +29,7 @@ class Backbone(nn.Module):
         self.body = body.eval()  # So that the trial below leaves BatchNorm's statistics alone.
         height, width = as_shape(image_size)
         with torch.enable_grad():
-            maps = all_maps(body, torch.zeros(1, 3, height, width))
+            maps = all_maps(body, trial_images(body, image_size))
         self.indices = choose_maps(maps)
         info = getattr(body, "feature_info", ())
         self.channels: list[int] = [maps[index].shape[1] for index in self.indices]

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from foveal.data.config import ImageSize, as_shape
+from foveal.data.config import ImageSize
 from foveal.errors import InputError
 from foveal.models.backbone import choose_maps
+from foveal.models.blank import trial_images
 from foveal.models.layers import Mlp, resize_grid
 from foveal.models.probe import Probe
 
@@ -83,14 +84,14 @@ class FusedProbe(nn.Module):
         if not hasattr(backbone, "forward_intermediates"):
             raise InputError("A fused probe needs a model with timm's forward_intermediates.")
         self.backbone, self.is_frozen = backbone.eval().requires_grad_(False), True
-        _, maps = self._layers(torch.zeros(1, 3, *as_shape(image_size)))
+        classes, maps = self._layers(trial_images(backbone, image_size))
         self._chosen = choose_maps(maps)
         self.grid: tuple[int, int] = maps[self._chosen[-2:][0]].shape[2:]  # type: ignore[assignment]
-        summaries, tokens = self._parts(torch.zeros(1, 3, *as_shape(image_size)))
+        summaries, tokens = self._parts(classes, maps)
         self.summary_widths = [summary.shape[1] for summary in summaries]
         """Of each layer, from the shallowest."""
         width = sum(self.summary_widths)
-        self.feature_shape = (width + tokens[0].numel(),)
+        self.feature_shape = (width + tokens.shape[1:].numel(),)
         self.standardize = Standardizer(width)
         self.linear = nn.Linear(width, num_classes).requires_grad_(False)
         self.side = SideNetwork(tokens.shape[2], self.grid, num_classes)
@@ -107,7 +108,7 @@ class FusedProbe(nn.Module):
         return self.mix[0] * linear + self.mix[1] * side  # type: ignore[no-any-return]
 
     def features(self, images: Tensor) -> Tensor:
-        summaries, tokens = self._parts(images)
+        summaries, tokens = self._parts(*self._layers(images))
         return torch.cat([*summaries, tokens.flatten(1)], 1)
 
     def split(self, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -139,9 +140,8 @@ class FusedProbe(nn.Module):
             number(name.removeprefix("backbone.") if name.startswith("backbone.") else "head")
         )
 
-    def _parts(self, images: Tensor) -> tuple[list[Tensor], Tensor]:
+    def _parts(self, classes: list[Tensor], maps: list[Tensor]) -> tuple[list[Tensor], Tensor]:
         """Each chosen layer's class token and mean, and all their tokens side by side."""
-        classes, maps = self._layers(images)
         summaries, tokens = [], []
         for index in self._chosen:
             own = maps[index]

@@ -27,18 +27,11 @@ _STAGE_ENTRIES = ("stage_names", "out_features", "out_indices")
 
 
 class HubClassifier(nn.Module):
-    """A linear head on the mean of the last features, concatenated with the class token if any.
+    """A linear head on the mean of the last features, concatenated with the class token if any."""
 
-    Args:
-        origin: The repository or folder to take weights from; None for fresh ones.
-        **changes: Entries of the backbone's config, such as `num_hidden_layers`.
-    """
-
-    def __init__(
-        self, origin: str | None, config: Mapping[str, Any], num_classes: int = 0, **changes: Any
-    ) -> None:
+    def __init__(self, backbone: Any, num_classes: int) -> None:
         super().__init__()
-        self.backbone = _backbone(origin, config, changes)
+        self.backbone = backbone
         takes = inspect.signature(self.backbone.forward).parameters
         self._options = (
             {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
@@ -75,7 +68,7 @@ class HubClassifier(nn.Module):
             options["output_hidden_states_before_downsampling"] = True
         with deterministic_resizing():
             output = self.backbone(images, **options)
-        hidden = output.get("reshaped_hidden_states") or output.hidden_states
+        hidden = getattr(output, "reshaped_hidden_states", None) or output.hidden_states
         states: list[Tensor] = list(hidden[1:])  # The first is the embedding.
         if states[-1].ndim == 4:
             return [], states
@@ -99,6 +92,18 @@ class HubClassifier(nn.Module):
         with deterministic_resizing():
             last: Tensor = self.backbone(images, **self._options).last_hidden_state
         return last if last.ndim == 3 else last.flatten(2).mT
+
+
+def build_classifier(
+    origin: str | None, config: Mapping[str, Any], num_classes: int = 0, **changes: Any
+) -> HubClassifier:
+    """Builds the backbone with Transformers, and a fresh head.
+
+    Args:
+        origin: The repository or folder to take weights from; None for fresh ones.
+        **changes: Entries of the backbone's config, such as `num_hidden_layers`.
+    """
+    return HubClassifier(_backbone(origin, config, changes), num_classes)
 
 
 def published_preprocessing(name: str) -> Preprocessing:

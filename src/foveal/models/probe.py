@@ -7,8 +7,9 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from foveal.data.config import ImageSize, as_shape
+from foveal.data.config import ImageSize
 from foveal.errors import InputError
+from foveal.models.blank import trial_images
 from foveal.models.layers import AttentionHead
 
 ProbeKind = Literal["linear", "attentive"]
@@ -30,7 +31,7 @@ class Probe(nn.Module):
             raise InputError("An attentive probe needs a model with timm's forward_intermediates.")
         self.kind = kind
         self.backbone = backbone.eval().requires_grad_(False)
-        example = self.features(torch.zeros(1, 3, *as_shape(image_size)))
+        example = self.features(trial_images(backbone, image_size))
         self.feature_shape, width = example.shape[1:], example.shape[-1]
         self.head: nn.Module = (
             AttentionHead(width, math.gcd(width, max(1, width // 64)), num_classes)

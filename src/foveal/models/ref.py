@@ -1,5 +1,7 @@
 """Resolves `--model` and `--weights` to an architecture and a weights file."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,13 +10,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from foveal.data.config import ImageSize, Preprocessing, as_shape
+from foveal.data.config import ImageSize, Preprocessing
 from foveal.errors import InputError, first_line
 from foveal.heads import main_output
 from foveal.model_folder import WEIGHTS, find_model_folder
 from foveal.models.architectures import Architecture, find_architecture, is_users_own
+from foveal.models.blank import trial_images
 from foveal.models.config import ModelConfig
 from foveal.models.hub import download_config, is_cached
+from foveal.models.stand_ins import find_stand_in
 from foveal.models.variants import VARIANTS
 from foveal.models.weight_files import (
     WeightFile,
@@ -76,8 +80,12 @@ class ModelRef:
         fallback: str | None = None,
         dry_run: bool = False,
         weights_key: str | None = None,
+        may_stand_in: bool = False,
     ) -> Self:
-        """A dry run downloads no weights, so its `file` may have a card and no tensors."""
+        """A dry run downloads no weights, so its `file` may have a card and no tensors.
+
+        With `may_stand_in`, a stored model's architecture may be one that can only predict.
+        """
         if weights is None or weights in NAMED_WEIGHTS:
             file = None
         elif dry_run and weights.startswith("hf:") and not is_cached(weights.removeprefix("hf:")):
@@ -85,6 +93,8 @@ class ModelRef:
         else:
             file = find_weights(weights, weights_key)
         if model is None and file is not None:
+            if may_stand_in and file.card and (stand_in := find_stand_in(file.card)):
+                return cls(stand_in, resolved(weights), file)
             model = _stored_architecture(file)
         architecture = find_architecture(model or fallback or "")
         weights = weights or NAMED_WEIGHTS[not architecture.has_pretrained]
@@ -156,16 +166,23 @@ def use_channels_last(model: nn.Module) -> None:
             parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
 
 
-@torch.no_grad()
-def count_outputs(model: nn.Module, name: str, image_size: ImageSize) -> int:
-    """Try one image, so that a size the model cannot take is refused before a run is made."""
+@contextmanager
+def blaming_size(name: str, image_size: ImageSize) -> Iterator[None]:
+    """Turns the failure of a trial pass into an InputError."""
     try:
-        logits = main_output(model.eval()(torch.zeros(1, 3, *as_shape(image_size))))
+        yield
     except (RuntimeError, AssertionError, ValueError) as error:
         raise InputError(
             f"'{name}' cannot take images of {image_size} pixels: {first_line(error)}\n"
             "Choose another size. timm's ViTs take several with --model-args dynamic_img_size=true."
         ) from error
+
+
+@torch.no_grad()
+def count_outputs(model: nn.Module, name: str, image_size: ImageSize) -> int:
+    """Try the model, so that a size that it cannot take is refused before a run is made."""
+    with blaming_size(name, image_size):
+        logits = main_output(model.eval()(trial_images(model, image_size)))
     if not isinstance(logits, Tensor) or logits.ndim != 2:
         raise InputError(f"'{name}' must return logits of shape (batch, classes).")
     return logits.shape[1]

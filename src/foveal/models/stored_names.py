@@ -83,6 +83,20 @@ class StoredNames:
         return [hub, own, in_5_27, *(tuple(half + name for name in hub) for half in _HALVES)]
 
 
+class FixedNames:
+    """Reads stored keys into a model of foveal's that has the names of Transformers 5.27."""
+
+    def __init__(self, model_type: str) -> None:
+        self._renamings = _IN_5_27[model_type]
+
+    def from_stored(self, values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        inside, result = _split(values, prefix)
+        for name in [*inside]:
+            own = tuple(_renamed(name, self._renamings))
+            result |= _prefixed(_moved(inside, (name,), own), prefix)
+        return result
+
+
 def add_stored_names(model: Any, build: Callable[[], nn.Module]) -> None:
     """Gives the engine its `stored_names`, and lets `load_state_dict` take stored weights."""
     model.stored_names = StoredNames(model, build)
