@@ -11,7 +11,7 @@ import foveal
 from foveal.config.options import InferenceOptions
 from foveal.engine.snapshot import copy_weights
 from foveal.inference.load import load_predictor
-from foveal.models.backbone import all_maps
+from foveal.models.backbone import all_maps, as_backbone
 from foveal.models.blank import BlankParameters
 from foveal.models.config import ModelConfig
 from foveal.models.ref import use_channels_last
@@ -130,3 +130,16 @@ def test_blank_parameters_leave_buffers_random():
     assert not layer.weight.any()
     assert not layer.bias.any()
     assert buffer.all()
+
+
+@pytest.mark.parametrize("name", ["resnet18", "dinov2"])
+def test_an_empty_trial_finds_the_same_backbone(name):
+    args = {}
+    if name == "dinov2":
+        args["config"] = fetch_config(name := write_backbone("hub"))
+    bodies = stand_in(name, **args).build({"num_classes": 0}), foveal.create_model(name, None, 0)
+    ours, theirs = (
+        (each.indices, each.channels, each.strides, sum(map(torch.numel, each.parameters())))
+        for each in (as_backbone(body, name, 64) for body in bodies)
+    )
+    assert ours == theirs
