@@ -107,6 +107,7 @@ TESTED_ELSEWHERE = {
     "tests/cli": "device dry_run",
     "tests/data": "cache columns label_separator multi_label",
     "tests/data/test_survey.py": "encoding label_pattern layout",
+    "tests/data/test_folds.py": "fold folds",
     "tests/data/test_groups.py": "val_by_group",
     "tests/data/test_pixel_range.py": "pixel_range",
     "tests/data/test_tiff.py": "bands",

@@ -15,6 +15,7 @@ from foveal.version import __version__
 COMMANDS = {
     "train": "Train a model, or continue the run that the same command began.",
     "resume": "Continue a run from its folder.",
+    "sweep": "Train a grid of settings, seeds and folds, and rank the settings.",
     "eval": "Score a model.",
     "predict": "Give a model's answers for images, or write their embeddings.",
     "explain": "Draw where a classifier or a regressor looks, beside similar training images.",

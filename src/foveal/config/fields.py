@@ -16,7 +16,7 @@ _TABLES = {n for n, field in Recipe.model_fields.items() if get_origin(field.ann
 _RIVALS = (
     {"epochs", "steps", "budget"},
     {"schedule.warmup_epochs", "schedule.warmup_steps"},
-    {"val_data", "val_share"},
+    {"val_data", "val_share", "folds"},
 )
 
 

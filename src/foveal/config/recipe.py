@@ -74,6 +74,12 @@ class InputConfig(Settings):
     val_share: float | None = Field(default=None, gt=0, lt=1)
     """The fraction of the training data to hold out if there is no validation data."""
 
+    folds: int | None = Field(default=None, ge=2, le=1000)
+    """Divide the training data into this many folds, for cross-validation."""
+
+    fold: PositiveInt | None = None
+    """The fold to validate on, counted from 1. A sweep takes each in turn."""
+
     val_by_group: bool | None = None
     """Hold out whole groups, such as patients. Default: whether the data has a group column."""
 
@@ -116,6 +122,15 @@ class InputConfig(Settings):
     @model_validator(mode="after")
     def _check_inputs(self) -> Self:
         self.refuse_both("val_data", "val_share")
+        self.refuse_both("val_data", "folds")
+        self.refuse_both("val_share", "folds")
+        if self.folds is None:
+            self.refuse_unused("without folds", "fold")
+        elif self.fold is None or self.fold > self.folds:
+            raise ValueError(
+                f"fold must say which of the {self.folds} folds to validate on, from 1 to "
+                f"{self.folds}. `foveal sweep --folds {self.folds}` takes each in turn"
+            )
         if "num_classes" in self.model_args:
             raise ValueError("num_classes comes from the data, not from model_args")
         if None in self.model_args.values():

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 RECIPE, FINGERPRINT, SUMMARY = "recipe.toml", "data.json", "summary.json"
 REPORT, FINDINGS, HARDWARE = "report.html", "findings.json", "hardware.json"
 SEARCH, TRIALS = "search.json", "trials"
+SWEEP, SWEEP_TABLE = "sweep.json", "sweep.csv"
 REVIEW, AUDIT, SUSPECTS = "review.json", "audit.json", "suspects.csv"
 _OUTPUTS = (
     *("checkpoints", "best", "last", "metrics.jsonl", SUMMARY, REPORT, FINDINGS, HARDWARE),
@@ -54,6 +55,10 @@ class RunFolder:
         return (self.path / FINGERPRINT).is_file() and (self.path / RECIPE).is_file()
 
     def require_run(self) -> None:
+        if (self.path / SWEEP).is_file():
+            raise InputError(
+                f"{self.path} holds a sweep. Give its command again, or name one of its runs."
+            )
         if not (self.path / RECIPE).is_file():
             raise InputError(
                 f"{self.path} is not a run folder: it has no {RECIPE}. Begin one with foveal train."
@@ -189,7 +194,7 @@ def continued(path: Path, stored: Fields, given: Fields) -> Fields:
     changed = [
         name
         for name in given
-        if merged[name] != stored.get(name) and not _is_free(name) and name not in may_change
+        if merged[name] != stored.get(name) and not is_free(name) and name not in may_change
     ]
     if changed:
         lines = [f"  {name}: {stored.get(name, 'not set')} -> {merged[name]}" for name in changed]
@@ -201,7 +206,7 @@ def continued(path: Path, stored: Fields, given: Fields) -> Fields:
 
 def default_folder(words: list[str], given: Fields, has_our_data: Callable[[Path], bool]) -> Path:
     """runs/<words>-<hash of the recipe>, or that recipe's earlier run on the same data."""
-    identity = {name: value for name, value in given.items() if not _is_free(name)}
+    identity = {name: value for name, value in given.items() if not is_free(name)}
     code = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:6]
     runs = Path("runs")
     for path in sorted(runs.glob(f"*{code}")):
@@ -217,7 +222,8 @@ def _is_taken(path: Path) -> bool:
     return RunFolder(path).holds_run or (path / SEARCH).is_file()
 
 
-def _is_free(name: str) -> bool:
+def is_free(name: str) -> bool:
+    """Whether the field says how to compute a run, and not which run it is."""
     return name in _FREE or name.partition(".")[0] in _FREE
 
 

@@ -19,11 +19,9 @@ _FEWEST_GUESSED = 5
 def hold_out_groups(samples: Samples, identities: Identities, share: float) -> NDArray[np.bool_]:
     """Which samples to hold out: whole groups, with about this share of each stratum."""
     assert samples.groups is not None
-    units = _units(samples.groups.ids, identities)
-    _, strata, counts = np.unique(samples.strata, return_inverse=True, return_counts=True)
-    sizes, rarest_first = np.bincount(units), np.argsort(counts[strata], kind="stable")
-    # Each unit counts for its rarest stratum.
-    own = strata[rarest_first[np.unique(units[rarest_first], return_index=True)[1]]]
+    units = tied_units(samples.groups.ids, identities)
+    strata = np.unique(samples.strata, return_inverse=True)[1]
+    sizes, own = np.bincount(units), rarest_strata(units, strata)
     is_held, owed, last = np.zeros(len(sizes), np.bool_), 0.0, -1
     typical = float(np.median(sizes))
     for unit in np.lexsort((-sizes, own)).tolist():
@@ -75,7 +73,13 @@ def shared_groups(splits: Mapping[str, Samples | None]) -> Problems:
     return problems
 
 
-def _units(groups: Identities, identities: Identities) -> Indices:
+def rarest_strata(units: Indices, strata: Indices) -> Indices:
+    """The stratum that each unit counts for. Both are numbered from 0."""
+    rarest_first = np.argsort(np.bincount(strata)[strata], kind="stable")
+    return strata[rarest_first[np.unique(units[rarest_first], return_index=True)[1]]]
+
+
+def tied_units(groups: Identities, identities: Identities) -> Indices:
     """Numbers the sets of samples that groups and identical images tie together, by content."""
     images = np.unique(identities, return_inverse=True)[1]
     ties = images, np.unique(np.where(groups != 0, groups, identities), return_inverse=True)[1]

@@ -20,15 +20,21 @@ def cut_validation(samples: S, share: float, copies: Sequence[Sequence[int]] = (
 
     The seed plays no part, so runs on the same data can be compared.
     """
-    identities = samples.images.identities().copy()
-    for members in copies:
-        own = identities[[*members]]
-        identities[np.isin(identities, own)] = own.min()
+    identities = tied_identities(samples, copies)
     if samples.groups:
         is_val = hold_out_groups(samples, identities, share)
     else:
         is_val = _hold_out_images(identities, samples.strata, share)
     return samples.take(np.flatnonzero(~is_val)), samples.take(np.flatnonzero(is_val))
+
+
+def tied_identities(samples: Samples, copies: Sequence[Sequence[int]]) -> Identities:
+    """A hash of each image, the same within each set of near-duplicates."""
+    identities = samples.images.identities().copy()
+    for members in copies:
+        own = identities[[*members]]
+        identities[np.isin(identities, own)] = own.min()
+    return identities
 
 
 def _hold_out_images(identities: Identities, strata: Indices, share: float) -> NDArray[np.bool_]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from foveal.data.folds import in_stored_fold
 from foveal.data.reader import Reader, S, existing_path
 from foveal.data.run_data import RunData
 from foveal.errors import InputError
@@ -24,6 +25,16 @@ def read_as_stored(
     stored: Mapping[str, Any],
 ) -> RunData[S]:
     """What `read` gives, unless only another reading has the `stored` fingerprint."""
+    return in_stored_fold(_find(read, reader, data, val_data, stored), stored)
+
+
+def _find(
+    read: Callable[[], RunData[S]],
+    reader: Reader[S],
+    data: str,
+    val_data: str | None,
+    stored: Mapping[str, Any],
+) -> RunData[S]:
     try:
         found = read()
     except InputError:

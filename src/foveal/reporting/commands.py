@@ -45,7 +45,9 @@ def load_faster(run: Record) -> list[str]:
 
 def fine_tune(run: Record) -> list[str]:
     # The same validation images, or the head would be scored on some that it was trained on.
-    data = _settings(run, "data", "val_data", "val_share", "val_by_group", "exclude")
+    data = _settings(
+        run, "data", "val_data", "val_share", "folds", "fold", "val_by_group", "exclude"
+    )
     data |= _settings(run, *_reading(run))
     # A fused probe is fine-tuned under its own heads.
     head = {} if run.settings.get("probe") == "fused" else {"probe": "none"}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.reporting.charts import Chart, Points, draw_chart, draw_scatter
+from foveal.reporting.ranking import Ranking
 from foveal.reporting.record import Record
 from foveal.reporting.report_data import Gallery
 from foveal.reporting.summary_text import headline, remarks
@@ -21,10 +22,10 @@ def run_page(run: Record) -> str:
     charts = [draw_chart("Loss", {"training": curve("loss"), "validation": curve("val_loss")})]
     for metric in run.history.metrics:
         raw, ema = curve(f"val_{metric.key}"), curve(f"val_ema_{metric.key}")
-        charts.append(_metric_chart(metric, {"weights": raw, "their EMA": ema}))
+        charts.append(metric_chart(metric, {"weights": raw, "their EMA": ema}))
     charts.append(draw_chart("Learning rate", {"rate": curve("lr")}))
     findings = run.data
-    return _render(
+    return render(
         "run.html",
         charts,
         title=run.name,
@@ -43,16 +44,16 @@ def run_page(run: Record) -> str:
     )
 
 
-def comparison_page(runs: Sequence[Record]) -> str:
+def comparison_page(runs: Sequence[Record], ranking: Ranking | None = None) -> str:
     def curves(key: str) -> dict[str, Points]:
         return {run.name: run.history.curve(key) for run in runs}
 
     others = {"val_loss": "Validation loss", "loss": "Training loss", "lr": "Learning rate"}
     metrics = dict.fromkeys(metric for run in runs for metric in run.history.metrics)
-    charts = [_metric_chart(metric, curves(f"val_{metric.key}")) for metric in metrics]
+    charts = [metric_chart(metric, curves(f"val_{metric.key}")) for metric in metrics]
     charts += [draw_chart(title, curves(key)) for key, title in others.items()]
     outcomes, settings = outcome_rows(runs), differing_settings(runs)
-    return _render(
+    return render(
         "comparison.html",
         charts,
         title="Runs compared",
@@ -60,11 +61,28 @@ def comparison_page(runs: Sequence[Record]) -> str:
         outcomes=outcomes,
         settings=settings,
         headlines=[headline(run) for run in runs],
+        **(ranking_values(ranking) if ranking else {}),
     )
 
 
+def ranking_values(ranking: Ranking) -> dict[str, Any]:
+    """What ranking.html shows: the table, and each run's place on a strip 200 wide."""
+    scores = [score for setting in ranking.ranked for score in setting.scores] or [0]
+    low, high = min(scores), max(scores)
+
+    def place(score: float) -> float:
+        return round(200 * (score - low) / (high - low), 1) if high > low else 100
+
+    strips = [
+        {"scores": [*map(place, setting.scores)], "mean": place(setting.mean)}
+        for setting in ranking.ranked
+    ]
+    scale = ranking.show(low), ranking.show(high)
+    return {"ranking": ranking, "ranks": ranking.rows(), "strips": strips, "scale": scale}
+
+
 def audit_page(data: str, lines: Sequence[str], galleries: Sequence[Gallery]) -> str:
-    return _render("audit.html", [], title=f"A check of {data}", lines=lines, galleries=galleries)
+    return render("audit.html", [], title=f"A check of {data}", lines=lines, galleries=galleries)
 
 
 def outcome_rows(runs: Sequence[Record]) -> list[list[str]]:
@@ -88,7 +106,7 @@ def differing_settings(runs: Sequence[Record]) -> list[list[str]]:
     )
 
 
-def _metric_chart(metric: Metric, series: Mapping[str, Points]) -> Chart | None:
+def metric_chart(metric: Metric, series: Mapping[str, Points]) -> Chart | None:
     ceiling = 100 if metric.is_percent else math.inf
     return draw_chart(metric.title, series, ceiling) if metric.title else None
 
@@ -99,7 +117,7 @@ def _rows(
     return [[key, *(show(column.get(key, "-")) for column in columns)] for key in keys]
 
 
-def _render(template: str, charts: Sequence[Chart | None], **values: Any) -> str:
+def render(template: str, charts: Sequence[Chart | None], **values: Any) -> str:
     page: str = _templates().get_template(template).render(charts=[*filter(None, charts)], **values)
     return page
 

@@ -25,6 +25,7 @@ from foveal.protocols import Hook, Progress
 from foveal.registry import DEFAULT_TASK, builtin_specs, get_spec
 from foveal.reporting.history import History
 from foveal.reporting.page import comparison_page, run_page
+from foveal.reporting.ranking import Ranking
 from foveal.reporting.record import Record, Summary
 from foveal.reporting.report_data import ReportData, Table
 from foveal.reporting.search_record import SearchRecord
@@ -83,11 +84,14 @@ class RunReport(Hook):
             log.warning(f"{self._out / REPORT} could not be written: {first_line(error)}")
 
 
-def write_report(runs: Sequence[Record], path: Path) -> None:
+def write_report(runs: Sequence[Record], path: Path, ranking: Ranking | None = None) -> None:
+    write_page(run_page(runs[0]) if len(runs) == 1 else comparison_page(runs, ranking), path)
+
+
+def write_page(page: str, path: Path) -> None:
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{path} should end in .html.")
     with writing(path) as scratch:
-        page = run_page(runs[0]) if len(runs) == 1 else comparison_page(runs)
         scratch.write_text(page, encoding="utf-8")
 
 

@@ -12,6 +12,7 @@ from foveal.config.recipe import Recipe
 from foveal.data import disk_cache
 from foveal.data.config import Decoding
 from foveal.data.exclusions import find_excluded
+from foveal.data.folds import FoldData, assign_folds, pack
 from foveal.data.reader import S
 from foveal.data.run_data import RunData, typical_side
 from foveal.distributed import DistContext
@@ -35,11 +36,17 @@ def choose_split(
         stored: The fingerprint of a run that has begun, which goes on as it did.
     """
     digest = found.fingerprint["train"]["digest"]
-    recipe = fill(recipe, {"val_share": found.choose_val_share(recipe.val_share)})
+    if recipe.folds is None:
+        recipe = fill(recipe, {"val_share": found.choose_val_share(recipe.val_share)})
+    elif stored is None:
+        if found.val is not None:
+            log.warning("The folds divide the training split. The validation split is not used.")
+        found = FoldData.of_data(found)
+    share = 1 / recipe.folds if recipe.folds else recipe.val_share
     if stored is None:
-        by_group = found.choose_val_by_group(recipe.val_by_group, recipe.val_share)
+        by_group = found.choose_val_by_group(recipe.val_by_group, share)
         recipe = fill(recipe, {"val_by_group": by_group})
-    found, share = found.by_group(recipe.val_by_group), recipe.val_share
+    found = found.by_group(recipe.val_by_group)
     if stored is not None:
         found = found.as_stored(stored)
     elif share is not None:
@@ -51,6 +58,9 @@ def choose_split(
                 "Near-duplicates may lie in both training and validation, as too many images are "
                 "alike to keep them apart. Add other images, or give --val-data."
             )
+    if stored is None and isinstance(found, FoldData):
+        folds = assign_folds(found.train, resolved(recipe.folds), found.copies)
+        found = replace(found, held_out=pack(folds == recipe.fold))
     # A run that has begun needs the file no more, but must notice if it names other images now.
     if recipe.exclude is not None and (stored is None or Path(recipe.exclude).exists()):
         found = _with_exclusions(replace(found, excluded={}), recipe)
@@ -62,7 +72,8 @@ def describe_split(found: RunData[S]) -> str:
     words = ""
     if found.val is None:
         groups = found.train.groups
-        words += " held out from it" + (f", in groups by {groups.source}" if groups else "")
+        words += " held out from it" + " as a fold" * isinstance(found, FoldData)
+        words += f", in groups by {groups.source}" if groups else ""
         words += ", with near-duplicates kept together" * bool(found.copies)
     excluded = sum(map(len, found.excluded.values()))
     return words + f"; {excluded:,} more are excluded" * bool(excluded)

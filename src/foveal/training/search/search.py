@@ -37,7 +37,7 @@ _OPEN = {
     *DataConfig.model_fields,
     *Decoding.model_fields,
     *("task", "data", "val_data", "val_share", "val_by_group", "out", "dry_run", "budget", "seed"),
-    *("exclude", "calibrate"),
+    *("exclude", "calibrate", "folds", "fold"),
     *("device", "devices", "workers", "precision", "deterministic", "cache", "parallel.timeout"),
     *(
         "log_every",

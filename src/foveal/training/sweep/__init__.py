@@ -1,0 +1,1 @@
+"""A grid of ordinary runs: their values, their folder, and the processes that train them."""
