@@ -2,6 +2,7 @@ import random
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import foveal
 from tests.ops.cases import assert_near, goldens, random_dcn, random_scan
@@ -165,3 +166,26 @@ def test_forward_mode_derivatives_match_finite_differences(make):
 
     slope = torch.func.jvp(call, (first,), (direction,))[1]
     assert_near([slope], [call(first + direction) - call(first)], 1e-9)  # Both are linear in it.
+
+
+@BOTH
+def test_a_dispatch_mode_sees_both_passes_and_changes_no_bit(make):
+    case, seen = small(make), []
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append(operator.namespace)
+            return operator(*args, **kwargs or {})
+
+    with Watcher():
+        watched = case.run(None)
+    assert seen.count("foveal") == 2
+    assert_near(case.run(None), watched, 0)
+
+
+def test_a_batch_of_gradients_equals_one_at_a_time():
+    case = small(random_dcn)
+    inputs = [tensor.clone().requires_grad_() for tensor in case.inputs]
+    output, doutputs = case.call(*inputs, backend=None), torch.stack([case.doutput, -case.doutput])
+    batched = torch.autograd.grad(output, inputs, doutputs, is_grads_batched=True)
+    assert_near([-gradient[1] for gradient in batched], case.run(None)[1:], 1e-6)

@@ -12,6 +12,7 @@ from foveal.ops import backends
 from foveal.ops.backends import Backend
 from foveal.ops.dcn import reference
 from foveal.ops.dcn.window import Window
+from foveal.ops.dispatch import custom_op
 
 Pair: TypeAlias = int | tuple[int, int]
 
@@ -93,7 +94,7 @@ def _check(input: Tensor, offset: Tensor, mask: Tensor, window: Window) -> None:
         )
 
 
-@torch.library.custom_op("foveal::dcnv3", mutates_args=())
+@custom_op("foveal::dcnv3")
 def _deform(
     value: Tensor, offset: Tensor, mask: Tensor, window: list[int], scale: float, backend: str
 ) -> Tensor:
@@ -108,7 +109,7 @@ def _deform(
     return output.to(value.dtype).contiguous()
 
 
-@torch.library.custom_op("foveal::dcnv3_backward", mutates_args=())
+@custom_op("foveal::dcnv3_backward")
 def _deform_backward(
     value: Tensor,
     offset: Tensor,
