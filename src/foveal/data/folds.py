@@ -36,7 +36,8 @@ class FoldData(RunData[S]):
     @classmethod
     def of_data(cls, whole: RunData[S], held_out: str = "") -> "FoldData[S]":
         own = {each.name: getattr(whole, each.name) for each in fields(RunData) if each.init}
-        return cls(**own | {"val": None}, whole=whole, held_out=held_out)
+        own["val"] = None
+        return cls(**own, whole=whole, held_out=held_out)
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:

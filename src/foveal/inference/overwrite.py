@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from foveal.config.recipe_files import read_recipe
-from foveal.config.run_folder import RECIPE, RUN_FILES
+from foveal.config.run_folder import RECIPE, RUN_FILES, SWEEP, SWEEP_TABLE
 from foveal.data.exclusions import may_be_edited
 from foveal.data.survey.survey import lists_suspects
 from foveal.data.tables.catalog import is_named_for_labels
@@ -50,6 +50,8 @@ def guarding(
 def _owner(target: Path, sources: Sequence[str | Path], inputs: Sequence[str]) -> str | None:
     if target.name in RUN_FILES and (target.parent / RECIPE).is_file():
         return "is one of a run's own files"
+    if target.name in (SWEEP, SWEEP_TABLE) and (target.parent / SWEEP).is_file():
+        return "is one of a sweep's own files"
     if not target.is_file():
         return None
     if any(path.is_file() and target.samefile(path) for path in map(_real, inputs)):

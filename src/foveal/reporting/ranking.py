@@ -33,6 +33,8 @@ class Entry(NamedTuple):
     validation: str = ""
     """The same for runs that were validated on the same samples."""
     has_searched: bool = False
+    training: str = ""
+    """The same for runs that found the same training samples, before any were held out."""
 
     @property
     def metrics(self) -> Mapping[str, float]:
@@ -170,6 +172,9 @@ class Ranking:
         kinds = {(entry.setting("fold", 0), entry.validation) for entry in scored}
         if len(kinds) > len({fold for fold, _ in kinds}):
             yield "The runs were not all validated on the same data, which may explain their gaps."
+        sources = {(str(entry.setting("data")), entry.training) for entry in scored}
+        if len(sources) > len({data for data, _ in sources}):
+            yield "The runs found different training samples in the same data. Has it changed?"
         if any(entry.has_searched for entry in scored):
             yield (
                 "Each run searched for its own method and picked it on its validation data, so "

@@ -53,7 +53,14 @@ def plan_runs(
             known[key] = SweepRun(name=folder_name(values, taken), values=values)
             taken.add(known[key].name.lower())
         wanted.append(known[key])
-    return SweepRecord(base=without_axes(base, names, kind), runs=[*known.values()]), wanted
+    # A value that was mistyped, or given up before its turn, should not haunt the ranking.
+    asked = {run.name for run in wanted}
+    kept = [run for run in known.values() if run.name in asked or _has_begun(out / run.name)]
+    return SweepRecord(base=without_axes(base, names, kind), runs=kept), wanted
+
+
+def _has_begun(run: Path) -> bool:
+    return (run / RECIPE).exists() or (run / SEARCH).exists()
 
 
 def _earlier(out: Path) -> SweepRecord | None:
@@ -61,7 +68,7 @@ def _earlier(out: Path) -> SweepRecord | None:
         # A sweep in which nothing has worked should not block the corrected command.
         states = (read_entry(out, run).status for run in record.runs)
         return record if any(state not in ("waiting", "failed") for state in states) else None
-    if (out / RECIPE).exists() or (out / SEARCH).exists():
+    if _has_begun(out):
         raise InputError(f"{out} holds a run, not a sweep. Choose another --out.")
     if taken := [name for name in (*RUN_FILES, SWEEP_TABLE) if (out / name).exists()]:
         raise InputError(f"{out} is not a sweep, but holds {listing(taken)}. Choose another --out.")

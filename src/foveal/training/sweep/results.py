@@ -110,27 +110,31 @@ def _entry(record: Record, values: dict[str, Any]) -> Entry:
     search, summary = SearchRecord.read(record.folder / SEARCH), record.summary
     # A killed run looks like a live one, and a search holds a finished trial before its own end.
     is_open = summary.status == "running" or (search and not search.is_finished)
+    stored: dict[str, Any] = {}
+    with suppress(InputError):
+        stored = read_json(record.folder / FINGERPRINT)
     return Entry(
         record.name,
         values,
         "unfinished" if is_open else summary.status,
         record._replace(data=ReportData()),  # Without the pictures, which are large.
         summary.reason if summary.status == "failed" else None,
-        _validation(record),
+        _validation(record, stored),
         search is not None and len(search.trials) > 1,
+        _digest(stored.get("train")),
     )
 
 
-def _validation(record: Record) -> str:
+def _validation(record: Record, stored: dict[str, Any]) -> str:
     """A hash of all that decides which samples a run is scored on."""
-    stored: dict[str, Any] = {}
-    with suppress(InputError):
-        stored = read_json(record.folder / FINGERPRINT)
     parts = ["train", "fold"] if "fold" in stored else ["val"]
     if parts[0] not in stored:
         parts = ["train", "groups", "near_duplicates"]
     facts = [*map(stored.get, parts), record.settings.get("val_share")]
-    facts.append(record.summary.metrics.get("count"))
+    return _digest([*facts, record.summary.metrics.get("count")])
+
+
+def _digest(facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
 
 

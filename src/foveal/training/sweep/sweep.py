@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import signal
 import time
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from foveal.config.recipe import InputConfig, Recipe, recipe_class
 from foveal.config.recipe_files import find_recipe, read_recipe
 from foveal.config.run_folder import REPORT, SWEEP, SWEEP_TABLE, RunFolder
 from foveal.data.reader import absolute_name
+from foveal.engine.dist_init import rank_from_launcher
 from foveal.engine.signals import catching_signals
 from foveal.errors import InputError, RunError, Stopped, listing
 from foveal.files import write_json
@@ -32,16 +34,23 @@ log = logging.getLogger(__name__)
 LOG = "train.log"
 # These are said of the sweep, and reach none of its runs.
 _OWN = ("out", "devices", "dry_run", "time_limit")
+_WORDS_COMPARED = 5
+_STOPPING = "Stopping, once the runs have ended their step or evaluation and saved."
 
 
 def sweep(recipe: str | None, over: Sequence[str], flags: Fields) -> None:
     """Train the runs of the grid that have not finished, and print the ranking.
 
     Raises:
-        InputError: A combination cannot work. Nothing has been trained.
+        InputError: No combination can work. Nothing has been trained.
         RunError: Some runs failed. The others have been trained and ranked.
         SystemExit: A signal or the time limit stopped the runs, after saving.
     """
+    if (rank := rank_from_launcher()) and rank.size > 1:
+        raise InputError(
+            f"This job has {rank.size} processes, but a sweep starts its own. Run it once, without "
+            "torchrun or srun, and give --devices."
+        )
     stored = read_recipe(find_recipe(recipe)) if recipe else {}
     # A recipe's devices are those of one run, and its fold is one of the folds that it names.
     stored = {
@@ -76,6 +85,10 @@ def _axes(over: Sequence[str], base: Fields, flags: Fields, kind: type[Settings]
             "or --folds 5."
         )
     return axes
+
+
+def _setting(run: SweepRun) -> str:
+    return repr([value for axis, value in run.values.items() if axis not in REPEATS])
 
 
 class _Sweep:
@@ -123,19 +136,22 @@ class _Sweep:
         return fields | {"out": str(self.out / run.name), "devices": 1}
 
     def _check(self, pool: Pool, todo: Sequence[SweepRun]) -> None:
-        """Make a dry run of each new setting, as only that finds all that `train` would refuse."""
+        """Make a dry run of each new setting, so that a mistake shows now and not hours later."""
         firsts: dict[str, SweepRun] = {}
         for run in todo:
             if self.entries[run.name].status in ("waiting", "failed"):
-                setting = [value for axis, value in run.values.items() if axis not in REPEATS]
-                firsts.setdefault(repr(setting), run)
+                firsts.setdefault(_setting(run), run)
         jobs = [Job(run.name, self._fields(run) | {"dry_run": True}) for run in firsts.values()]
         if jobs:
             log.info(f"Checking {len(jobs):,} setting{'s' * (len(jobs) > 1)}")
-        for event in self._events(pool, jobs):
-            # A run that has failed before must not hold the others up.
-            if event and event.is_input and self.entries[event.job.name].status == "waiting":
-                raise InputError(f"{event.job.name}: {event.text}")
+        events = (event for event in self._events(pool, jobs) if event and event.is_input)
+        errors = {event.job.name: event.text for event in events}
+        refused = {key: run.name for key, run in firsts.items() if run.name in errors}
+        is_hopeless = len(todo) == len(self.wanted) and {*map(_setting, todo)} <= refused.keys()
+        for name in refused.values():
+            if is_hopeless or self.own.dry_run:
+                raise InputError(f"{name}: {errors[name]}")
+            log.warning(f"{name} will fail, and the others go on: {errors[name]}")
 
     def _claim(self) -> None:
         self.folder.lock()
@@ -162,12 +178,20 @@ class _Sweep:
         for event in pool.run(jobs):
             if time.monotonic() > self.deadline:
                 pool.stop(signal.SIGTERM)
+            if pool.stop_signal and _STOPPING not in self.warnings:
+                self.warnings.add(_STOPPING)
+                log.warning(_STOPPING)
             if event is None or event.kind != "warning":
                 yield event
-            # Every run reads the same data, and would say the same about it.
-            elif event.text not in self.warnings and not pool.stop_signal:
-                self.warnings.add(event.text)
-                log.warning(f"{event.job.name}: {event.text}")
+            elif not pool.stop_signal:
+                self._warn(event.job.name, event.text)
+
+    def _warn(self, run: str, text: str) -> None:
+        """Every run says the same of the data, and one that diverges says it at each step."""
+        opening = " ".join([run, *re.sub(r"\d+", "", text).split()[:_WORDS_COMPARED]])
+        if not {text, opening} & self.warnings:
+            log.warning(f"{run}: {text}")
+        self.warnings |= {text, opening}
 
     def _save(self) -> Ranking:
         self.folder.check_lock()
