@@ -35,6 +35,7 @@ from tests.support import (
     summary_of,
     weights_of,
 )
+from tests.sweep_support import table_of, train_in_this_process
 
 TASKS = {name: name for name in BUILTIN} | {"keypoints": "examples.keypoints:SPEC"}
 # Adam would blow the last bits of a near-zero gradient up into a whole step.
@@ -185,6 +186,17 @@ def test_the_report_states_the_result(case, cli):
             assert each.sentence.format(value=scores[each.key], count=scores["count"]) in text
     assert (case.run / FINDINGS).exists(), "the task's `report` has failed"
     assert (case.run / REVIEW).exists() != (case.name in ("mae", "referring"))
+
+
+@pytest.mark.slow
+def test_a_sweep_ranks_folds_that_eval_scores_alike(case, cli, monkeypatch):
+    train_in_this_process(monkeypatch)
+    ranking = succeeded(cli("sweep", case.recipe_file(), "--folds", 2, "--steps", 1, "--out", "s"))
+    key = next((metric.key for metric in get_spec(TASKS[case.name]).metrics), "loss")
+    assert ranking.split()[:2] == ["setting", key]
+    assert "over 2 runs" in ranking
+    scored = case.scores(cli, "s/fold=2")[key]
+    assert float(table_of("s")["fold=2"][key]) == pytest.approx(scored, abs=1e-6)
 
 
 def test_throughput_times_the_trained_model(case, cli):
