@@ -69,7 +69,7 @@ def test_a_gpu_run_with_no_record_of_its_choices_resumes_on_the_cpu(photos, cli)
 def test_automatic_workers_are_chosen_again(photos, monkeypatch):
     recipe = ANYWHERE | {"data": photos, "augment": {"crop": "resized"}, "out": "run"}
     for step, cores, workers in [(2, 4, 1), (4, 2, 0)]:
-        monkeypatch.setattr(os, "sched_getaffinity", lambda _, n=cores: range(n), raising=False)
+        monkeypatch.setattr("foveal.inference.resources.usable_cores", lambda _, n=cores: n)
         assert foveal.train(**recipe, hooks=[StopAt(step)]).settings["workers"] == workers
     assert_same_run(foveal.train(**recipe), foveal.train(**recipe | {"out": "unbroken"}))
 
@@ -138,7 +138,7 @@ def test_on_windows_the_gpus_memory_and_the_workers_are_capped(monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 2)
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)
     monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda f, _: caps.append(f))
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32), raising=False)
+    monkeypatch.setattr("foveal.inference.resources.usable_cores", lambda _: 32)
     with pretend_gpu(), monkeypatch.context() as windows:
         windows.setattr(sys, "platform", "win32")
         with joining.init_distributed(joining.RankInfo(), None, 1) as group:
