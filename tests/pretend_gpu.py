@@ -3,7 +3,7 @@
 Values stay on the CPU, and each storage is marked as on the GPU or not. It raises where CUDA
 would: on mixed devices, `.numpy()`, pinning, a CPU generator, an operation with no deterministic
 kernel in the deterministic mode, and a host sync after `torch.cuda.set_sync_debug_mode("error")`.
-It has no streams, no memory limit, no Triton and no NCCL, and says nothing about speed.
+Its streams do nothing. It has no memory limit, no Triton and no NCCL, and says nothing about speed.
 
     python -m tests.pretend_gpu SCRIPT [ARGUMENT ...]
     python -m tests.pretend_gpu -m foveal train ...
@@ -12,9 +12,10 @@ It has no streams, no memory limit, no Triton and no NCCL, and says nothing abou
 import runpy
 import sys
 import warnings
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -29,6 +30,7 @@ _TORCH = str(Path(torch.__file__).parent)
 _INDEXING = {aten.index, aten.index_put_, aten.index_put, aten._index_put_impl_}
 _COPYING = {aten.copy_, aten._foreach_copy_, aten.set_}
 _SYNCING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal}
+_SYNCING |= {aten.bincount, aten._unique2}
 # From the documentation of torch.use_deterministic_algorithms.
 _NOT_DETERMINISTIC = {
     aten.upsample_bicubic2d_backward,
@@ -38,12 +40,16 @@ _NOT_DETERMINISTIC = {
     aten.adaptive_max_pool2d_backward,
     aten.grid_sampler_2d_backward,
 }
-_debug = {"sync_mode": "default"}
+_STREAM = SimpleNamespace(wait_stream=lambda other: None)
+_debug = {"sync_mode": "default", "syncs": []}
 
 
 @contextmanager
-def pretend_gpu(capability=(9, 0), autocast=True):
-    """Without `autocast` all arithmetic is in fp32, which a CPU is far quicker at."""
+def pretend_gpu(capability=(9, 0), autocast=True, gibibytes=8):
+    """Without `autocast` all arithmetic is in fp32, which a CPU is far quicker at.
+
+    It yields a list that collects the file and line of each host sync.
+    """
     import_module(
         "torch._dynamo"
     )  # It keeps the functions that it finds, so must find the real ones.
@@ -62,6 +68,10 @@ def pretend_gpu(capability=(9, 0), autocast=True):
         "set_device": lambda device: None,
         "get_device_capability": lambda device=None: capability,
         "get_device_name": lambda device=None: "a pretend GPU",
+        "get_device_properties": lambda device=None: SimpleNamespace(total_memory=gibibytes << 30),
+        "Stream": lambda device=None: _STREAM,
+        "current_stream": lambda device=None: _STREAM,
+        "stream": nullcontext,
         "is_current_stream_capturing": lambda: False,
         "synchronize": lambda device=None: _sync(),
         "set_sync_debug_mode": lambda mode: _debug.update(sync_mode=mode),
@@ -72,6 +82,7 @@ def pretend_gpu(capability=(9, 0), autocast=True):
     }
     with ExitStack() as stack:
         for context in (
+            mock.patch.multiple(torch.Tensor, record_stream=lambda tensor, stream: None),
             mock.patch.multiple(torch.cuda, **cuda),
             mock.patch.object(torch.autocast, "__init__", start_autocast),
             mock.patch.multiple(torch.random, fork_rng=lambda *_, **__: real_fork_rng([])),
@@ -82,7 +93,8 @@ def pretend_gpu(capability=(9, 0), autocast=True):
         ):
             stack.enter_context(context)
         warnings.filterwarnings("ignore", "'pin_memory' argument is set as true")
-        yield
+        _debug["syncs"] = []
+        yield _debug["syncs"]
 
 
 def on_gpu(tensor):
@@ -97,6 +109,10 @@ def _mark(tensor, flag=True):
 
 
 def _sync():
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith((__file__, _TORCH)):
+        frame = frame.f_back
+    _debug["syncs"].append(f"{frame.f_code.co_filename}:{frame.f_lineno}")
     if _debug["sync_mode"] == "error":
         raise RuntimeError("called a synchronizing CUDA operation")
 

@@ -11,10 +11,11 @@ from foveal.distributed import DistContext
 from foveal.engine.config import Precision
 from foveal.engine.memory import largest_divisor
 from foveal.errors import InputError, listing
-from foveal.inference.resources import choose_workers
+from foveal.inference.resources import choose_workers, passes_that_fit
 from foveal.optim.optimizers import FUSED, SECOND_ORDER
 from foveal.optim.schedule import Schedule, steps_in
 from foveal.settings import resolved
+from foveal.training.batch_growth import batch_growth
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +30,13 @@ _LR_MULTIPLES = {
     "lion": 0.2,
     "hessian": 50,
 }
+# Their rate grows in proportion to the batch, and that of the adaptive ones with its square root.
+_LINEAR_IN_THE_BATCH = ("sgd", "momentum", "nesterov", "lar")
 _LARGEST_BATCH = 2**20
 
 
 class TaskDefaults(NamedTuple):
-    """The size of a run, and the values that suit its task."""
+    """The size of a run, and the values that suit its task on one ordinary device."""
 
     samples: int
     batch_size: int = 32
@@ -48,7 +51,10 @@ class TaskDefaults(NamedTuple):
 
 
 def choose_run(settings: Kind, defaults: TaskDefaults, dist: DistContext, processes: int) -> Kind:
-    batch_size = settings.batch_size or processes * max(1, defaults.batch_size // processes)
+    growth = 1 if settings.batch_size else _growth(settings, defaults, dist, processes)
+    batch_size = settings.batch_size or processes * max(
+        1, growth * defaults.batch_size // processes
+    )
     if batch_size > max(defaults.samples, _LARGEST_BATCH):
         raise InputError(
             f"A batch_size of {batch_size:,} is far more than the {defaults.samples:,} training "
@@ -72,15 +78,19 @@ def choose_run(settings: Kind, defaults: TaskDefaults, dist: DistContext, proces
     limit = defaults.cpu_micro_batch if dist.device.type != "cuda" else None
     optimizer = settings.optimizer or "adamw"
     multiple = next((m for part, m in _LR_MULTIPLES.items() if part in optimizer), 1)
+    if not settings.lr_batch:  # Which would scale it a second time.
+        is_linear = any(part in optimizer for part in _LINEAR_IN_THE_BATCH)
+        multiple *= growth if is_linear else growth**0.5
+    interval = defaults.epochs_between_evaluations
+    if settings.steps and interval > 1:  # The same steps now make more epochs.
+        interval *= growth
     settings = fill(
         settings,
         {
             "batch_size": batch_size,
             "micro_batch": largest_divisor(local_batch_size, limit or local_batch_size),
             "epochs": defaults.epochs,
-            "eval_every": steps_in(
-                defaults.epochs_between_evaluations, defaults.samples / batch_size
-            ),
+            "eval_every": steps_in(interval, defaults.samples / batch_size),
             "optimizer": optimizer,
             "lr": float(f"{defaults.adamw_lr * multiple:.3g}"),
             "device": dist.device.type,
@@ -95,6 +105,19 @@ def schedule_of(settings: RunSettings, samples: int) -> Schedule:
     batch_size = resolved(settings.batch_size)
     peak = resolved(settings.lr) * (batch_size / settings.lr_batch if settings.lr_batch else 1)
     return Schedule(settings.schedule, peak, _count_steps(settings, samples), samples / batch_size)
+
+
+def _growth(
+    settings: RunSettings, defaults: TaskDefaults, dist: DistContext, processes: int
+) -> int:
+    passes = passes_that_fit(dist)
+    # Without a measure of a sample's cost, nothing says that a GPU would take more.
+    room = passes * (defaults.cpu_micro_batch or 0) // defaults.batch_size if passes > 1 else 1
+    epochs = None if settings.steps else settings.epochs or defaults.epochs
+    growth = batch_growth(defaults.samples / defaults.batch_size, epochs, processes, room)
+    # A micro-batch that was given must still divide each process's share.
+    is_even = growth * defaults.batch_size // processes % (settings.micro_batch or 1) == 0
+    return growth if is_even else 1
 
 
 def _count_steps(settings: RunSettings, samples: int) -> int:
