@@ -52,7 +52,7 @@ def kill(process):
         with suppress(psutil.NoSuchProcess):
             member.kill()
     process.wait()
-    wait_until(lambda: not any(_is_alive(member) for member in family))
+    wait_until(lambda: not any(is_alive(member) for member in family))
 
 
 def ended(process):
@@ -94,7 +94,7 @@ def _spawn(command, env):
     return subprocess.Popen(command, env=env, text=True, start_new_session=True, **pipes)
 
 
-def _is_alive(member):
+def is_alive(member):
     try:
         return member.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -19,13 +19,13 @@ from foveal.data.loading.dataset import UserDataset, in_order
 """
 DATASET = """
 class Own(Dataset):
-    def __len__(self): return 2
+    def __len__(self): return 4
     def __getitem__(self, index): return get_worker_info() is not None
 """
 LOAD = """
 source = UserDataset(dataset)
 for _ in range(passes):
-    batches = load_batches(source, in_order(2, 2), 1, torch.device("cpu"))
+    batches = load_batches(source, in_order(4, 2), 1, torch.device("cpu"))
     print("in a worker:", [loaded.batch.tolist() for loaded in batches])
 """
 
@@ -75,7 +75,7 @@ def test_several_devices_need_a_guard_only_for_the_scripts_own_hooks(photos):
 @pytest.mark.slow
 def test_a_guarded_scripts_own_dataset_is_loaded_by_workers():
     setup = "\nmultiprocessing.set_start_method('spawn')\ndataset, passes = Own(), 1"
-    assert "[[True, True]]" in run_script(IMPORTS + DATASET + guarded(setup + LOAD))
+    assert "[[True, True], [True, True]]" in run_script(IMPORTS + DATASET + guarded(setup + LOAD))
 
 
 USE = "\ndataset, passes = Own(), 2"
@@ -99,6 +99,6 @@ def test_a_dataset_that_workers_cannot_rebuild_is_loaded_without_them(
     monkeypatch.setattr("foveal.data.loading.spawning.get_start_method", lambda: "spawn")
     Path(name).write_text(IMPORTS + code)
     runpy.run_path(str(Path(name).resolve()), run_name="__main__")
-    assert capsys.readouterr().out.count("[[False, False]]") == 2
+    assert capsys.readouterr().out.count("[[False, False], [False, False]]") == 2
     (notice,) = caplog.messages
     assert advice in notice

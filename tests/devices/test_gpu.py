@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,6 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import foveal
-from tests.pretend_gpu import pretend_gpu
 from tests.referring_support import write_mask_table
 from tests.support import (
     StopAt,
@@ -56,12 +54,6 @@ RECIPES = {
     "internimage": {"model": "internimage_t", "weights": "none", "image_size": 16}
     | {"model_args": {"channels": 8, "depths": [1, 1], "groups": [1, 2]}},
 }
-
-
-@pytest.fixture(params=["pretend", pytest.param("real", marks=pytest.mark.gpu)])
-def gpu(request):
-    """A context in which there is a GPU."""
-    return pretend_gpu if request.param == "pretend" else nullcontext
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from multiprocessing import Pipe
+from multiprocessing import Pipe, get_start_method, set_start_method
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, TypeVar
@@ -49,9 +49,10 @@ def _run_processes(work: Callable[[RankInfo], Any], count: int, scratch: Path) -
     threads = max(1, torch.get_num_threads() // count)
     # Pipes, because the cause of a failure may be that no file can be written.
     readers, writers = zip(*(Pipe(duplex=False) for _ in range(count)), strict=True)
+    arguments = (work, writers, threads, scratch, get_start_method())
     with starting_ranks(work):
         processes = torch.multiprocessing.start_processes(
-            _run_rank, (work, writers, threads, scratch), nprocs=count, join=False
+            _run_rank, arguments, nprocs=count, join=False
         ).processes
 
     def forward(number: int) -> None:
@@ -100,10 +101,17 @@ def _exit_error(rank: int, process: Any) -> BaseException:
 
 
 def _run_rank(
-    rank: int, work: Callable[[RankInfo], Any], writers: Sequence[Any], threads: int, scratch: Path
+    rank: int,
+    work: Callable[[RankInfo], Any],
+    writers: Sequence[Any],
+    threads: int,
+    scratch: Path,
+    start_method: str,
 ) -> None:
     count = len(writers)
     torch.set_num_threads(threads)
+    # A spawned process would spawn its loader workers too, and each would import torch again.
+    set_start_method(start_method, force=True)
     if sys.platform != "win32":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     try:

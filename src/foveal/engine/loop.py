@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from foveal.data.loading.dataset import BatchDataset
+from foveal.data.loading.loader import Loader
 from foveal.data.loading.sampler import StepSampler
 from foveal.distributed import DistContext
 from foveal.engine.blocks import checkpoint_activations
@@ -139,10 +140,12 @@ class Loop:
         self.stepper = Stepper(
             self.strategy, job.task, optim, job.schedule.peak, resolved(config.precision)
         )
+        self.loader = Loader(group.device)
         self.batches = MicroBatchIterator(
             job.source,
             job.stream,
             group,
+            self.loader,
             steps=job.schedule.steps,
             batch_size=resolved(config.batch_size),
             micro_batch=resolved(config.micro_batch),
@@ -192,6 +195,7 @@ class Loop:
         with ExitStack() as stack:
             stack.enter_context(catching_signals(self._on_signal, force_quit=self.group.size == 1))
             stack.enter_context(choosing_kernels(self.config.deterministic))
+            stack.enter_context(closing(self.loader))
             stack.enter_context(closing(self.batches))
             stack.enter_context(closing(self.logger.writer))
             stack.callback(self.checkpoints.writer.wait)
@@ -235,10 +239,21 @@ class Loop:
                 self.stepper.ema.reset()
         if self.is_finished:
             return
+        self.batches.source = self.job.source.on_device(self.group.device)
+        self._announce_passes()
         self.job.task.start_step(self.progress.step, self.progress.steps)
         self.oom_retry.prepare(self.progress.step)
         if self.config.compile:
             self.strategy.forward = torch.compile(self.strategy.forward)  # type: ignore[assignment]
+
+    def _announce_passes(self) -> None:
+        """So that the same workers can be started for training and validation."""
+        batches, evaluator = self.batches, self.job.evaluator
+        samples = (self.progress.steps - self.progress.step) * batches.local_batch_size
+        self.loader.expect(batches.source, samples // batches.micro_batch)
+        if evaluator is not None and evaluator.workers:
+            count = len(self._fitting(evaluator).starts(self.group))
+            self.loader.expect(evaluator.source, count)
 
     def _step(self) -> None:
         started, done = time.perf_counter(), self.progress.step
@@ -281,10 +296,9 @@ class Loop:
         return replace(evaluator, task=task, source=source)(self.strategy)
 
     def _fitting(self, evaluator: Evaluator) -> Evaluator:
-        """FSDP cannot retry after running out of memory, so it gets a size that is known to fit."""
-        if not self.strategy.is_sharded:
-            return evaluator
-        return replace(evaluator, batch_size=min(evaluator.batch_size, self.batches.micro_batch))
+        """With the run's workers. FSDP cannot retry out of memory, so gets a size known to fit."""
+        most = self.batches.micro_batch if self.strategy.is_sharded else evaluator.batch_size
+        return replace(evaluator, batch_size=min(evaluator.batch_size, most), loader=self.loader)
 
     def _sync_ranks(self) -> bool:
         """Agree on stopping and on the micro-batch. Return whether `save_minutes` have passed."""

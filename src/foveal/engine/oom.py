@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -89,8 +88,7 @@ class OomRetry:
 
     def _warmup_pass(self, step: int) -> bool:
         """Run one pass and discard it. Return whether a parameter got no gradient."""
-        first = islice(self.batches.micro_batches(step), 1)
-        self.stepper.accumulate(micro._replace(is_last=True) for micro in first)
+        self.stepper.accumulate([self.batches.rehearsal(step)._replace(is_last=True)])
         unused = any(parameter.grad is None for parameter in self.stepper.gradients.parameters)
         self.stepper.discard()
         return unused

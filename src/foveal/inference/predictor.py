@@ -31,7 +31,7 @@ from foveal.engine.precision import autocast
 from foveal.errors import InputError, RunError, listing
 from foveal.inference.familiarity import Familiarity
 from foveal.inference.inputs import PredictInputs
-from foveal.inference.resources import choose_workers, eval_batch_size
+from foveal.inference.resources import choose_workers, eval_batch_size, scoring_batch_size
 from foveal.inference.writers import write_records
 from foveal.models.dense import DenseModel
 from foveal.models.embedding import embed
@@ -99,6 +99,8 @@ class Predictor(ABC, Generic[S]):
     """`load`, `evaluate`, `predict` and `export_spec` are required."""
 
     number_format = ".6f"
+    passes_whole_batches = True
+    """False if the task cuts a batch into passes of its own, so that a larger one gains nothing."""
     familiarity: Callable[[], Familiarity] | None = None
     """Reads the training images' embeddings, if they are stored and the preprocessing is too."""
 
@@ -108,6 +110,7 @@ class Predictor(ABC, Generic[S]):
         self.spec, self.model, self.dist = spec, model, dist
         self.normalize = Normalizer(model.preprocessing, model.channels_last)
         self._batch_size = options.batch_size or self.batch_size(model.preprocessing, dist.device)
+        self._batch_may_grow = self.passes_whole_batches and not options.batch_size
         self._workers = choose_workers(dist) if options.workers is None else options.workers
         self._precision = options.precision
         model.module.to(dist.device).eval()
@@ -211,9 +214,10 @@ class Predictor(ABC, Generic[S]):
         return ImageDataset(images, targets, self.model.preprocessing, ragged=ragged)
 
     def run_evaluation(self, task: Task, dataset: BatchDataset) -> Scores:
-        evaluator = Evaluator(
-            task, dataset, self._batch_size, self._workers, precision=self._precision
-        )
+        size = self._batch_size
+        if self._batch_may_grow:
+            size = scoring_batch_size(size, len(dataset), self.dist)
+        evaluator = Evaluator(task, dataset, size, self._workers, precision=self._precision)
         scores = evaluator(SingleDevice(self.model.module, self.dist))
         for name, reason in scores.unreadable.items():
             log.warning(f"{name} cannot be read and is skipped: {reason}.")

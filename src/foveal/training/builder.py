@@ -28,6 +28,7 @@ from foveal.engine.checkpoints import list_checkpoints
 from foveal.engine.evaluation import Evaluate, Evaluator
 from foveal.engine.loop import TrainJob
 from foveal.errors import InputError
+from foveal.inference.resources import scoring_batch_size
 from foveal.model_folder import WEIGHTS, find_model_folder
 from foveal.models.config import ModelConfig
 from foveal.models.ref import ModelRef
@@ -249,7 +250,10 @@ def build_run(
     task = builder.task(model)
     if ":" in recipe.loss and "user_loss" not in vars(builder):  # It is cached once it is read.
         raise InputError(f"A loss of your own has no effect in {spec.title}.")
-    eval_batch = import_named(spec.predictor).batch_size(config.preprocessing, dist.device)
+    predictor = import_named(spec.predictor)
+    eval_batch = predictor.batch_size(config.preprocessing, dist.device)
+    if predictor.passes_whole_batches:
+        eval_batch = scoring_batch_size(eval_batch, len(val_set), dist)
     eval_workers = 0 if getattr(val_set, "fits_in_memory", False) else resolved(recipe.workers)
     # The first release knows no HxW, no padding, no pixel range and no bands.
     is_format_1 = spec.model_format == 1 and type(recipe.image_size) is int and recipe.fit != "pad"

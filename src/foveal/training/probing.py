@@ -19,6 +19,7 @@ from foveal.data.config import Preprocessing
 from foveal.data.loading.dataset import Request
 from foveal.data.loading.feature_dataset import FeatureDataset, Views
 from foveal.data.loading.image_dataset import ImageDataset
+from foveal.data.loading.loader import Loader
 from foveal.data.loading.stored_features import StoredFeatures
 from foveal.data.stores.base import Images
 from foveal.data.token_store import TokenStore, capacity, evict
@@ -113,9 +114,12 @@ def fill_store(
     has_room = all(dist.gather(not is_local_main or needed <= capacity()))
     for each in datasets:
         each.store.is_writable = has_room
-    passes = [each.fill(workers, dist) for each in datasets]
+    loader = Loader(torch.device("cpu"))
+    for each in datasets:
+        loader.expect(each.views, each.batches_of(dist))
+    passes = [each.fill(loader, workers, dist) for each in datasets]
     total = sum(len(each.views) for each in datasets)
-    with closing(showing_pass(chain(*passes), total, "features")) as counts:  # type: ignore[type-var]
+    with closing(loader), closing(showing_pass(chain(*passes), total, "features")) as counts:  # type: ignore[type-var]
         is_complete = not any(stops() for _ in counts)
     if is_local_main:
         evict()  # Only now are this run's entries the most recently used.

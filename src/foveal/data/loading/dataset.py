@@ -49,6 +49,10 @@ class BatchDataset(ABC):
     def name(self, index: int) -> str:
         return f"sample {index}"
 
+    def on_device(self, device: torch.device) -> "BatchDataset":
+        """The dataset to train from on `device`. It may lie there, and gives the same batches."""
+        return self
+
 
 class Subset(BatchDataset):
     def __init__(self, source: BatchDataset, indices: NDArray[np.int64]) -> None:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from copy import copy
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from foveal.data.loading.dataset import (
     first_readable,
     replace_unreadable,
 )
+from foveal.data.loading.device_images import DeviceImages
 from foveal.data.progress import with_progress
 from foveal.data.stores.arrays import ImageArray
 from foveal.data.stores.base import EncodedImages, Images
@@ -72,6 +74,7 @@ class ImageDataset(BatchDataset):
         self.cache = cache
         self.ragged = ragged
         self._in_memory: Pixels | None = None
+        self._on_device: DeviceImages | None = None
         self._unreadable: dict[int, str] = {}
 
     @property
@@ -92,6 +95,15 @@ class ImageDataset(BatchDataset):
         if self.fits_in_memory:
             self._in_memory = self._read_all()
 
+    def on_device(self, device: torch.device) -> Self:
+        """Images in memory move to a GPU, unless they need Pillow's colour operations."""
+        pixels, border = self._in_memory, self.augment.shift or 0
+        if pixels is None or self._distortions or not DeviceImages.fit(pixels, border, device):
+            return self
+        moved = copy(self)
+        moved._on_device, moved.suits_workers = DeviceImages(pixels, border, device), False
+        return moved
+
     def __len__(self) -> int:
         return len(self.images)
 
@@ -108,13 +120,19 @@ class ImageDataset(BatchDataset):
             samples = [self._sample(*pair, preprocessing, unreadable) for pair in pairs]
             pixels, targets = np.stack([s[0] for s in samples]), [s[1] for s in samples]
             labels = [*map(_tensor, targets)] if self.ragged else _tensor(targets)
+            images = torch.from_numpy(self._distort(pixels, keys))
         else:
             indices, unreadable = replace_unreadable(
                 self, request, self._unreadable, self.is_training
             )
-            pixels = self._shift_and_flip(self._in_memory[indices], keys)
+            if self._on_device is None:
+                pixels = self._shift_and_flip(self._in_memory[indices], keys)
+                images = torch.from_numpy(self._distort(pixels, keys))
+            else:
+                shifts = draw_shifts(augment.shift or 0, keys)
+                images = self._on_device.take(indices, shifts, draw_flips(augment.flip or 0, keys))
             labels = torch.from_numpy(self.labels[indices])
-        batch = {"image": torch.from_numpy(self._distort(pixels, keys)), "label": labels}
+        batch = {"image": images, "label": labels}
         if augment.erase:
             batch["erase"] = _tensor(draw_erasures(keys, size, augment.erase, augment.erase_count))
         return Loaded(batch, unreadable)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from foveal.data.loading.dataset import BatchDataset, Request, in_order
-from foveal.data.loading.loader import load_batches
+from foveal.data.loading.loader import Loader
 from foveal.data.token_store import KEY_BYTES, TokenStore
 from foveal.distributed import DistContext
 
@@ -34,11 +34,11 @@ class StoredFeatures:
         self._keys = np.zeros((len(views), KEY_BYTES), np.uint8)
         self.unreadable: dict[int, str] = {}
 
-    def fill(self, workers: int, dist: DistContext) -> Iterator[int]:
+    def fill(self, loader: Loader, workers: int, dist: DistContext) -> Iterator[int]:
         """Store what is missing. Ranks take turns, and all yield each round's number of images."""
         requests = [*self._requests()]
         own = requests[dist.rank :: dist.size]
-        with closing(load_batches(self.views, own, workers, torch.device("cpu"))) as batches:
+        with closing(loader.batches(self.views, own, workers)) as batches:
             for first in range(0, len(requests), dist.size):
                 keys, unreadable = list[bytes](), dict[int, str]()
                 if first + dist.rank < len(requests):
@@ -55,6 +55,10 @@ class StoredFeatures:
                     )
                     self.unreadable |= bad
                 yield sum(len(request.indices) for request in turn)
+
+    def batches_of(self, dist: DistContext) -> int:
+        """How many batches `fill` loads on this rank."""
+        return len([*self._requests()][dist.rank :: dist.size])
 
     def features(self, numbers: NDArray[np.int64]) -> Tensor:
         """Those of these entries of `views`. What the store has lost is computed again."""

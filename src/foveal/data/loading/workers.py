@@ -5,12 +5,13 @@ release of torch changes them, the loader runs as torch made it.
 """
 
 import logging
+import os
 import signal
 import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from multiprocessing import get_start_method, resource_tracker
+from multiprocessing import get_start_method, parent_process, resource_tracker
 from multiprocessing.connection import wait
 from operator import attrgetter
 from typing import Any, cast
@@ -39,10 +40,18 @@ _SECONDS_UNTIL_BLOCKED = 10.0
 _SECONDS_TO_DIE = 2.0
 
 
-def leave_signals_to_parent(_worker: int) -> None:
+def follow_parent(_worker: int) -> None:
     """Ignores stop signals, which reach every process while the last step still needs its data."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """A forked orphan would hold its rank's sockets open, for ever if it is in mid-message."""
+    if parent := parent_process():
+        parent.join()
+        os._exit(1)
 
 
 @contextmanager

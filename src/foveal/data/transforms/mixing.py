@@ -50,6 +50,8 @@ def draw_blend(config: MixConfig, height: int, width: int) -> Blend:
 
 
 def apply_blends(images: Tensor, targets: Tensor, blends: list[Blend]) -> tuple[Tensor, Tensor]:
+    if not any(blend.amount or any(blend.box) for blend in blends):
+        return images, targets
     table = torch.tensor([(blend.amount, *blend.box) for blend in blends], dtype=torch.float32)
     table = table.to(images.device, non_blocking=images.is_cuda)
     amounts = table[:, 0, None, None, None] + inside(table[:, 1:], *images.shape[2:])

@@ -16,11 +16,15 @@ class Normalizer:
         """Converts (n, height, width, 1 or 3) uint8 to (n, 3, height, width) float32."""
         if self.mean.device != images.device:
             self.mean, self.std = self.mean.to(images.device), self.std.to(images.device)
-        # Along whole rows: a CPU does not vectorise an inner loop over three channels.
-        width = images.shape[2]
-        rows = images.expand(-1, -1, -1, 3).flatten(2).to(torch.float32, copy=True)
-        rows.sub_(self.mean.repeat(width)).div_(self.std.repeat(width))
-        normalized: Tensor = rows.unflatten(2, (width, 3)).permute(0, 3, 1, 2)
+        if images.is_cuda:  # It converts while it subtracts, which spares a pass.
+            pixels = (images - self.mean).div_(self.std)
+        else:
+            # Along whole rows: a CPU does not vectorise an inner loop over three channels.
+            width = images.shape[2]
+            rows = images.expand(-1, -1, -1, 3).flatten(2).to(torch.float32, copy=True)
+            rows.sub_(self.mean.repeat(width)).div_(self.std.repeat(width))
+            pixels = rows.unflatten(2, (width, 3))
+        normalized = pixels.permute(0, 3, 1, 2)
         return normalized if self.channels_last else normalized.contiguous()
 
     def invert(self, images: Tensor) -> Tensor:

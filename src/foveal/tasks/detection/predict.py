@@ -50,6 +50,7 @@ class LoadedDetector(LoadedModel):
 class DetectionPredictor(Predictor[DetectionSamples]):
     model: LoadedDetector
     number_format = ".9g"
+    passes_whole_batches = False
 
     def __init__(
         self, spec: TaskSpec, model: LoadedDetector, options: InferenceOptions, dist: DistContext

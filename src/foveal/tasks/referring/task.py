@@ -46,7 +46,8 @@ class Referring(Task):
             for own, truth in zip(logits, batch["truth"], strict=True)
             for found in [mask_at(own, truth.shape)]
         ]
-        shared, covered = torch.stack(counts).cpu().double().unbind(1)
+        home = logits.device if logits.is_cuda else torch.device("cpu")  # MPS has no float64.
+        shared, covered = torch.stack(counts).to(home).double().unbind(1)
         iou = shared / (covered + 1e-6)
         return {
             "loss": mask_losses(logits, groups, batch["mask"]),

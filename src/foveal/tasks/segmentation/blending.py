@@ -10,6 +10,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from foveal.data.loading.loader import to_device
 from foveal.data.transforms.geometry import Size
 from foveal.tasks.segmentation.tiling import Tiling
 
@@ -29,7 +30,7 @@ def _blend(
     tiles: Iterator[Tensor], lefts: Sequence[int], tops: Sequence[int], like: Tensor
 ) -> Iterator[Tensor]:
     height, width, classes = like.shape
-    across, down = _shares(lefts, width).to(like.device), _shares(tops, height).to(like.device)
+    across, down = to_device((_shares(lefts, width), _shares(tops, height)), like.device)
     unfinished = like[:0, :1]
     for row, top in enumerate(tops):
         total = like.new_zeros(height, lefts[-1] + width, classes)
@@ -83,7 +84,8 @@ class _Taps:
 
     def apply(self, x: Tensor, axis: int, part: slice = slice(None), first: int = 0) -> Tensor:
         before, after = (
-            x.index_select(axis, (places[part] - first).to(x.device))
+            x.index_select(axis, to_device(places[part] - first, x.device))
             for places in (self.before, self.after)
         )
-        return before.lerp_(after, self._weights[part].view(-1, *[1] * (2 - axis)).to(x.device))
+        weights = self._weights[part].view(-1, *[1] * (2 - axis))
+        return before.lerp_(after, to_device(weights, x.device))

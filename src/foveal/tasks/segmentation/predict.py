@@ -57,6 +57,7 @@ class LoadedSegmenter(LoadedModel):
 
 class SegmentationPredictor(Predictor[SegmentationSamples]):
     model: LoadedSegmenter
+    passes_whole_batches = False
 
     def __init__(
         self, spec: TaskSpec, model: LoadedSegmenter, options: InferenceOptions, dist: DistContext

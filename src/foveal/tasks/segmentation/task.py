@@ -100,13 +100,18 @@ class Segmentation(Task):
     def _compare(self, strips: Iterator[Tensor], mask: Tensor) -> tuple[Tensor, Tensor]:
         """One image's summed cross-entropy and its confusion matrix."""
         count, top = len(self.class_weights), 0
-        entropy, cells = torch.zeros((), dtype=torch.float64), torch.zeros(count**2).double()
+        home = mask.device if mask.is_cuda else torch.device("cpu")  # MPS has no float64.
+        entropy = torch.zeros((), dtype=torch.float64, device=home)
+        cells = torch.zeros(count * (count + 1), dtype=torch.float64, device=home)
         for strip in strips:
             truth, top = mask[top : top + len(strip)].flatten().long(), top + len(strip)
             logits = strip.flatten(0, 1)
             losses = functional.cross_entropy(logits, truth, ignore_index=IGNORE, reduction="none")
-            entropy += losses.cpu().double().sum()
+            entropy += losses.to(home).double().sum()
             # Ignored pixels land in a row after the last.
             pairs = truth.clamp(max=count) * count + logits.argmax(1)
-            cells += pairs.bincount(minlength=count**2)[: count**2].cpu()
-        return entropy, cells.view(count, count)
+            if pairs.is_cuda:  # bincount would wait for the GPU, to learn its length.
+                cells.index_add_(0, pairs, cells.new_ones(len(pairs)))
+            else:
+                cells += pairs.bincount(minlength=len(cells)).cpu()
+        return entropy, cells.view(count + 1, count)[:count]
