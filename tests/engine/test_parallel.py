@@ -35,7 +35,8 @@ def test_on_cpu_holds_the_average_away_from_the_device(on_cpu):
     class OnDevice(torch.Tensor):
         """Refuses to be mixed with host tensors, except by copying."""
 
-        def cpu(self):
+        def to(self, device, non_blocking):
+            assert (device, non_blocking) == ("cpu", False)
             return self.as_subclass(torch.Tensor).clone()
 
         @classmethod
