@@ -46,6 +46,7 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/mae_step.py
 	$(BIN)/python benchmarks/mask_head.py
 	$(BIN)/python benchmarks/loader.py $(PHOTOS)
+	$(BIN)/python benchmarks/workers.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/survey.py
 	$(BIN)/python benchmarks/box_scores.py

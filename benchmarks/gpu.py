@@ -20,8 +20,8 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 SECONDS_IN_ALL = 520
-SECONDS_FOR_TESTS = 300
-BENCHMARKS = ("operators", "step_overhead", "mae_step", "mask_head")
+SECONDS_FOR_TESTS = 240
+BENCHMARKS = ("timm_loop", "operators", "step_overhead", "mae_step", "mask_head")
 
 
 def run(arguments, seconds, **env):
