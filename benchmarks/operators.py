@@ -152,7 +152,7 @@ def scan_and_vim():
     record("Vim-Tiny step by the number of tokens", seconds=times)
 
 
-def dcn_and_internimage():
+def dcn():
     for stage in range(4):
         side, groups = 56 // 2**stage, 4 * 2**stage
         forms = {
@@ -163,6 +163,9 @@ def dcn_and_internimage():
         compare(
             f"DCNv3 {BATCH} x {side} x {side} x {16 * groups}", operator_passes(forms, inputs), 21
         )
+
+
+def internimage():
     step = model_step("internimage_t", **INTERNIMAGE)
     swap = partial(patch, "foveal.models.internimage_layers.dcnv3", grid_sample_dcn)
     compare("InternImage-T step", {"foveal": step, "grid_sample": partial(step, swap)}, 9)
@@ -170,9 +173,7 @@ def dcn_and_internimage():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["scan", "dcn"])
-    only = parser.parse_args().only
-    if only != "dcn":
-        scan_and_vim()
-    if only != "scan":
-        dcn_and_internimage()
+    parts = {"scan": scan_and_vim, "dcn": dcn, "internimage": internimage}
+    parser.add_argument("--only", nargs="+", choices=parts, default=[*parts])
+    for name in parser.parse_args().only:
+        parts[name]()

@@ -1,11 +1,14 @@
+import hashlib
 import random
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import foveal
-from tests.ops.cases import assert_near, goldens, random_dcn, random_scan
+from tests.ops.cases import Case, assert_near, goldens, random_dcn, random_scan
 
 GOLDENS = goldens()
 BOTH = pytest.mark.parametrize("make", [random_scan, random_dcn])
@@ -99,6 +102,31 @@ def test_the_thread_count_changes_no_bit(make, has_openmp, monkeypatch):
             torch.set_num_threads(threads)
             results.append(case.run("numba"))
         assert_near(*results, 0)
+
+
+def many_groups():
+    """Seven groups are a whole block and a part. NumPy's legacy generator never changes."""
+    rng = np.random.RandomState(0)
+    *inputs, doutput = (
+        torch.from_numpy(rng.randint(-(2**22), 2**22, (2, 5, 7, 7 * size))) / 2**20
+        for size in (16, 18, 9, 16)
+    )
+    return Case(partial(foveal.ops.dcnv3, groups=7, offset_scale=0.7), inputs, doutput)
+
+
+def test_blocks_of_groups_equal_the_reference():
+    case = many_groups()
+    assert_near(case.run("numba"), case.run("reference", torch.float64), 1e-5)
+
+
+@pytest.mark.skipif(
+    not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="The bits are x86's."
+)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_dcnv3_gives_the_bits_that_stored_runs_were_trained_with(threads):
+    torch.set_num_threads(threads)
+    found = b"".join(tensor.numpy().tobytes() for tensor in many_groups().run("numba"))
+    assert hashlib.sha256(found).hexdigest().startswith("14383bb386a2cb98")  # From 4e4fa56.
 
 
 class Scanned(torch.utils.data.Dataset):

@@ -170,6 +170,11 @@ def working_dtype(like: Tensor) -> torch.dtype:
     return torch.float64 if like.dtype == torch.float64 else torch.float32
 
 
+def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Make a tensor contiguous and of this dtype. Even a `to` that does nothing is a slow call."""
+    return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
+
+
 def differentiable_gradients(
     reference: Callable[[list[Tensor]], Tensor], inputs: Sequence[Tensor], grad_output: Tensor
 ) -> list[Tensor | None]:
@@ -194,7 +199,7 @@ def reference_gradients(
 
 def typed_like(gradients: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
     """Give gradients the dtypes and strides that `gradient_shapes` declares."""
-    return [g.to(x.dtype).contiguous() for g, x in zip(gradients, inputs, strict=True)]
+    return [dense(g, x.dtype) for g, x in zip(gradients, inputs, strict=True)]
 
 
 def gradient_shapes(inputs: list[Tensor], *_: Any) -> list[Tensor]:

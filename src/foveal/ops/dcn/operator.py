@@ -106,7 +106,7 @@ def _deform(
         lambda name: _kernels(name).forward(inputs, Window(*window), scale),
         lambda: reference.deform(inputs, Window(*window), scale),
     )
-    return output.to(value.dtype).contiguous()
+    return backends.dense(output, value.dtype)
 
 
 @custom_op("foveal::dcnv3_backward")
