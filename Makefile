@@ -51,6 +51,7 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/survey.py
 	$(BIN)/python benchmarks/box_scores.py
 	$(BIN)/python benchmarks/neighbours.py
+	$(BIN)/python benchmarks/predict_start.py
 
 # Hours of training, most of it on Debian's dataset-fashion-mnist. The variables list data.
 experiments: .venv/has-bench

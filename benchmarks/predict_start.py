@@ -26,7 +26,7 @@ DINOV2 = {"model": "hf:facebook/dinov2-small", "probe": "fused"}
 MODELS = {
     "dinov2": {"data": "classes", **DINOV2},
     "resnet18": {"data": "classes", "model": "resnet18", "weights": "none"},
-    "digits": {},
+    "small": {"data": "classes", "model": "whitened_cnn", "weights": "none", "image_size": 28},
     "masks": {"data": "masks", **DINOV2},
     "boxes": {"data": "boxes", **DINOV2},
     "convnext": {"data": "classes", "model": "convnext_atto", "weights": "none"},
@@ -51,8 +51,8 @@ def inside(folder):
 
 
 def train(name):
-    fields = {"steps": 1, "batch_size": 4, "precision": "fp32", "workers": 0} | MODELS[name]
-    fields |= {"image_size": 224} if "data" in fields else {}
+    fields = {"steps": 1, "batch_size": 4, "precision": "fp32", "workers": 0, "image_size": 224}
+    fields |= MODELS[name]
     fields |= {"augment": {"crop": "none", "flip": 0}} if "probe" in fields else {}
     return foveal.train(**fields, out=f"runs/{name}").path
 
@@ -69,7 +69,7 @@ def timed(source, *arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=[*MODELS])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=[*MODELS][:3])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     options = parser.parse_args()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tyro.conf import FlagCreatePairsOff, Positional
 
 from foveal.cli.flags import named_task, parse
+from foveal.cli.startup import starting
 from foveal.config.fields import to_fields, to_settings
 from foveal.config.options import CheckOptions
 from foveal.config.recipe import refuse_foreign_fields, with_data_sections
@@ -56,11 +57,12 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _check(command: Check, options: CheckOptions, fields: dict[str, Any]) -> None:
-    from foveal.config.task_choice import TaskChoice, task_of_data
-    from foveal.data.check import check
-    from foveal.data.pixel_range import choose_decoding, describe_decoding
-    from foveal.data.reader import open_reader
-    from foveal.data.run_data import RunData
+    with starting():
+        from foveal.config.task_choice import TaskChoice, task_of_data
+        from foveal.data.check import check
+        from foveal.data.pixel_range import choose_decoding, describe_decoding
+        from foveal.data.reader import open_reader
+        from foveal.data.run_data import RunData
 
     data = command.data
     task = TaskChoice(options.task, "as given") if options.task else task_of_data(data, fields)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from tyro.conf import FlagCreatePairsOff, Positional
 
 from foveal.cli.flags import named_task, parse
+from foveal.cli.startup import starting
 from foveal.config.fields import to_settings
 from foveal.config.options import EvalOptions
 from foveal.config.recipe import with_model_sections
@@ -29,7 +30,8 @@ def run(arguments: Sequence[str]) -> None:
     if command.details and not command.json:
         raise InputError("--details has no effect without --json: the text always has them.")
 
-    from foveal.inference.evaluate import evaluate
+    with starting():
+        from foveal.inference.evaluate import evaluate
 
     if (result := evaluate(command.source, fields)) is None:
         return

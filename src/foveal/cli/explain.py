@@ -5,6 +5,7 @@ from pathlib import Path
 from tyro.conf import Positional
 
 from foveal.cli.flags import parse
+from foveal.cli.startup import starting
 from foveal.config.options import InferenceOptions
 from foveal.errors import InputError
 from foveal.reporting.console import say
@@ -29,6 +30,7 @@ def run(arguments: Sequence[str]) -> None:
     if not command.images:
         raise InputError("Name the images to explain: foveal explain MODEL IMAGES")
 
-    from foveal.inference.explain import explain
+    with starting():
+        from foveal.inference.explain import explain
 
     say(f"Wrote {explain(command.source, command.images, options, command.label, command.out)}")

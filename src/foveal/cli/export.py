@@ -6,6 +6,7 @@ from typing import Literal
 from tyro.conf import FlagCreatePairsOff, Positional
 
 from foveal.cli.flags import parse
+from foveal.cli.startup import starting
 from foveal.config.options import ModelOptions
 from foveal.reporting.console import say
 
@@ -26,8 +27,9 @@ def run(arguments: Sequence[str]) -> None:
     command, fields = parse("export", arguments, Export, ModelOptions)
     options, out = ModelOptions.parse(fields), command.out or Path(f"model.{command.format}")
 
-    from foveal.inference.export import export_onnx
-    from foveal.inference.overwrite import guarding
+    with starting():
+        from foveal.inference.export import export_onnx
+        from foveal.inference.overwrite import guarding
 
     with guarding(out, command.overwrite, [command.source]):
         difference = export_onnx(command.source, options, out)

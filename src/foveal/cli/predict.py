@@ -45,10 +45,11 @@ def run(arguments: Sequence[str]) -> None:
     with ExitStack() as stack:
         with starting():
             from foveal.inference.load import load_predictor
-            from foveal.inference.overwrite import guarding
             from foveal.inference.predict import predict
 
             if out is not None:
+                from foveal.inference.overwrite import guarding
+
                 stack.enter_context(guarding(out, command.overwrite, [source], images))
             predictor = load_predictor(source, options, only_answers=True)
         if written := predict(predictor, images, command.text, options, out, command.features):

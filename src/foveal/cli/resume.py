@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from tyro.conf import Positional
 
 from foveal.cli.flags import parse
+from foveal.cli.startup import starting
 from foveal.config.recipe import recipe_class
 
 
@@ -16,6 +17,7 @@ class Resume:
 def run(arguments: Sequence[str]) -> None:
     command, fields = parse("resume", arguments, Resume, recipe_class(), without=["out"])
 
-    from foveal.training.train import resume
+    with starting():
+        from foveal.training.train import resume
 
     resume(command.run, fields)

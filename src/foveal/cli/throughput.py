@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from tyro.conf import FlagCreatePairsOff, Positional
 
 from foveal.cli.flags import parse
+from foveal.cli.startup import starting
 from foveal.config.options import ThroughputOptions
 from foveal.files import to_json
 from foveal.reporting.text import format_values
@@ -22,7 +23,8 @@ def run(arguments: Sequence[str]) -> None:
     command, fields = parse("throughput", arguments, Throughput, ThroughputOptions)
     options = ThroughputOptions.parse(fields)
 
-    from foveal.inference.throughput import measure_throughput
+    with starting():
+        from foveal.inference.throughput import measure_throughput
 
     result = measure_throughput(command.source, options)
     print(to_json(result) if command.json else format_values(result))

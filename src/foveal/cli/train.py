@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from tyro.conf import Positional
 
 from foveal.cli.flags import named_task, parse
+from foveal.cli.startup import starting
 from foveal.config.recipe import recipe_class
 from foveal.config.recipe_files import to_toml
 
@@ -17,7 +18,8 @@ class Train:
 def run(arguments: Sequence[str]) -> None:
     command, fields = parse("train", arguments, Train, recipe_class(named_task(arguments)))
 
-    from foveal.training.train import train
+    with starting():
+        from foveal.training.train import train
 
     result = train(command.recipe, **fields)
     if result.status == "planned":
