@@ -12,6 +12,7 @@ from PIL import Image
 
 import foveal
 from foveal.data import directories as listing
+from foveal.data import disk_cache, stamps
 from foveal.data.names import Names
 from foveal.data.stores import files
 from tests.processes import run
@@ -101,7 +102,7 @@ def test_the_pixel_limit_is_read_from_the_header_and_lies_above_200_megapixels()
 
 def test_a_listing_is_remembered_until_its_folder_changes(monkeypatch):
     monkeypatch.setattr(listing, "_WORTH_REMEMBERING", 3)
-    monkeypatch.setattr(listing, "_SETTLED_SECONDS", -1)
+    monkeypatch.setattr(stamps, "_SETTLED_SECONDS", -1)
     write_class_folders(Path("data"), {"red": 3, "blue": 4})
     first, scanned, scan = reader_of().splits("data")["train"].fingerprint(), [], listing._scan
     monkeypatch.setattr(listing, "_scan", lambda path: scanned.append(path.name) or scan(path))
@@ -115,7 +116,8 @@ def test_a_listing_is_remembered_until_its_folder_changes(monkeypatch):
 
 
 def test_remembered_identities_notice_a_changed_file(monkeypatch):
-    monkeypatch.setattr(files, "_MANY", 1)
+    monkeypatch.setattr(disk_cache, "MANY", 1)
+    monkeypatch.setattr(stamps, "_SETTLED_SECONDS", -1)
     for contents, distinct in (("abc", 3), ("abc", 3), ("aac", 2)):
         time.sleep(FILE_CLOCK_TICK)
         for name, content in zip("xyz", contents, strict=True):

@@ -98,6 +98,7 @@ def test_check_lists_every_problem_of_unusable_data(cli):
 
 def test_only_long_passes_over_the_data_show_progress(cli, monkeypatch, caplog):
     write_class_folders(Path("data"), {"red": 150, "blue": 150}, size=(4, 4))
+    monkeypatch.setattr("foveal.data.stamps._CHUNK", 1)
     monkeypatch.setattr("foveal.data.progress.monotonic", lambda: 0)
     assert cli("check", "data").err == ""
     monkeypatch.setattr("foveal.data.progress.monotonic", itertools.count(step=0.125).__next__)

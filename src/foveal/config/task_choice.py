@@ -2,16 +2,30 @@
 
 import logging
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from foveal.config.fields import Fields
-from foveal.data.reader import Evidence, Match, builtin_owner, existing_path, open_reader
+from foveal.data.reader import (
+    Evidence,
+    Match,
+    Reader,
+    builtin_owner,
+    existing_path,
+    keeps_readings,
+    open_reader,
+    settings_of,
+)
+from foveal.data.stamps import stamp_of
+from foveal.data.survey.kept import kept
 from foveal.data.survey.survey import Survey
+from foveal.data.tables.read import TABLE_SUFFIXES
 from foveal.errors import InputError, first_line
 from foveal.registry import BUILTIN, DEFAULT_TASK, get_spec, installed_tasks
 from foveal.spec import TaskSpec
 
 log = logging.getLogger(__name__)
+
+_LONG_TABLE_BYTES = 2**18
 
 
 class TaskChoice(NamedTuple):
@@ -32,12 +46,9 @@ def task_of_data(
     """
     if owner := builtin_owner(data):
         return TaskChoice(owner.name, f"the task of {data}")
-    survey = Survey(path := existing_path(data))
-    found: dict[str, Evidence] = {
-        spec.name: open_reader(spec, fields, survey).detect(path)
-        for spec in _loadable_specs()
-        if not (has_model and spec.models)
-    }
+    survey = Survey(existing_path(data))
+    specs = [spec for spec in _loadable_specs() if not (has_model and spec.models)]
+    found = _evidence(survey, {spec.name: open_reader(spec, fields, survey) for spec in specs})
     best = max(match for match, _ in found.values())
     winners = [name for name, (match, _) in found.items() if match == best]
     if preferred in winners or (
@@ -54,6 +65,29 @@ def task_of_data(
         if match == Match.ON_REQUEST and best == Match.DEFAULT
     ]
     return TaskChoice(winners[0], "; ".join([found[winners[0]].reason, *hints]), survey)
+
+
+def _evidence(survey: Survey, readers: dict[str, Reader[Any]]) -> dict[str, Evidence]:
+    """It is kept if the samples will be too, as the data then need not be listed at all."""
+
+    def detect() -> dict[str, tuple[int, str]]:
+        found = {name: reader.detect(survey.path) for name, reader in readers.items()}
+        return {name: (int(match), reason) for name, (match, reason) in found.items()}
+
+    def is_worth_keeping(found: dict[str, tuple[int, str]]) -> bool:
+        if not keeps_readings(readers[max(found, key=found.__getitem__)]):
+            return False
+        sizes = (stamp_of(str(file.path))[0] for file in survey.files(TABLE_SUFFIXES))
+        return survey.is_large or sum(sizes) >= _LONG_TABLE_BYTES
+
+    # Another package's task may look at more than the survey knows of.
+    if readers.keys() <= BUILTIN.keys():
+        found = kept(
+            survey, f"task {[*map(settings_of, readers.values())]}", detect, is_worth_keeping
+        )
+    else:
+        found = detect()
+    return {name: Evidence(Match(match), reason) for name, (match, reason) in found.items()}
 
 
 def _loadable_specs() -> Iterator[TaskSpec]:

@@ -1,35 +1,67 @@
 """Lists a folder. Large ones are listed once, and again only when they change."""
 
+import hashlib
 import os
+import re
 import time
 from collections.abc import Iterator
+from functools import cache
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
+from typing import NamedTuple
 
 from foveal.data import disk_cache
 from foveal.data.names import is_hidden, normal_name
 from foveal.data.progress import with_progress
+from foveal.data.stamps import are_settled
 
 FILE, FOLDER, LINK = "f", "d", "l"
 
 _WORTH_REMEMBERING = 200
-# Some file systems keep times to two seconds, so a change just after a listing would not show.
-_SETTLED_SECONDS = 3
+_MOUNTS = Path("/proc/self/mountinfo")
 
 
-def list_folder(folder: Path) -> Iterator[tuple[str, list[str]]]:
-    """The names that are not hidden, sorted, in runs of one kind. Raises OSError."""
-    facts, subject = folder.stat(), f"listing {folder.absolute()}"
+class Listing(NamedTuple):
+    runs: Iterator[tuple[str, list[str]]]
+    """The names that are not hidden, sorted, in runs of one kind."""
+    digest: str | None
+    """Of the names, where the folder's times may not show that they changed."""
+
+
+def list_folder(folder: Path) -> Listing:
+    """Raises OSError."""
+    facts, digest = folder.stat(), None
+    if _is_fuse(facts.st_dev):
+        entries = _scan(folder)
+        digest = hashlib.sha256(os.fsencode("\0".join(entries))).hexdigest()
+    else:
+        entries = _recall_or_scan(folder, facts)
+    runs = groupby(entries, itemgetter(-1))
+    return Listing(((kind, [entry[:-2] for entry in run]) for kind, run in runs), digest)
+
+
+@cache
+def _is_fuse(device: int) -> bool:
+    """Buckets are mounted so, and give a folder no new time when a file is added to it."""
+    try:
+        mounts = _MOUNTS.read_bytes()
+    except OSError:
+        return False
+    pattern = rb"(?m)^\d+ \d+ %d:%d .* - fuse" % (os.major(device), os.minor(device))
+    return re.search(pattern, mounts) is not None
+
+
+def _recall_or_scan(folder: Path, facts: os.stat_result) -> list[str]:
+    subject = f"listing {folder.absolute()}"
     stamp = f"{facts.st_ino} {facts.st_mtime_ns} {facts.st_ctime_ns}"
     if (known := disk_cache.recall(subject, stamp)) is not None:
-        entries = os.fsdecode(known).split("\0")
-    else:
-        entries = _scan(folder)
-        is_settled = time.time() - max(facts.st_mtime, facts.st_ctime) > _SETTLED_SECONDS
-        if len(entries) >= _WORTH_REMEMBERING and is_settled:
-            disk_cache.remember(subject, stamp, os.fsencode("\0".join(entries)))
-    return ((kind, [entry[:-2] for entry in run]) for kind, run in groupby(entries, itemgetter(-1)))
+        return os.fsdecode(known).split("\0")
+    began, entries = time.time(), _scan(folder)
+    times = [(0, facts.st_mtime_ns, facts.st_ctime_ns)]
+    if len(entries) >= _WORTH_REMEMBERING and are_settled(times, began):
+        disk_cache.remember(subject, stamp, os.fsencode("\0".join(entries)))
+    return entries
 
 
 def _scan(folder: Path) -> list[str]:

@@ -3,9 +3,14 @@
 import hashlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+
+MANY = 10_000
+"""The number of samples from which answers about a data set are worth keeping."""
+_RESERVE_BYTES = 16 * 2**30
 
 
 def cache_folder() -> Path:
@@ -14,10 +19,20 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "foveal")
 
 
+def spare_bytes(folder: Path) -> int:
+    """What a cache may still take of this folder's disk. The rest is left for checkpoints."""
+    disk = shutil.disk_usage(folder)
+    return disk.free - min(_RESERVE_BYTES, disk.total // 4)
+
+
+def knows(subject: str) -> bool:
+    return os.path.isfile(_path(subject))  # noqa: PTH113
+
+
 def recall(subject: str, stamp: str) -> bytes | None:
     """What was remembered of the subject, if its stamp is the same and the file is whole."""
     try:
-        with _path(subject).open("rb") as file:
+        with _path(subject).open("rb", buffering=0) as file:
             seal, content = file.read(32), file.read()
     except OSError:
         return None

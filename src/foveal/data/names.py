@@ -58,10 +58,17 @@ class Names:
         return str(self._text.data[start:end], "utf-8", "surrogatepass")
 
     def __iter__(self) -> Iterator[str]:
-        text = self._text.data
         for at in range(0, len(self), _BATCH):
-            for start, end in self._spans[at : at + _BATCH].tolist():
-                yield str(text[start:end], "utf-8", "surrogatepass")
+            yield from self.between(slice(at, at + _BATCH))
+
+    def between(self, rows: slice) -> list[str]:
+        text = self._text.data
+        return [str(text[a:b], "utf-8", "surrogatepass") for a, b in self._spans[rows].tolist()]
+
+    @property
+    def arrays(self) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+        """What it can be made from again."""
+        return self._text, self._spans
 
     def joined(self) -> str:
         """All the names with nothing between them, to search many at once."""

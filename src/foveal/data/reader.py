@@ -5,16 +5,22 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
+from foveal.data import disk_cache
 from foveal.data.config import DataConfig
-from foveal.data.problems import Problems
-from foveal.data.samples import Samples
+from foveal.data.problems import Problem, Problems
+from foveal.data.samples import Groups, Samples
+from foveal.data.stores.archives import ArchivedImages
+from foveal.data.stores.files import ImageFiles
+from foveal.data.stores.parquet import ParquetImages
+from foveal.data.survey.kept import kept
 from foveal.data.survey.survey import Survey
 from foveal.errors import InputError, suggestion
-from foveal.registry import builtin_specs, import_named
+from foveal.registry import BUILTIN, builtin_specs, import_named
 from foveal.spec import TaskSpec
 
 log = logging.getLogger(__name__)
@@ -56,6 +62,10 @@ class Found(NamedTuple, Generic[S]):
 
 class Reader(ABC, Generic[S]):
     """Only `read` is required. `options` is an instance of the spec's `data_config`."""
+
+    _kept_samples: type[Samples] | None = None
+    """The kind of its samples, if `read` learns of the data only through the survey. A large
+    reading is then kept between commands."""
 
     def __init__(
         self, spec: TaskSpec, fields: Mapping[str, Any], survey: Survey | None = None
@@ -128,7 +138,7 @@ class Reader(ABC, Generic[S]):
             if data in self.spec.datasets:
                 layout, splits = "built in", import_named(self.spec.datasets[data])()
             else:
-                layout, splits = self.read(existing_path(data), problems)
+                layout, splits = self._read_or_recall(existing_path(data), problems)
         except MemoryError as error:
             raise InputError(
                 f"Out of memory while reading {data}. Use a machine with more, or save the images "
@@ -151,6 +161,38 @@ class Reader(ABC, Generic[S]):
         found = self.find(data, Problems.in_brief)
         found.problems.announce()
         return found.splits
+
+    def _read_or_recall(self, path: Path, problems: Problems) -> tuple[str, Mapping[str, S]]:
+        if not (self._kept_samples and keeps_readings(self)):
+            return self.read(path, problems)
+        reader = copy(self)
+        reader._survey = survey = self.survey(path)
+
+        def read() -> tuple[str, dict[str, S], list[Problem]]:
+            layout, splits = reader.read(path, own := Problems())
+            return layout, dict(splits), list(own)
+
+        layout, splits, noted = kept(
+            survey,
+            f"samples {settings_of(self)}",
+            read,
+            lambda found: sum(map(len, found[1].values())) >= disk_cache.MANY,
+            (self._kept_samples, ImageFiles, ArchivedImages, ParquetImages, Groups, Problem),
+        )
+        problems += noted
+        return layout, splits
+
+
+def keeps_readings(reader: Reader[Any]) -> bool:
+    """Another package's subclass may read more than its survey knows of."""
+    return reader._kept_samples is not None and reader.spec.name in BUILTIN
+
+
+def settings_of(reader: Reader[Any]) -> str:
+    """All that it goes by, besides the data."""
+    given = sorted(name for name in reader._fields if name.startswith(f"{reader.spec.name}."))
+    own = {k: v for k, v in vars(reader).items() if k not in ("spec", "_fields", "_survey")}
+    return ascii((type(reader), own, given))
 
 
 def open_reader(

@@ -8,18 +8,16 @@ import hashlib
 import logging
 import os
 import re
-import shutil
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from foveal.data.disk_cache import cache_folder, write_atomically
+from foveal.data.disk_cache import cache_folder, spare_bytes, write_atomically
 
 log = logging.getLogger(__name__)
 
 _BLOCK = 4096
 _BLOCKS_PER_GIB = 2**30 // _BLOCK
-_RESERVE_BYTES = 16 * 2**30
 _DATA_SET = re.compile(r"[0-9a-f]{32}")
 _ENTRY = re.compile(r"[0-9a-f]{32}-[1248](-[0-9a-f]+\.partial)?")
 
@@ -77,8 +75,7 @@ class CacheSpace:
         return min(on_disk, self._limit)
 
     def _spare_blocks(self) -> int:
-        disk = shutil.disk_usage(self._root)
-        return (disk.free - min(_RESERVE_BYTES, disk.total // 4)) // _BLOCK
+        return spare_bytes(self._root) // _BLOCK
 
     def _other_folders(self) -> list[Path]:
         folders = (path for path in self._root.iterdir() if _DATA_SET.fullmatch(path.name))

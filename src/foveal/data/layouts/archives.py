@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
 
@@ -18,6 +19,7 @@ from foveal.data.stores.archives import ArchivedImages, Member, list_members, re
 from foveal.data.survey.survey import Survey
 from foveal.data.survey.tree import Tree, is_image_name
 from foveal.data.tables.catalog import is_named_for_labels
+from foveal.data.threads import chunks, in_threads
 from foveal.errors import InputError
 
 Settle: TypeAlias = Callable[
@@ -27,6 +29,7 @@ Settle: TypeAlias = Callable[
 
 _LABEL_FILES = ("cls", "label", "class", "json")
 _LARGEST_LABEL = 2**20
+_CHUNK = 64
 
 
 def read_archives(
@@ -46,11 +49,8 @@ def read_archives(
         if is_table and is_named_for_labels(path) and path.stem.lower() != "metadata":
             raise InputError(f"{path} is a table, which is not read in an archive. Unpack it.")
     labels = _label_files(members) if labelled else {}
-    names = {
-        picture: name
-        for picture, file in with_progress(labels.items(), "reading labels", len(labels))
-        if (name := _label(archives, file))
-    }
+    texts = with_progress(_labels(archives, [*labels.values()]), "reading labels", len(labels))
+    names = {picture: name for picture, name in zip(labels, texts, strict=True) if name}
     used = {labels[picture] for picture in names}
     in_order = sorted(
         (member for member in members if member not in used),
@@ -101,6 +101,13 @@ def _label_files(members: Sequence[Member]) -> dict[Member, Member]:
 def _key(member: Member, cut: Callable[[str, str], tuple[str, str, str]]) -> tuple[int, str, str]:
     folder, _, name = member.name.rpartition("/")
     return member.archive, folder, cut(name, ".")[0]
+
+
+def _labels(archives: Sequence[Path], files: Sequence[Member]) -> Iterator[str]:
+    def read(rows: slice) -> list[str]:
+        return [_label(archives, file) for file in files[rows]]
+
+    return chain.from_iterable(in_threads(read, chunks(len(files), _CHUNK)))
 
 
 def _label(archives: Sequence[Path], file: Member) -> str:

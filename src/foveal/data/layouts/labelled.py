@@ -28,6 +28,7 @@ _Readings = Iterator[Reading[LabelledSamples]]
 class ImageReader(LayoutReader[LabelledSamples]):
     labelled = True
     """Whether classes are wanted. Otherwise all images have the same one."""
+    _kept_samples = LabelledSamples
 
     def readings(self, survey: Survey, catalog: Catalog, tables: list[Table]) -> _Readings:
         yield from (by_path := [*self._by_path(survey)])

@@ -12,8 +12,9 @@ from foveal.data.limits import ARRAY_BYTES, TABLE_BYTES, require_size
 from foveal.data.names import normal_name
 from foveal.data.problems import Problems
 from foveal.data.samples import Groups, LabelledSamples
+from foveal.data.stores.base import Indices
 from foveal.data.stores.parquet import PATHS_ADVICE, ParquetImages
-from foveal.data.stores.row_groups import open_parquet, require_column_size
+from foveal.data.stores.row_groups import column_size, open_parquet, require_column_size
 from foveal.data.tables.columns import Columns, column_for
 from foveal.errors import InputError, first_line, listing
 
@@ -23,8 +24,8 @@ def read_parquet(
 ) -> LabelledSamples:
     from pyarrow import ArrowException
 
-    places, labels, namesakes = list[tuple[int, ...]](), list[Any](), dict[str, None]()
-    group, members = None, list[str]()
+    places, labels, namesakes = list[Indices](), list[Any](), dict[str, None]()
+    group, members, sizes = None, list[str](), list[int]()
     for number, file in enumerate(files):
         try:
             with open_parquet(file) as opened:
@@ -33,7 +34,9 @@ def read_parquet(
                 if group := _group_column(file, opened.schema_arrow, named, label):
                     limits[group] = TABLE_BYTES
                 _require_sizes(file, opened.metadata, limits)
-                places += ((number, *place) for place in _places(opened.metadata))
+                places += _places(number, opened.metadata)
+                parts = range(opened.metadata.num_row_groups)
+                sizes += (column_size(opened.metadata, each, image) for each in parts)
                 if group:
                     values = opened.read([group]).column(0).to_pylist()
                     members += ("" if value is None else str(value) for value in values)
@@ -47,7 +50,8 @@ def read_parquet(
             raise InputError(f"{file} is damaged: {first_line(error)}") from error
     if namesakes:
         problems.note(files[0], f"classes of the same name are kept apart as {listing(namesakes)}")
-    images = ParquetImages(tuple(files), image, np.array(places, np.int64).reshape(-1, 4))
+    rows = np.concatenate([np.zeros((0, 4), np.int64), *places])
+    images = ParquetImages(tuple(files), image, rows, np.array(sizes, np.int64))
     has_groups = group and len(members) == len(images)
     groups = Groups.of(f"the column {group}", members, "group" in named) if has_groups else None
     if not labelled:
@@ -81,13 +85,13 @@ def _require_sizes(file: Path, metadata: Any, limits: Mapping[str, int]) -> None
             require_column_size(file, metadata, group, column, limit)
 
 
-def _places(metadata: Any) -> Iterator[tuple[int, int, int]]:
-    """Each row's group, its number in that, and its number in the file."""
+def _places(file: int, metadata: Any) -> Iterator[Indices]:
+    """For each group: its rows' file, their group, their number in that, and that in the file."""
     start = 0
     for group in range(metadata.num_row_groups):
-        rows = metadata.row_group(group).num_rows
-        yield from ((group, row, start + row) for row in range(rows))
-        start += rows
+        rows = np.arange(metadata.row_group(group).num_rows, dtype=np.int64)
+        yield np.stack(np.broadcast_arrays(file, group, rows, start + rows), 1)
+        start += len(rows)
 
 
 def _columns(file: Path, schema: Any, labelled: bool, named: Mapping[str, str]) -> tuple[str, str]:

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -17,7 +17,10 @@ from foveal.data.images.decode import UnreadableImage
 from foveal.data.limits import IMAGE_BYTES, too_large
 from foveal.data.names import Names, is_hidden, normal_name
 from foveal.data.problems import Problems
-from foveal.data.stores.base import EncodedImages, Indices
+from foveal.data.stamps import stamps_of
+from foveal.data.stores.base import EncodedImages, Indices, Origin
+from foveal.data.stores.tar_index import TarIndex, tar_index
+from foveal.data.threads import in_threads
 from foveal.decoding import DOS_CODE_PAGES, decode
 from foveal.errors import InputError, first_line
 
@@ -72,6 +75,10 @@ class ArchivedImages(EncodedImages):
     def sizes(self) -> Indices:
         return self.places[:, 3]
 
+    def origin(self) -> Origin:
+        stamps = stamps_of(Names.of(map(str, self.archives)))
+        return Origin(str(self.archives[0].absolute()), stamps, [self.places, *self.names.arrays])
+
     def content(self, index: int) -> bytes:
         number, *place = self.places[index].tolist()
         try:
@@ -101,12 +108,13 @@ def list_members(
     archives: Sequence[Path], problems: Problems, encoding: str | None = None
 ) -> Iterator[Member]:
     """`encoding` is that of a zip's names, where the zip does not say that they are Unicode."""
+    indexes = in_threads(tar_index, (path for path in archives if not _is_zip(path)))
     for number, archive in enumerate(archives):
         try:
-            if archive.suffix.lower() == ".zip":
+            if _is_zip(archive):
                 members = _zip_members(archive, problems, encoding)
             else:
-                members = _tar_members(archive, problems)
+                members = _tar_members(archive, next(indexes), problems)
             for name, place in members:
                 parts = [part for part in name.replace("\\", "/").split("/") if part != "."]
                 if (
@@ -123,6 +131,10 @@ def list_members(
                     yield Member(number, "/".join(parts), place)
         except _DAMAGE as error:
             raise InputError(f"{archive} is damaged: {first_line(error)}.") from error
+
+
+def _is_zip(archive: Path) -> bool:
+    return archive.suffix.lower() == ".zip"
 
 
 def _zip_members(
@@ -173,30 +185,14 @@ def _undecoded(entry: zipfile.ZipInfo) -> bytes | None:
     return name.encode("cp437") if entry.filename == name.replace(os.sep, "/") else None
 
 
-def _tar_members(archive: Path, problems: Problems) -> Iterable[tuple[str, Place | None]]:
-    with archive.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as opened:
-        for entry in opened:
-            if not entry.isdir():
-                place = Place(entry.offset_data, entry.size, entry.size)
-                yield entry.name, place if entry.isreg() and not entry.issparse() else None
-        if unread := _bytes_unread(file, opened.offset):
-            problems.note(
-                archive,
-                f"its list of files ends at a block of zeros, {unread:,} bytes before its end, and "
-                "any images there are left out. If it is damaged, copy or download it again",
-            )
-
-
-def _bytes_unread(tar: IO[bytes], end: int) -> int:
-    """Counts the bytes after the last member, or 0 if they are only the usual padding.
-
-    tarfile takes a cut between two members, a damaged header or a zeroed one for the end.
-    """
-    # Two blocks of zeros end an archive, and more fill up its last record.
-    padding = 2 * tarfile.BLOCKSIZE
-    padding += -(end + padding) % tarfile.RECORDSIZE
-    tar.seek(end)
-    rest = tar.read(padding + 1)
-    if not rest.startswith(bytes(tarfile.BLOCKSIZE)):
-        raise EOFError("it breaks off")
-    return tar.seek(0, os.SEEK_END) - end if len(rest) > padding or any(rest) else 0
+def _tar_members(
+    archive: Path, index: TarIndex, problems: Problems
+) -> Iterable[tuple[str, Place | None]]:
+    for name, (offset, size) in zip(index.names, index.places.tolist(), strict=True):
+        yield name, Place(offset, size, size) if size >= 0 else None
+    if index.unread:
+        problems.note(
+            archive,
+            f"its list of files ends at a block of zeros, {index.unread:,} bytes before its end, "
+            "and any images there are left out. If it is damaged, copy or download it again",
+        )

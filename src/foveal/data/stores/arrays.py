@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -75,6 +76,10 @@ class ImageArray(Images):
         )
 
     def identities(self) -> Identities:
+        return self._identities
+
+    @cached_property
+    def _identities(self) -> Identities:
         marks = (hashlib.sha256(image.tobytes()).digest() for image in self.pixels)
         return identities_of(marks, len(self))
 

@@ -1,24 +1,43 @@
 """The interface to an indexed collection of images: files, archives, Parquet or arrays."""
 
 import hashlib
-import os
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import Self, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from foveal.data import disk_cache
 from foveal.data.config import Bands, Decoding
 from foveal.data.images.decode import UnreadableImage, decode_image, read_raster
 from foveal.data.images.raster import Raster
 from foveal.data.progress import with_progress
+from foveal.data.stamps import are_settled, stamp_of
+from foveal.data.threads import chunks, in_threads
 
 Indices: TypeAlias = NDArray[np.int64]
 Identities: TypeAlias = NDArray[np.uint64]
 
 _FILES_HASHED = 2000
+_CHUNK = 64
+_MANY_BYTES = 2**26
+_LARGE_BYTES = 2**15
+"""From this size, reading and hashing an image are mostly done without the GIL."""
+
+
+class Origin(NamedTuple):
+    """All that decides a store's bytes, short of reading them."""
+
+    name: str
+    stamps: Indices
+    """Of the files."""
+    places: Sequence[NDArray[Any]]
+    """Arrays that say which images of those files are meant, and their names."""
 
 
 class Images(ABC):
@@ -51,6 +70,12 @@ class Images(ABC):
     def with_decoding(self, decoding: Decoding) -> "Images":
         """Returns the same images, opened with this pixel range and these bands."""
         return self
+
+    def prepare(self, start: float = 0) -> None:  # noqa: B027
+        """Makes the images quick to read in any order. One process on each machine calls it.
+
+        Machines that share a cache each `start` at another fraction of the work.
+        """
 
 
 class EncodedImages(Images):
@@ -95,26 +120,68 @@ class EncodedImages(Images):
         except UnreadableImage:
             return b""  # It is reported when it is loaded.
 
+    def hashes(self, indices: Indices) -> Iterator[bytes]:
+        def hash_each(rows: slice) -> list[bytes]:
+            return [*map(self.hash_of, indices[rows].tolist())]
+
+        are_large = self.sizes[indices].sum() > len(indices) * _LARGE_BYTES
+        found = in_threads(hash_each, chunks(len(indices), _CHUNK), always=bool(are_large))
+        return chain.from_iterable(found)
+
+    def origin(self) -> Origin | None:
+        """With one, the hashes of a large store are kept between commands."""
+        return None
+
     def identities(self) -> Identities:
-        # Only files of equal size can be identical, so the others need not be read.
-        _, group, counts = np.unique(self.sizes, return_inverse=True, return_counts=True)
-        marks = (
-            b"%d " % size + (self.hash_of(index) if is_shared else b"")
-            for index, (size, is_shared) in enumerate(
-                zip(self.sizes, counts[group] > 1, strict=True)
-            )
-        )
-        return identities_of(marks, len(self))
+        return self._identities
 
     def digest(self) -> bytes:
         """Hashes every name and size, but the bytes of only a sample, to stay quick."""
-        digest = hashlib.sha256()
-        stride = -(-len(self) // _FILES_HASHED)
-        for index, size in enumerate(with_progress(self.sizes, "fingerprinting", len(self))):
-            digest.update(f"{self.relative_name(index)!a} {size}".encode())
-            if index % stride == 0:
-                digest.update(self.hash_of(index))
-        return digest.digest()
+        return self._digest
+
+    @cached_property
+    def _identities(self) -> Identities:
+        def find() -> bytes:
+            # Only files of equal size can be identical, so the others need not be read.
+            _, group, counts = np.unique(self.sizes, return_inverse=True, return_counts=True)
+            are_shared = counts[group] > 1
+            hashes = self.hashes(np.flatnonzero(are_shared))
+            pairs = zip(self.sizes.tolist(), are_shared.tolist(), strict=True)
+            marks = (b"%d " % size + (next(hashes) if shared else b"") for size, shared in pairs)
+            return identities_of(marks, len(self)).tobytes()
+
+        return np.frombuffer(self._kept("identities", find), np.uint64)
+
+    @cached_property
+    def _digest(self) -> bytes:
+        def find() -> bytes:
+            digest, stride = hashlib.sha256(), max(1, -(-len(self) // _FILES_HASHED))
+            hashes = self.hashes(np.arange(0, len(self), stride))
+            sizes = with_progress(self.sizes.tolist(), "fingerprinting", len(self))
+            for index, size in enumerate(sizes):
+                digest.update(f"{self.relative_name(index)!a} {size}".encode())
+                if index % stride == 0:
+                    digest.update(next(hashes))
+            return digest.digest()
+
+        return self._kept("digest", find)
+
+    def _kept(self, what: str, find: Callable[[], bytes]) -> bytes:
+        began = time.time()
+        if not self._is_worth_keeping() or (origin := self.origin()) is None:
+            return find()
+        state = hashlib.sha256()
+        for part in (origin.stamps, *origin.places):
+            state.update(np.ascontiguousarray(part).data)
+        subject = f"{what} {origin.name} {len(self)}"
+        if (found := disk_cache.recall(subject, state.hexdigest())) is None:
+            found = find()
+            if are_settled(origin.stamps, began):
+                disk_cache.remember(subject, state.hexdigest(), found)
+        return found
+
+    def _is_worth_keeping(self) -> bool:
+        return len(self) >= disk_cache.MANY or self.sizes.sum() > _MANY_BYTES
 
 
 class _WithDecoding(EncodedImages):
@@ -151,16 +218,10 @@ class _WithDecoding(EncodedImages):
     def digest(self) -> bytes:
         return self._store.digest()
 
+    def prepare(self, start: float = 0) -> None:
+        self._store.prepare(start)
+
 
 def identities_of(marks: Iterable[bytes], count: int) -> Identities:
     digests = (hashlib.sha256(m).digest() for m in with_progress(marks, "hashing images", count))
     return np.fromiter((int.from_bytes(each[:8], "big") for each in digests), np.uint64, count)
-
-
-def stamp_of(path: str) -> tuple[int, int, int]:
-    """Returns size, mtime and ctime. Tools that copy files can restore mtime, but not ctime."""
-    try:
-        status = os.stat(path)  # noqa: PTH116
-    except (OSError, ValueError):
-        return 0, 0, 0
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,28 +1,24 @@
 """Images in files of their own."""
 
-import hashlib
-import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-
-from foveal.data import disk_cache
 from foveal.data.images.decode import read_file
 from foveal.data.names import Names, normal_name
 from foveal.data.progress import with_progress
-from foveal.data.stores.base import EncodedImages, Identities, Indices, stamp_of
-
-_MANY = 10_000
+from foveal.data.stamps import stamps_of
+from foveal.data.stores.base import EncodedImages, Indices, Origin
 
 
 @dataclass(frozen=True)
 class ImageFiles(EncodedImages):
     root: Path
     paths: Names
+    opened: set[str] | None = field(default=None, compare=False)
+    """Collects the files that are read, for a survey."""
 
     @classmethod
     def of(cls, root: Path, paths: Iterable[str]) -> Self:
@@ -41,6 +37,8 @@ class ImageFiles(EncodedImages):
         return self.name(index)
 
     def content(self, index: int) -> bytes:
+        if self.opened is not None:
+            self.opened.add(self.name(index))
         return read_file(self.name(index))
 
     def take(self, indices: Indices) -> Self:
@@ -50,21 +48,9 @@ class ImageFiles(EncodedImages):
     def sizes(self) -> Indices:
         return self._stamps[:, 0]
 
-    def identities(self) -> Identities:
-        """Caches the hashes on disk for large data sets, where most files must be read."""
-        if len(self) < _MANY:
-            return super().identities()
-        subject = f"identities {self.root.resolve()} {len(self)}"
-        stamp = hashlib.sha256(self._stamps.data).hexdigest()
-        if (known := disk_cache.recall(subject, stamp)) is not None:
-            return np.frombuffer(known, np.uint64)
-        identities = super().identities()
-        disk_cache.remember(subject, stamp, identities.tobytes())
-        return identities
+    def origin(self) -> Origin:
+        return Origin(str(self.root.absolute()), self._stamps, self.paths.arrays)
 
     @cached_property
     def _stamps(self) -> Indices:
-        root = os.path.join(self.root, "")  # noqa: PTH118
-        paths = with_progress(self.paths, "reading file sizes", len(self))
-        found = (stamp_of(path if os.path.isabs(path) else root + path) for path in paths)  # noqa: PTH117
-        return np.fromiter(found, np.dtype((np.int64, 3)), len(self))
+        return stamps_of(self.paths, self.root)

@@ -6,8 +6,10 @@ A row group's stated size counts a repeated value once, so a few kB can expand t
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from enum import IntEnum
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from foveal.data.limits import require_size
 
@@ -29,13 +31,71 @@ def open_parquet(path: Path, metadata: Any = None, encoded: Sequence[str] = ()) 
         yield ParquetFile(file, metadata=metadata, read_dictionary=encoded, pre_buffer=False)
 
 
-def read_column(path: Path, group: int, column: str) -> Any:
-    with open_parquet(path) as opened:
-        metadata = opened.metadata
-    encoded = [c.path_in_schema for c in _chunks(metadata, group, column) if _has_dictionary(c)]
-    with open_parquet(path, metadata, encoded) as opened:
-        # No threads: a loader worker inherits none of its parent's.
-        return opened.read_row_group(group, [column], use_threads=False).column(0)
+class Lack(IntEnum):
+    """Why a row gives no bytes."""
+
+    ONLY_PATH = 1
+    EMPTY = 2
+
+
+Cell: TypeAlias = bytes | Lack
+
+
+class RowGroup:
+    """A row group's column of images, in memory."""
+
+    def __init__(self, path: Path, group: int, column: str) -> None:
+        with open_parquet(path) as opened:
+            metadata = opened.metadata
+        chunks = _chunks(metadata, group, column)
+        encoded = [chunk.path_in_schema for chunk in chunks if _has_dictionary(chunk)]
+        with open_parquet(path, metadata, encoded) as opened:
+            # No threads: a loader worker inherits none of its parent's.
+            self._column = opened.read_row_group(group, [column], use_threads=False).column(0)
+        self.nbytes: int = self._column.nbytes
+        self.span = max(map(_span, chunks), key=len, default=range(0))
+        """The bytes of the file that it was read from."""
+
+    def cell(self, row: int) -> Cell:
+        value = self._column[row].as_py()
+        fields = value if isinstance(value, dict) else {"bytes": value}
+        if isinstance(content := fields.get("bytes"), bytes):
+            return content
+        return Lack.ONLY_PATH if fields.get("path") else Lack.EMPTY
+
+    def distinct(self) -> Iterator[Cell]:
+        """Each value that the file stores, once however many rows repeat it."""
+        count = 0
+        for row, number in enumerate(self.numbers):
+            if number == count:
+                count += 1
+                yield self.cell(row)
+
+    @cached_property
+    def numbers(self) -> list[int]:
+        """Each row's place among the distinct values."""
+        from pyarrow import types
+
+        numbers, seen = list[int](), dict[object, int]()
+        for part, values in enumerate(self._column.chunks):
+            if types.is_struct(values.type) and (at := values.type.get_field_index("bytes")) >= 0:
+                values = values.flatten()[at]
+            is_coded = types.is_dictionary(values.type)
+            for code in values.indices.to_pylist() if is_coded else [None] * len(values):
+                key = len(numbers) if code is None else (part, code)
+                numbers.append(seen.setdefault(key, len(seen)))
+        return numbers
+
+
+def release_memory() -> None:
+    """Arrow would keep the memory of the row groups that are gone."""
+    from pyarrow import default_memory_pool
+
+    default_memory_pool().release_unused()
+
+
+def column_size(metadata: Any, group: int, column: str) -> int:
+    return sum(chunk.total_uncompressed_size for chunk in _chunks(metadata, group, column))
 
 
 def require_column_size(path: Path, metadata: Any, group: int, column: str, limit: int) -> None:
@@ -61,6 +121,11 @@ def _chunks(metadata: Any, group: int, column: str) -> list[Any]:
         if chunk.physical_type == "BYTE_ARRAY"
         and f"{chunk.path_in_schema}.".startswith(f"{column}.")
     ]
+
+
+def _span(chunk: Any) -> range:
+    start = chunk.dictionary_page_offset or chunk.data_page_offset
+    return range(start, start + chunk.total_compressed_size)
 
 
 def _has_dictionary(chunk: Any) -> bool:

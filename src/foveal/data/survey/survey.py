@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from foveal.data import disk_cache
 from foveal.data.names import NameIndex, folded
 from foveal.data.stores.base import Images, Indices
 from foveal.data.stores.files import ImageFiles
@@ -43,6 +45,11 @@ class Survey:
 
     def __init__(self, path: Path) -> None:
         self.path, self.is_file = path, not path.is_dir()
+        self.began = time.time()
+        self.consulted: set[str] = set()
+        """The images that were looked into, and whatever was looked for outside the listing."""
+        self.others: list[Survey] = []
+        """Those of the folders around it that were looked into."""
         self._outside: dict[str, int] = {}
         self._remembered: dict[tuple[Any, ...], Any] = {}
 
@@ -67,7 +74,7 @@ class Survey:
 
     @cached_property
     def images(self) -> Images:
-        return ImageFiles(self.tree.root, self.tree.paths)
+        return ImageFiles(self.tree.root, self.tree.paths, self.consulted)
 
     @cached_property
     def annotations(self) -> Annotations:
@@ -78,6 +85,32 @@ class Survey:
         if (key := (make, *arguments)) not in self._remembered:
             self._remembered[key] = make(self, *arguments)
         return self._remembered[key]  # type: ignore[no-any-return]
+
+    def inputs(self) -> Iterator[str]:
+        """The folders and files on which anything that was asked so far may depend."""
+        yield str(self.path)
+        yield from self.consulted
+        for folder in self._listed:
+            yield (path := str(self.tree.path_of(folder)))
+            yield from (f"{path}/{name}" for name in folder.files)
+        for other in self.others:
+            yield from other.inputs()
+
+    def digests(self) -> Iterator[tuple[str, str]]:
+        """The folders among the inputs whose changes show only in a listing's digest."""
+        if self._listed:
+            yield from self.tree.digests.items()
+        for other in self.others:
+            yield from other.digests()
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it has listed many images."""
+        return bool(self._listed) and len(self.tree) >= disk_cache.MANY
+
+    @property
+    def _listed(self) -> list[Folder]:
+        return self.tree.folders if "tree" in vars(self) and not self.is_file else []
 
     def files(self, suffixes: tuple[str, ...]) -> Iterator[File]:
         """The files of these kinds, other than an image's boxes, a README or foveal's own."""

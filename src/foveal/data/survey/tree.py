@@ -3,24 +3,27 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from foveal.data.directories import FILE, FOLDER, LINK, list_folder
+from foveal.data.directories import FILE, FOLDER, LINK, Listing, list_folder
 from foveal.data.images.decode import SUFFIXES
 from foveal.data.names import Names, is_hidden
 from foveal.data.problems import Problems
 from foveal.data.progress import with_progress
 from foveal.data.split_names import splits_of_folders
 from foveal.data.stores.base import Indices
+from foveal.data.threads import Threads
 from foveal.errors import InputError
 
 # In an archive, whose names can be of any length, deeper folders are not told apart.
 _LEVELS = 16
+
+_Listing: TypeAlias = Listing | OSError
 
 
 def is_image_name(name: str) -> bool:
@@ -62,6 +65,8 @@ class Tree:
         self.folders = [self.top]
         """Each before those inside it."""
         self.links: list[Link] = []
+        self.digests: dict[str, str] = {}
+        """Those that the folders' listings came with, by path."""
         self.problems = Problems()
         self.paths = Names.of(())
         """Of the images, from the root."""
@@ -71,7 +76,8 @@ class Tree:
     def on_disk(cls, root: Path, enters: Callable[[str], bool] | None = None) -> Self:
         """Follows links. `enters` chooses among the folders at the top, by their names."""
         tree = cls(root)
-        return tree._finish(tree._walk(enters))
+        with Threads() as threads:
+            return tree._finish(tree._walk(enters, threads))
 
     @classmethod
     def of_paths(cls, root: Path, paths: Sequence[str]) -> Self:
@@ -165,17 +171,18 @@ class Tree:
             self._count += len(images)
         return images
 
-    def _walk(self, enters: Callable[[str], bool] | None) -> Iterator[list[str]]:
+    def _walk(self, enters: Callable[[str], bool] | None, threads: Threads) -> Iterator[list[str]]:
         # A stack, because folders can be nested deeper than Python can recurse. Each has its real
         # path, and the targets already entered since the outermost link above it.
-        stack = [(self.top, self._list(self.top), self._real(self.top), set[Path]())]
+        top = self._entries(self.top, _listing(self.root), threads, enters)
+        stack = [(self.top, top, self._real(self.top), set[Path]())]
         while stack:
             folder, entries, real, entered = stack[-1]
-            for kind, names in entries:
+            for kind, names, listing in entries:
                 target, start = real / names[0], self._count
                 if kind == LINK:
                     target = Path(os.path.realpath(target))
-                if kind == FILE or (kind == LINK and not os.path.isdir(target)):  # noqa: PTH112
+                if listing is None and not (enters and kind != FILE and os.path.isdir(target)):  # noqa: PTH112
                     yield self._add_files(folder, names, folder.prefix)
                     if kind == LINK and self._count > start:
                         self.links.append(Link(folder, target, start, self._count))
@@ -183,12 +190,12 @@ class Tree:
                 is_loop = kind == LINK and (
                     target in entered or any(above[2].is_relative_to(target) for above in stack)
                 )
-                if not is_loop and (enters is None or folder.parent or enters(names[0])):
+                if listing is not None and not is_loop:
                     if kind == LINK:
                         entered = entered or set()
                         entered.add(target)
                     inner = self._add_folder(folder, names[0])
-                    stack.append((inner, self._list(inner), target, entered))
+                    stack.append((inner, self._entries(inner, listing, threads), target, entered))
                     break
             else:
                 folder.end = self._count
@@ -196,17 +203,33 @@ class Tree:
                 if folder.parent and real != stack[-1][2] / folder.name:
                     self.links.append(Link(folder.parent, real, folder.start, folder.end))
 
-    def _list(self, folder: Folder) -> Iterator[tuple[str, list[str]]]:
-        """Runs of files, and folders and links one at a time."""
-        try:
-            runs = list_folder(self.path_of(folder))
-        except OSError as error:
+    def _entries(
+        self,
+        folder: Folder,
+        listing: _Listing,
+        threads: Threads,
+        enters: Callable[[str], bool] | None = None,
+    ) -> Iterator[tuple[str, list[str], _Listing | None]]:
+        """Runs of files, and folders and links one at a time, each to enter with its listing."""
+        path = self.path_of(folder)
+        if isinstance(listing, OSError):
             if folder.parent is None:
-                raise InputError(f"{self.root} cannot be listed: {error.strerror}.") from error
-            self.problems.note(self.path_of(folder), f"it cannot be listed: {error.strerror}")
+                raise InputError(f"{self.root} cannot be listed: {listing.strerror}.") from listing
+            self.problems.note(path, f"it cannot be listed: {listing.strerror}")
             return
-        for kind, names in runs:
-            yield from [(kind, [n]) for n in names] if kind in (FOLDER, LINK) else [(kind, names)]
+        if listing.digest:
+            self.digests[str(path)] = listing.digest
+
+        def look(kind: str, name: str) -> _Listing | None:
+            is_folder = kind == FOLDER or os.path.isdir(path / name)  # noqa: PTH112
+            return _listing(path / name) if is_folder and (not enters or enters(name)) else None
+
+        for kind, names in listing.runs:
+            if kind == FILE:
+                yield kind, names, None
+            else:
+                found = threads.map(partial(look, kind), names)
+                yield from ((kind, [name], own) for name, own in zip(names, found, strict=True))
 
     def _insert(self, paths: Sequence[str]) -> Iterator[list[str]]:
         shared = os.path.commonprefix(paths).split("/")[:-1]  # noqa: RUF071
@@ -222,6 +245,13 @@ class Tree:
             yield self._add_files(stack[-1], names, above and f"{above}/")
             for folder in stack:
                 folder.end = self._count
+
+
+def _listing(folder: Path) -> _Listing:
+    try:
+        return list_folder(folder)
+    except OSError as error:
+        return error
 
 
 def lies_in(path: Path, folder: Path) -> bool:

@@ -3,6 +3,7 @@
 import os
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,9 +15,11 @@ from foveal.data.survey.survey import Survey
 from foveal.data.tables.columns import Columns, Row
 from foveal.data.tables.file_finder import FileFinder, Surroundings
 from foveal.data.tables.read import read_table
+from foveal.data.threads import chunks, in_threads
 from foveal.errors import InputError, listing
 
 _FILE_ROLES = ("image", "mask")
+_CHUNK = 256
 
 
 class Entry(NamedTuple):
@@ -112,8 +115,16 @@ def _with_files(
         for role in _FILE_ROLES
         if role in columns.required
     }
-    for row in with_progress(rows, f"finding the files of {table.name}", len(rows)):
-        files = {role: finder.find(row.text(role)) or "" for role, finder in finders.items()}
+
+    def find(part: slice) -> list[dict[str, str]]:
+        return [
+            {role: finder.find(row.text(role)) or "" for role, finder in finders.items()}
+            for row in rows[part]
+        ]
+
+    found = chain.from_iterable(in_threads(find, chunks(len(rows), _CHUNK)))
+    activity = f"finding the files of {table.name}"
+    for row, files in zip(rows, with_progress(found, activity, len(rows)), strict=True):
         entry = Entry(table, row, files)
         if role := next((role for role, file in files.items() if not file), None):
             lack = finders[role].why_not(row.text(role))

@@ -3,6 +3,7 @@
 import filecmp
 import os
 import re
+import stat
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache, cached_property
@@ -58,21 +59,42 @@ class Surroundings:
         classes = [folder.within for folder in folders if not is_generic(folder.name)]
         return bool(folders) and len({*classes}) == len(classes)
 
+    def is_file(self, path: str) -> bool:
+        """Also notes what the answer depends on: the folder, and where a link leads."""
+        self.note(os.path.dirname(path) or ".")  # noqa: PTH120
+        try:
+            mode = os.lstat(path).st_mode
+        except (OSError, ValueError):
+            return False
+        if stat.S_ISLNK(mode):
+            self.note(path)
+            return os.path.isfile(path)  # noqa: PTH113
+        return stat.S_ISREG(mode)
+
+    def note(self, path: object) -> None:
+        self._survey.consulted.add(str(path))
+
     def _holding(self, name: str) -> Survey:
         is_below = not self._survey.is_file or len(self._below.namesakes(name))
         return self._below if is_below else self._beside
 
     @cached_property
     def _below(self) -> Survey:
-        return Survey(self._survey.path.parent) if self._survey.is_file else self._survey
+        return (
+            self._also(Survey(self._survey.path.parent)) if self._survey.is_file else self._survey
+        )
 
     @cached_property
     def _beside(self) -> Survey:
         above = self._survey.path.parent / ".."
         try:
-            return Survey.of_tree(Tree.on_disk(above, _is_neighbour))
+            return self._also(Survey.of_tree(Tree.on_disk(above, _is_neighbour)))
         except InputError:
             return self._below
+
+    def _also(self, other: Survey) -> Survey:
+        self._survey.others.append(other)
+        return other
 
 
 class FileFinder:
@@ -161,6 +183,8 @@ class FileFinder:
         if not 1 < len(ways) <= _MOST_COPIES:
             return False
         first, *others = (self._root / (self._follow(cell, way) or "") for way in ways)
+        for path in (first, *others):
+            self._around.note(path)
         try:
             return all(filecmp.cmp(first, other, shallow=False) for other in others)
         except OSError:
@@ -170,7 +194,7 @@ class FileFinder:
         cell = "/".join(_parts(cell)[way.dropped :]) if way.dropped else cell
         for spelling in dict.fromkeys((cell, cell.replace("\\", "/"))):
             path = os.path.join(way.base, os.path.expanduser(spelling))  # noqa: PTH111, PTH118
-            if os.path.isfile(os.path.join(self._root, path)):  # noqa: PTH113, PTH118
+            if self._around.is_file(os.path.join(self._root, path)):  # noqa: PTH118
                 return path
         found = "/" if path.startswith("/") else ""
         for part in filter(None, path.split("/")):
@@ -181,7 +205,7 @@ class FileFinder:
             if len(names) != 1:
                 return None
             found = os.path.join(found, names[0])  # noqa: PTH118
-        return found if (self._root / found).is_file() else None
+        return found if self._around.is_file(str(self._root / found)) else None
 
     def _is_mask(self, folder: str, name: str) -> bool:
         path = os.path.abspath(self._root / folder / name)  # noqa: PTH100
@@ -191,6 +215,7 @@ class FileFinder:
         )
 
     def _list(self, folder: str) -> dict[str, list[str]]:
+        self._around.note(self._root / folder)
         try:
             names = os.listdir(self._root / folder)  # noqa: PTH208
         except (OSError, ValueError):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from foveal.data.limits import TABLE_BYTES, WORKBOOK_MEMORY, WORKBOOK_SECONDS
-from foveal.data.stores.base import stamp_of
+from foveal.data.stamps import stamp_of
 from foveal.errors import InputError, how_it_ended
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")

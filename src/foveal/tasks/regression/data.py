@@ -36,6 +36,8 @@ class RegressionReader(LayoutReader[RegressionSamples]):
     wanted: Sequence[str] = ()
     """A model's targets, which are read wherever the data has them all."""
 
+    _kept_samples = RegressionSamples
+
     def detect(self, path: Path) -> Evidence:
         has_options = any(name.startswith(f"{self.spec.name}.") for name in self._fields)
         if has_options or "target" in self.config.columns:

@@ -122,6 +122,7 @@ def from_names(images: Images, pattern: str) -> Sheet:
 
 
 def from_list(survey: Survey, path: Path, order: str | None, encoding: str | None) -> Sheet:
+    survey.consulted.add(str(path))
     if not path.is_file():
         raise InputError(f"{path} does not exist. Name it as it lies in the data folder.")
     folder, tree = survey.path, survey.tree

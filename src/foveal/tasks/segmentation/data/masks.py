@@ -12,7 +12,8 @@ from PIL import Image, ImageOps
 
 from foveal.data.images.codes import COLOURED, Codes, codes_of
 from foveal.data.images.decode import UnreadableImage, opening, read_file
-from foveal.data.stores.base import Indices, stamp_of
+from foveal.data.stamps import stamp_of
+from foveal.data.stores.base import Indices
 
 
 class Stored(NamedTuple):
