@@ -1,7 +1,7 @@
 """The part of a task that assembles a run, and the order in which it is asked for the pieces."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -21,6 +21,8 @@ from foveal.data.loading.sampler import StepSampler
 from foveal.data.pixel_range import choose_decoding, describe_decoding
 from foveal.data.reader import Reader, S
 from foveal.data.run_data import RunData
+from foveal.data.samples import Samples
+from foveal.data.sharing import read_on_main
 from foveal.data.stored_runs import read_as_stored
 from foveal.data.stores.base import EncodedImages
 from foveal.distributed import DistContext
@@ -222,10 +224,10 @@ def build_run(
     spec = reader.spec
     recipe = fill(run.settings, {"data": default_data(spec, run.settings.data)})
     paths = resolved(recipe.data), recipe.val_data
-    if run.stored_data is None:
-        found = read(*paths)
-    else:
-        found = read_as_stored(partial(read, *paths), reader, *paths, run.stored_data)
+    find = partial(read, *paths)
+    if run.stored_data is not None:
+        find = partial(read_as_stored, find, reader, *paths, run.stored_data)
+    found = read_on_main(find, reader, dist, bool(run.given.get("folds")))
     run.check_data(fingerprint := found.fingerprint)
     found, recipe = choose_split(found, recipe, run.stored_data, dist)
     if run.stored_data is None and "calibrate" in spec.uses:  # An older run goes on without.
@@ -236,6 +238,8 @@ def build_run(
         spec, train, val, run._replace(settings=recipe), dist
     )
     run.check_data(fingerprint := fingerprint | found.split_fingerprint | builder.fingerprint())
+    if not recipe.dry_run:
+        dist.patiently(partial(_prepare_images, (train, val), dist))
     builder.choose()
     config = builder.model_config()
     seed_generators(derive(recipe.seed, "weights"))
@@ -276,6 +280,12 @@ def build_run(
     plan["data"] += describe_split(found)
     plan |= {"pixels": describe_decoding(recipe)} if recipe.has_decoding else {}
     return TrainSetup(recipe, job, fingerprint, plan, spec, partial(builder.report, plain_job))
+
+
+def _prepare_images(splits: Iterable[Samples], dist: DistContext) -> None:
+    if dist.rank % dist.local_size == 0:  # Each machine may have a cache of its own.
+        for split in splits:
+            split.images.prepare(dist.rank / dist.size)
 
 
 def default_data(spec: TaskSpec, data: str | None) -> str:

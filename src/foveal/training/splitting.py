@@ -50,7 +50,9 @@ def choose_split(
     if stored is not None:
         found = found.as_stored(stored)
     elif share is not None:
-        copies = dist.on_main(lambda: _near_duplicates(found, recipe.decoding, digest))
+        copies = dist.on_main(
+            lambda: _near_duplicates(found, recipe.decoding, digest), is_slow=True
+        )
         if copies and replace(found, copies=copies).has_fair_cut(share):
             found = replace(found, copies=copies)
         elif copies:

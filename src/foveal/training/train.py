@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from foveal.config.run_folder import FINGERPRINT, RECIPE, SEARCH, RunFolder, def
 from foveal.config.task_choice import TaskChoice, task_of_data
 from foveal.data.reader import absolute_name, open_reader
 from foveal.data.run_data import RunData
+from foveal.data.sharing import read_on_main
+from foveal.distributed import DistContext
 from foveal.engine.config import ParallelConfig
 from foveal.engine.dist_init import RankInfo, init_distributed, rank_from_launcher
 from foveal.engine.launch import launch
@@ -63,7 +66,21 @@ def train(
         base = {} if recipe is None else read_recipe(find_recipe(os.fspath(recipe)))
     given = overlay(base, flatten(fields))
     stored = _stored_fields(given.get("out"))
-    task = _choose_task(given, stored)
+    rank = rank_from_launcher()  # Once in a group, it would overlook Slurm's local ranks.
+    with ExitStack() as job:
+        task = _choose_task(given, stored, partial(_ask_main_rank, job, rank, given))
+        return _start(task, rank, given, stored, "devices" in base, hooks, started)
+
+
+def _start(
+    task: TaskChoice,
+    rank: RankInfo | None,
+    given: Fields,
+    stored: Fields,
+    has_devices_in_recipe: bool,
+    hooks: Sequence[Hook],
+    started: float,
+) -> Run:
     # The fields are hashed into the default folder's name, which never held the default task.
     given |= {} if task.name == DEFAULT_TASK else {"task": task.name}
     kind = recipe_class(task.name)
@@ -77,8 +94,8 @@ def train(
     given |= locate_model(model, asked.weights)
 
     work = partial(_train_on_rank, task, given, hooks, started)
-    if rank := rank_from_launcher():
-        if asked.devices not in (None, rank.size, rank.local_size) and "devices" not in base:
+    if rank:
+        if asked.devices not in (None, rank.size, rank.local_size) and not has_devices_in_recipe:
             raise InputError(f"devices is {asked.devices}, but this job has {rank.size} processes.")
         return work(rank.size, rank)
     processes = asked.devices or stored.get("devices", 1)
@@ -117,7 +134,26 @@ def _unfinished_search(out: Path) -> SearchRecord | None:
     return None if record is None or record.is_finished else record
 
 
-def _choose_task(given: Fields, stored: Fields) -> TaskChoice:
+def _ask_main_rank(
+    job: ExitStack, rank: RankInfo | None, given: Fields, choose: Callable[[], TaskChoice]
+) -> TaskChoice:
+    """A launcher's ranks join their process group this early, so that only one sees the data."""
+    if rank is None or rank.size == 1:
+        return choose()
+    # The group needs these two before the others can be checked.
+    to_settings(Recipe, {k: v for k, v in given.items() if k in ("device", "parallel.timeout")})
+    with showing_notices(rank.rank == 0):
+        return job.enter_context(_joined(rank, given)).on_main(choose, is_slow=True)
+
+
+def _joined(rank: RankInfo, fields: Fields) -> AbstractContextManager[DistContext]:
+    timeout = fields.get("parallel.timeout", ParallelConfig().timeout)
+    return init_distributed(rank, fields.get("device"), timeout)
+
+
+def _choose_task(
+    given: Fields, stored: Fields, ask: Callable[[Callable[[], TaskChoice]], TaskChoice]
+) -> TaskChoice:
     """The task is the given one, else the stored run's, else the model's, else the data's."""
     if stored and given.get("task") in (None, name := stored.get("task", DEFAULT_TASK)):
         return TaskChoice(name, "the task of the stored run")
@@ -137,7 +173,7 @@ def _choose_task(given: Fields, stored: Fields) -> TaskChoice:
         return TaskChoice(DEFAULT_TASK, "the default")
     # Under the name that the run will store, so that the survey serves it too.
     preferred = str(config.get("task"))
-    return task_of_data(absolute_name(data), given, model is not None, preferred)
+    return ask(partial(task_of_data, absolute_name(data), given, model is not None, preferred))
 
 
 def _train_on_rank(
@@ -152,7 +188,6 @@ def _train_on_rank(
     reader = open_reader(spec, early, task.survey)
     read = cache(partial(RunData.read, reader))
     kind, plan = recipe_class(task.name), {"task": f"{spec.name} ({task.reason})"}
-    timeout = early.get("parallel.timeout", ParallelConfig().timeout)
 
     def build(run: RunContext[Recipe]) -> TrainSetup:
         setup = build_run(reader, read, dist, run)
@@ -162,15 +197,17 @@ def _train_on_rank(
         folder = Path(fields["out"]) if is_trial else out
         return run_training(kind, fields, folder, dist, processes, hooks, build, is_trial)
 
+    @cache
     def found() -> RunData[Any]:
-        return read(data, early.get("val_data"))
+        find = partial(read, data, early.get("val_data"))
+        return read_on_main(find, reader, dist, bool(early.get("folds")))
 
     with (
         showing_notices(rank.rank == 0),
-        init_distributed(rank, early.get("device"), timeout) as dist,
+        _joined(rank, early) as dist,
     ):
         data = default_data(spec, early.get("data"))
-        out = dist.on_main(lambda: _choose_folder(given, data, read))
+        out = dist.on_main(lambda: _choose_folder(given, data, read), is_slow=True)
         given = given | {"devices": processes}  # Stored, so that a resume starts as many.
         search, holds_run = dist.on_main(
             lambda: (SearchRecord.read(out / SEARCH), RunFolder(out).holds_run)
