@@ -43,6 +43,7 @@ lint: .venv/has-dev
 bench: .venv/has-bench
 	$(BIN)/python benchmarks/step_overhead.py
 	$(BIN)/python benchmarks/operators.py
+	$(BIN)/python benchmarks/vim_step.py
 	$(BIN)/python benchmarks/mae_step.py
 	$(BIN)/python benchmarks/mask_head.py
 	$(BIN)/python benchmarks/loader.py $(PHOTOS)

@@ -5,7 +5,7 @@ runs on a GPU if there is one.
 """
 
 import argparse
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from unittest.mock import patch
 
@@ -16,6 +16,7 @@ from torch.nn import functional
 
 import foveal
 from foveal.ops import dcnv3, selective_scan
+from foveal.ops.fusion import fused_kernels
 
 BATCH = 2 if IS_SMOKE else 16 if DEVICE == "cuda" else 4
 VIM, INTERNIMAGE = ({"depth": 1}, {"depths": [1] * 4}) if IS_SMOKE else ({}, {})
@@ -112,6 +113,12 @@ def peak_megabytes(work):
     return torch.tensor(changes).cumsum(0).max().item() / 2**20
 
 
+@contextmanager
+def plain_vim(scan):
+    with fused_kernels(False), patch("foveal.ops.mixer.reference.selective_scan", scan):
+        yield
+
+
 def scan_and_vim():
     forms = {"foveal": selective_scan, "loop": loop_scan, "mambapy": parallel_scan}
     u, delta, z = (randn(8, 197, 384).mT for _ in range(3))
@@ -130,10 +137,7 @@ def scan_and_vim():
     best = compare("scan 8 x 197 x 384 x 16", operator_passes(forms, inputs), 7)
 
     step = model_step("vim_tiny", **VIM)
-    steps = {
-        "foveal": step,
-        best: partial(step, partial(patch, "foveal.models.vim.selective_scan", forms[best])),
-    }
+    steps = {"foveal": step, best: partial(step, partial(plain_vim, forms[best]))}
     compare("Vim-Tiny step", steps, 3)
     peaks = {name: peak_megabytes(work) for name, work in steps.items()}
     print("  peak memory:", ", ".join(f"{name} {peak:.0f} MB" for name, peak in peaks.items()))

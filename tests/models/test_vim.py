@@ -1,10 +1,15 @@
+import hashlib
+import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
 
 import foveal
+from foveal.ops.fusion import fused_kernels
 from tests.models.golden import Golden
+from tests.support import StopAt, assert_same_run, assert_same_weights, weights_of
 
 MICRO = {"img_size": 32, "patch_size": 8, "stride": 8, "embed_dim": 16, "depth": 2}
 
@@ -80,3 +85,62 @@ def test_initial_values_follow_the_paper():
     assert mixer.out_proj.weight.max().item() == pytest.approx(1 / math.sqrt(384 * 24), rel=0.01)
     assert model.patch_embed.proj.weight.var().item() == pytest.approx(1 / 768, rel=0.02)
     assert mixer.A_b_log[7].exp().tolist() == pytest.approx(range(1, 17))
+
+
+@pytest.mark.parametrize("way", ["hook", "adapter"])
+def test_what_is_attached_to_a_small_projection_takes_effect(way):
+    model = foveal.create_model("vim_tiny", **MICRO).eval()
+    mixer, x = model.layers[0].mixer, torch.randn(2, 5, 16)
+    with torch.no_grad():
+        expected = mixer(x)
+        mixer.x_proj_b.weight /= 64
+
+    class Adapted(torch.nn.Linear):
+        def forward(self, x):
+            return 64 * super().forward(x)
+
+    if way == "hook":
+        mixer.x_proj_b.register_forward_hook(lambda _, __, output: 64 * output)
+    else:
+        mixer.x_proj_b.__class__ = Adapted
+    assert torch.equal(mixer(x), expected)
+
+
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_fsdp_can_free_every_parameter_after_a_pass(is_fused):
+    model = foveal.create_model("vim_tiny", **MICRO | {"embed_dim": 32})
+    with fused_kernels(is_fused):
+        model(torch.randn(1, 3, 32, 32)).sum().backward()
+    assert [
+        name for name, p in model.named_parameters() if not p.untyped_storage().resizable()
+    ] == []
+
+
+def test_a_run_resumes_in_the_form_that_it_began_with(photos, monkeypatch):
+    def train(out, *hooks, **more):
+        model = {"model": "vim_tiny", "model_args": MICRO, "weights": "none", "image_size": 32}
+        settings = {"steps": 6, "batch_size": 8, "device": "cpu", **model, **more}
+        foveal.train(data=photos, out=out, hooks=hooks, **settings)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("foveal.engine.loop.fused_kernels", lambda _: fused_kernels(False))
+        train("unfused")
+        train("older", StopAt(2))
+    # As checkpoints were before there were fused kernels.
+    folder = Path("older/checkpoints/step-00000002")
+    state, sums = (folder / "state.json").read_bytes(), (folder / "SHA256SUMS").read_text()
+    older = json.dumps({k: v for k, v in json.loads(state).items() if k != "fusion"}).encode()
+    (folder / "state.json").write_bytes(older)
+    digests = (hashlib.sha256(text).hexdigest() for text in (state, older))
+    (folder / "SHA256SUMS").write_text(sums.replace(*digests))
+    train("older", StopAt(4))
+    train("older")
+    assert_same_run("unfused", "older")
+
+    train("fused")
+    train("newer", StopAt(2))
+    train("newer", activation_checkpointing=True)
+    assert_same_run("fused", "newer")
+    fused, unfused = weights_of("fused"), weights_of("unfused")
+    assert_same_weights(fused, unfused, 1e-4)
+    assert not all(torch.equal(fused[name], unfused[name]) for name in fused)

@@ -22,7 +22,7 @@ from foveal.engine.checkpoint_manager import CheckpointManager, Stateful
 from foveal.engine.config import EngineConfig
 from foveal.engine.evaluation import Evaluate, Evaluator, Scores
 from foveal.engine.guard import Guard
-from foveal.engine.kernels import choosing_kernels
+from foveal.engine.kernels import Fusion, choosing_kernels
 from foveal.engine.metrics_log import JsonlWriter, MetricsLogger
 from foveal.engine.micro_batches import MicroBatchIterator
 from foveal.engine.oom import OomRetry
@@ -31,6 +31,7 @@ from foveal.engine.signals import catching_signals
 from foveal.engine.step import Stepper
 from foveal.engine.validation import BestModelTracker, Inspect, Validator
 from foveal.errors import RunError
+from foveal.ops.fusion import fused_kernels
 from foveal.optim.config import OptimConfig
 from foveal.optim.groups import freeze
 from foveal.optim.optimizers import SECOND_ORDER
@@ -169,8 +170,10 @@ class Loop:
         self.validator = Validator(
             self.stepper, self.best, self.checkpoints, job.inspect, job.calibrate, job.variants
         )
+        self.fusion = Fusion()
         # The keys are stored in state.json.
         self._parts: dict[str, Stateful] = {
+            "fusion": self.fusion,
             "guard": self.guard,
             "journal": writer,
             "seconds": self.logger,
@@ -186,6 +189,7 @@ class Loop:
     def restore(self, extend: bool) -> None:
         """Resume from the newest intact checkpoint, if there is one."""
         self.progress.step = self.checkpoints.restore(self._parts)
+        self.fusion.is_on |= self.progress.step == 0
         self.stepper.buffers.snapshot()
         if extend and self.best.is_out_of_patience:
             self.best.without_gain = 0
@@ -196,6 +200,7 @@ class Loop:
             stack.enter_context(catching_signals(self._on_signal, force_quit=self.group.size == 1))
             stack.enter_context(choosing_kernels(self.config.deterministic))
             stack.enter_context(closing(self.loader))
+            stack.enter_context(fused_kernels(self.fusion.is_on))
             stack.enter_context(closing(self.batches))
             stack.enter_context(closing(self.logger.writer))
             stack.callback(self.checkpoints.writer.wait)

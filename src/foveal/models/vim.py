@@ -8,11 +8,13 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from foveal.data.config import ImageSize, as_shape
 from foveal.models.layers import DropPath, chosen_indices, linear_head, resize_grid, rising_rates
-from foveal.ops import selective_scan
+from foveal.ops.mixer import Direction
+from foveal.ops.mixer.operator import mix_both_ways
+from foveal.ops.norm.operator import rms_norm
+from foveal.settings import resolved
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +26,10 @@ class Mixer(nn.Module):
         self, width: int, inner: int, states: int, taps: int, rank: int, depth: int
     ) -> None:
         super().__init__()
-        self.splits = [rank, states, states]
         self.in_proj = nn.Linear(width, 2 * inner, bias=False)
         self.conv1d, self.conv1d_b = (nn.Conv1d(inner, inner, taps, groups=inner) for _ in range(2))
         self.x_proj, self.x_proj_b = (
-            nn.Linear(inner, sum(self.splits), bias=False) for _ in range(2)
+            nn.Linear(inner, rank + 2 * states, bias=False) for _ in range(2)
         )
         self.dt_proj, self.dt_proj_b = (nn.Linear(rank, inner) for _ in range(2))
         rates = torch.arange(1.0, states + 1).log()
@@ -43,51 +44,40 @@ class Mixer(nn.Module):
             self.out_proj.weight /= math.sqrt(depth)
 
     def forward(self, x: Tensor) -> Tensor:
-        signal, gate = self.in_proj(x).chunk(2, dim=2)
-        ahead = self._scan(
-            signal, self.conv1d, self.x_proj, self.dt_proj, self.A_log, self.D, False
-        )
-        back = self._scan(
-            signal, self.conv1d_b, self.x_proj_b, self.dt_proj_b, self.A_b_log, self.D_b, True
-        )
-        # Both directions have the same gate, so it is applied once.
-        mixed: Tensor = self.out_proj((ahead + back) * functional.silu(gate)) / 2
+        ahead = _direction(self.conv1d, self.x_proj, self.dt_proj, self.A_log, self.D)
+        back = _direction(self.conv1d_b, self.x_proj_b, self.dt_proj_b, self.A_b_log, self.D_b)
+        x_projs = self.x_proj, self.x_proj_b
+        called = () if all(map(_is_plain, x_projs)) else x_projs
+        mixed: Tensor = self.out_proj(mix_both_ways(self.in_proj(x), ahead, back, called)) / 2
         return mixed
 
-    def _scan(
-        self,
-        signal: Tensor,
-        conv: nn.Conv1d,
-        x_proj: nn.Linear,
-        dt_proj: nn.Linear,
-        A_log: Tensor,
-        D: Tensor,
-        reverse: bool,
-    ) -> Tensor:
-        u = functional.silu(_causal_convolution(signal, conv, reverse))
-        coarse, B, C = x_proj(u).split(self.splits, dim=2)
-        delta = functional.linear(coarse, dt_proj.weight)
-        A = -A_log.to(torch.promote_types(A_log.dtype, torch.float32)).exp()
-        return selective_scan(
-            u.mT, delta.mT, A, B.mT, C.mT, D, None, dt_proj.bias, True, reverse=reverse
-        ).mT
+
+def _is_plain(layer: nn.Module) -> bool:
+    """Whether its weight says all that it does. A hook, or an adapter like LoRA, needs a call."""
+    hooks = (
+        *(layer._forward_pre_hooks, layer._forward_hooks),
+        *(layer._backward_pre_hooks, layer._backward_hooks),
+    )
+    return type(layer) is nn.Linear and not any(hooks)
 
 
-def _causal_convolution(signal: Tensor, conv: nn.Conv1d, reverse: bool) -> Tensor:
-    """Convolves (batch, length, channels). Flipping the kernel saves two sequence reversals."""
-    taps = conv.kernel_size[0]
-    padded = functional.pad(signal, (0, 0, 0, taps - 1) if reverse else (0, 0, taps - 1, 0))
-    weight = conv.weight.flip(2) if reverse else conv.weight
-    # As a channels-last image one pixel high, which needs no copy.
-    image = padded[:, None].permute(0, 3, 1, 2)
-    return functional.conv2d(image, weight[:, :, None], conv.bias, groups=conv.groups)[:, :, 0].mT
+def _direction(
+    conv: nn.Conv1d, x_proj: nn.Linear, dt_proj: nn.Linear, A_log: Tensor, D: Tensor
+) -> Direction:
+    bias = resolved(conv.bias)
+    return Direction(conv.weight, bias, x_proj.weight, dt_proj.weight, dt_proj.bias, A_log, D)
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, resolved(self.eps))
 
 
 class Block(nn.Module):
     def __init__(self, mixer: Mixer, width: int, drop_path_rate: float) -> None:
         super().__init__()
         self.mixer = mixer
-        self.norm = nn.RMSNorm(width, eps=1e-5)
+        self.norm = RMSNorm(width, eps=1e-5)
         self.drop_path = DropPath(drop_path_rate)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -11,10 +11,13 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
+from numpy.polynomial import Chebyshev, Polynomial
 
 
 class _Format(NamedTuple):
@@ -81,7 +84,8 @@ class _Emitter:
     def exp2(self, x: Any) -> Any:
         """Compute 2**x: round(x) goes into the exponent bits, and a series covers the rest."""
         mantissa_bits, bias, terms, _ = self.format
-        x = self.where(x, "<", -bias, -bias, self.where(x, ">", bias + 1, bias + 1, x))
+        x = self.where(x, ">", bias + 1, bias + 1, x)
+        x = self.where(x, "<", -bias, -bias, x)
         # Adding this rounds x and leaves it, with the bias, in the lowest bits.
         shifter = 1.5 * 2**mantissa_bits + bias
         shifted = self.apply("fadd", x, shifter)
@@ -92,6 +96,26 @@ class _Emitter:
         series = self.polynomial(rest, [math.log(2) ** n / math.factorial(n) for n in range(terms)])
         return self.apply("fmul", series, self.builder.bitcast(power, self.type))
 
+    def decay2(self, x: Any) -> Any:
+        """Compute 2**x for x <= 0, in three quarters of the multiplications.
+
+        It stops at the root of the smallest number, so that products with it are seldom subnormal.
+        """
+        mantissa_bits, bias, terms, _ = self.format
+        x = self.where(x, "<", -bias // 2, -bias // 2, x)
+        shifter = 1.5 * 2**mantissa_bits
+        shifted = self.apply("fadd", x, shifter)
+        rest = self.apply("fsub", x, self.apply("fsub", shifted, shifter))
+        # Interpolation needs a term less than Taylor's series. The first stays 1, so that
+        # slow decays, which are multiplied together many times, have no bias.
+        slope = Chebyshev.interpolate(_secant_of_exp2, terms - 3, (-0.5, 0.5))
+        series = self.polynomial(rest, [1.0, *slope.convert(kind=Polynomial).coef])
+        integers = ir.VectorType(ir.IntType(self.lanes.dtype.bitwidth), self.lanes.count)
+        places = integers([mantissa_bits] * self.lanes.count)
+        exponent = self.builder.shl(self.builder.bitcast(shifted, integers), places)
+        scaled = self.builder.add(self.builder.bitcast(series, integers), exponent)
+        return self.builder.bitcast(scaled, self.type)
+
     def softplus(self, x: Any) -> Any:
         """max(x, 0) + log(1 + y) with y = exp(-|x|), where log(1 + y) = 2 atanh(y / (2 + y))."""
         y = self.exp2(self.apply("fmul", self.call("fabs", self.type, x), -math.log2(math.e)))
@@ -100,9 +124,18 @@ class _Emitter:
         logarithm = self.apply("fmul", s, self.polynomial(self.apply("fmul", s, s), odd_terms))
         return self.apply("fadd", self.where(x, ">", 0, x, 0), logarithm)
 
+    def sigmoid(self, x: Any) -> Any:
+        y = self.exp2(self.apply("fmul", x, -math.log2(math.e)))
+        return self.apply("fdiv", 1, self.apply("fadd", y, 1))
+
     def total(self, x: Any) -> Any:
         element = self.type.element
         return self.call("vector.reduce.fadd", element, element(-0.0), x, flags=("reassoc",))
+
+
+def _secant_of_exp2(x: Any) -> Any:
+    """(2**x - 1) / x, as a series, so that it holds at 0."""
+    return sum(math.log(2) ** (n + 1) / math.factorial(n + 1) * x**n for n in range(20))
 
 
 def _element(context: Any, builder: Any, kind: Any, values: Any) -> Any:
@@ -144,6 +177,22 @@ def put(_typing: Any, array: Any, index: Any, value: Any) -> Any:
     return types.void(array, types.intp, array.dtype), generate
 
 
+@intrinsic(prefer_literal=True)
+def prefetch(_typing: Any, array: Any, index: Any, count: Any) -> Any:
+    """Ask for array[index : index + count] in the cache. It may lie outside the array."""
+
+    def generate(context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        byte, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        start = builder.bitcast(_element(context, builder, array, values), byte)
+        for offset in range(0, count.literal_value * array.dtype.bitwidth // 8, 64):
+            # For reading, into the second level, as data.
+            builder.call(function, [builder.gep(start, [word(offset)]), word(0), word(2), word(1)])
+
+    return types.void(array, types.intp, count), generate
+
+
 def _writer(adds: bool) -> Any:
     def resolve(_typing: Any, array: Any, index: Any, lanes: Any) -> Any:
         def generate(context: Any, builder: Any, _signature: Any, values: Any) -> None:
@@ -165,6 +214,14 @@ def zeros(_typing: Any, like: Any, count: Any) -> Any:
         return _Emitter(context, builder, lanes).vector(0)
 
     return lanes(like, count), generate
+
+
+@numba.njit(inline="always")
+def scratch(like: Any, size: int) -> Any:
+    """An empty array that starts on a cache line. Numba's own may not, which splits each load."""
+    array = np.empty(size + 16, like.dtype)
+    skipped = (64 - np.intp(array.ctypes.data % 64)) // array.itemsize
+    return array[skipped : skipped + size]
 
 
 def _unary(method: Callable[[_Emitter, Any], Any], gives_scalar: bool = False) -> Any:
@@ -198,7 +255,9 @@ def _define_operator(instruction: str, *functions: Any) -> None:
 
 store, add_to = _writer(adds=False), _writer(adds=True)
 exp2 = _unary(_Emitter.exp2)
+decay2 = _unary(_Emitter.decay2)
 softplus = _unary(_Emitter.softplus)
+sigmoid = _unary(_Emitter.sigmoid)
 total = _unary(_Emitter.total, gives_scalar=True)
 _define_operator("fadd", operator.add, operator.iadd)
 _define_operator("fsub", operator.sub)

@@ -4,17 +4,30 @@ import math
 from typing import Any
 
 import numba
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from foveal.ops.backends import working_dtype
 from foveal.ops.scan import CHUNK
-from foveal.ops.simd import add_to, exp2, load, softplus, store, total, zeros
+from foveal.ops.simd import (
+    add_to,
+    exp2,
+    get,
+    load,
+    prefetch,
+    put,
+    scratch,
+    softplus,
+    store,
+    total,
+    zeros,
+)
 from foveal.ops.threads import run_tasks
 
 LANES = 64
+_AHEAD = 4
+"""How many positions ahead to prefetch. They lie too far apart for the CPU to do it unasked."""
 _LOG2_E = math.log2(math.e)
 
 
@@ -51,7 +64,8 @@ def backward(
 
 def _prepare(inputs: list[Tensor]) -> tuple[list[Tensor], tuple[int, int, int]]:
     u, delta, A, B, C, D, bias = (tensor.to(working_dtype(inputs[0])) for tensor in inputs)
-    u, delta, rates, D, bias = map(_padded, (u, delta, A.T * _LOG2_E, D, bias))
+    # Copies, as FSDP cannot free a parameter that NumPy has seen.
+    u, delta, rates, D, bias = map(_padded, (u, delta, A.T * _LOG2_E, D.clone(), bias.clone()))
     sizes = (u.shape[1], u.shape[2], len(rates))
     return [u, delta, rates, B.contiguous(), C.contiguous(), D, bias], sizes
 
@@ -67,8 +81,8 @@ def _forward(
     u: Any, delta: Any, rates: Any, B: Any, C: Any, D: Any, bias: Any, y: Any, kept: Any,
 ) -> None:  # fmt: skip
     length, channels, states = sizes
-    chunks = -(-length // CHUNK)
-    state = np.empty(states * LANES, u.dtype)
+    chunks, ahead = -(-length // CHUNK), (-_AHEAD if reverse else _AHEAD) * channels
+    state = scratch(u, states * LANES)
     for task in range(start, stop):
         sample, first = divmod(task * LANES, channels)
         state[:] = 0
@@ -79,6 +93,9 @@ def _forward(
                     store(kept, (slot + n) * channels + first, load(state, n * LANES, LANES))
             row = sample * length + (length - 1 - count if reverse else count)
             at = row * channels + first
+            prefetch(delta, at + ahead, LANES)
+            prefetch(u, at + ahead, LANES)
+            prefetch(y, at + ahead, LANES)
             step = load(delta, at, LANES) + load(bias, first, LANES)
             if use_softplus:
                 step = softplus(step)
@@ -86,9 +103,9 @@ def _forward(
             output = load(D, first, LANES) * load(u, at, LANES)
             for n in range(states):
                 decay = exp2(step * load(rates, n * channels + first, LANES))
-                h = decay * load(state, n * LANES, LANES) + drive * B[row * states + n]
+                h = decay * load(state, n * LANES, LANES) + drive * get(B, row * states + n)
                 store(state, n * LANES, h)
-                output += h * C[row * states + n]
+                output += h * get(C, row * states + n)
             store(y, at, output)
 
 
@@ -100,9 +117,10 @@ def _backward(
 ) -> None:  # fmt: skip
     length, channels, states = sizes
     chunks, width = -(-length // CHUNK), states * LANES
+    to_next_chunk = (CHUNK if reverse else -CHUNK) * channels
     # One chunk's states, after the state before it; its decays; its step sizes.
-    hs, decays = np.empty((CHUNK + 1) * width, u.dtype), np.empty(CHUNK * width, u.dtype)
-    steps, dstate = np.empty(CHUNK * LANES, u.dtype), np.empty(width, u.dtype)
+    hs, decays = scratch(u, (CHUNK + 1) * width), scratch(u, CHUNK * width)
+    steps, dstate = scratch(u, CHUNK * LANES), scratch(u, width)
     for task in range(start, stop):
         sample, first = divmod(task * LANES, channels)
         dstate[:] = 0
@@ -114,32 +132,38 @@ def _backward(
                 store(hs, n * LANES, load(kept, slot * channels + first, LANES))
             for i in range(size):
                 row = sample * length + (length - 1 - begin - i if reverse else begin + i)
-                step = load(delta, row * channels + first, LANES) + load(bias, first, LANES)
+                at = row * channels + first
+                prefetch(dy, at, LANES)
+                prefetch(du, at, LANES)
+                prefetch(ddelta, at, LANES)
+                step = load(delta, at, LANES) + load(bias, first, LANES)
                 if use_softplus:
                     step = softplus(step)
                 store(steps, i * LANES, step)
-                drive = step * load(u, row * channels + first, LANES)
+                drive = step * load(u, at, LANES)
                 for n in range(states):
                     here = i * width + n * LANES
                     decay = exp2(step * load(rates, n * channels + first, LANES))
                     store(decays, here, decay)
-                    h = decay * load(hs, here, LANES) + drive * B[row * states + n]
+                    h = decay * load(hs, here, LANES) + drive * get(B, row * states + n)
                     store(hs, here + width, h)
 
             for i in range(size - 1, -1, -1):
                 position = length - 1 - begin - i if reverse else begin + i
                 row, partial = sample * length + position, (task * length + position) * states
                 at = row * channels + first
+                prefetch(delta, at + to_next_chunk, LANES)
+                prefetch(u, at + to_next_chunk, LANES)
                 step = load(steps, i * LANES, LANES)
                 signal, doutput = load(u, at, LANES), load(dy, at, LANES)
                 drive = step * signal
                 ddrive, dstep = zeros(u, LANES), zeros(u, LANES)
                 for n in range(states):
                     here, rate = i * width + n * LANES, n * channels + first
-                    dh = load(dstate, n * LANES, LANES) + doutput * C[row * states + n]
-                    dC[partial + n] = total(doutput * load(hs, here + width, LANES))
-                    dB[partial + n] = total(dh * drive)
-                    ddrive += dh * B[row * states + n]
+                    dh = load(dstate, n * LANES, LANES) + doutput * get(C, row * states + n)
+                    put(dC, partial + n, total(doutput * load(hs, here + width, LANES)))
+                    put(dB, partial + n, total(dh * drive))
+                    ddrive += dh * get(B, row * states + n)
                     dh *= load(decays, here, LANES)
                     store(dstate, n * LANES, dh)
                     dexponent = dh * load(hs, here, LANES)
