@@ -102,6 +102,12 @@ def test_seeds_that_agree_by_chance_on_few_images_prove_nothing():
     assert verdicts(runs)["b"] == "within the noise"
 
 
+def test_copies_of_a_run_are_no_evidence():
+    runs = seeds("a", [90]) * 3 + seeds("b", [10]) * 3
+    assert verdicts(runs)["b"] == "too few runs"
+    assert "same seed" in " ".join(Ranking(runs).remarks())
+
+
 def test_single_runs_get_no_verdict():
     runs = seeds("a", [90]) + seeds("b", [10])
     assert verdicts(runs)["b"] == "too few runs"

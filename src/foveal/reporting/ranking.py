@@ -149,7 +149,7 @@ class Ranking:
         if leader.spread is not None:
             score += f" ± {self.show(leader.spread)} over {len(leader.scores)} runs"
         if not self.gaps:
-            return f"{leader.title} scores {score}." if leader.values else f"The mean is {score}."
+            return f"{leader.title} scores {score}." if leader.values else f"The mean score is {score}."
         verdicts = [gap.verdict for gap in self.gaps]
         if close := verdicts.count("within the noise"):
             others = "1 other setting is" if close == 1 else f"{close} other settings are"
@@ -165,6 +165,8 @@ class Ranking:
                 "One run gives no spread, so its score cannot be told from noise. Repeat it with "
                 "more seeds or with folds: foveal sweep --over seed=0,1,2, or --folds 5."
             )
+        if any(len(setting.scores) < len(setting.scored) for setting in self.ranked):
+            yield "Of runs with the same settings and the same seed, only the last named counts."
         if any(gap.margin is not None for gap in self.gaps):
             yield _describe_test(self.gaps)
         if len({len(setting.by_fold) for setting in self.ranked}) > 1:
