@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from foveal import InputError, Recipe
+from foveal.engine import cores
 from foveal.reporting.sweep_record import SweepRun
 from foveal.training.sweep.devices import share_out
 from foveal.training.sweep.grid import folder_name, parse_axes
@@ -74,3 +75,13 @@ def test_each_run_sees_one_of_the_visible_gpus_and_its_own_cpus(monkeypatch):
     for count, device, cause in ((4, None, "sees 3 GPUs"), (2, "cuda:1", "names one GPU")):
         with pytest.raises(InputError, match=cause):
             share_out(count, device)
+
+
+def test_runs_side_by_side_divide_a_containers_quota(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {*range(1000, 1064)}, raising=False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    monkeypatch.setattr(cores, "_cgroup_quotas", lambda: [8])
+    environment = share_out(2, "cpu")[1].environment
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert (cores.usable_cores(), environment["OMP_NUM_THREADS"]) == (4, "4")

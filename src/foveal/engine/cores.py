@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+CORES_VARIABLE = "FOVEAL_CORES"
+"""A limit on the cores. It gives each of a sweep's runs its part of a quota that they all see."""
+
 _MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -18,6 +21,8 @@ def usable_cores(ranks: int = 1) -> int:
     )
     # What all the ranks share. A launcher that has bound each one to cores of its own has more.
     shared = [*_cgroup_quotas()]
+    if (limit := os.environ.get(CORES_VARIABLE, "")).isdecimal():
+        shared.append(int(limit))
     if on_node := tasks * _slurm("CPUS_PER_TASK") or _slurm("CPUS_ON_NODE"):
         shared.append(on_node)
     if not (on_node and tasks > 1 and "SLURM_STEP_NUM_TASKS" in os.environ):

@@ -149,7 +149,11 @@ class Ranking:
         if leader.spread is not None:
             score += f" ± {self.show(leader.spread)} over {len(leader.scores)} runs"
         if not self.gaps:
-            return f"{leader.title} scores {score}." if leader.values else f"The mean score is {score}."
+            return (
+                f"{leader.title} scores {score}."
+                if leader.values
+                else f"The mean score is {score}."
+            )
         verdicts = [gap.verdict for gap in self.gaps]
         if close := verdicts.count("within the noise"):
             others = "1 other setting is" if close == 1 else f"{close} other settings are"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from foveal.engine.cores import CORES_VARIABLE, usable_cores
 from foveal.errors import InputError
 
 
@@ -36,8 +37,10 @@ def share_out(count: int, device: str | None) -> list[Share]:
     variable = "HIP_VISIBLE_DEVICES" if os.getenv("HIP_VISIBLE_DEVICES") else "CUDA_VISIBLE_DEVICES"
     visible = os.getenv(variable) or ",".join(map(str, range(gpus)))
     names = [name.strip() for name in visible.split(",")]
-    threads = str(max(1, torch.get_num_threads() // count))
+    cores = usable_cores(count)
+    threads = str(max(1, min(cores, torch.get_num_threads() // count)))
     limits = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), threads)
+    limits[CORES_VARIABLE] = str(cores)
     return [
         Share(f"GPU {names[place]}", limits | {variable: names[place]}, cpus)
         if gpus
@@ -47,7 +50,7 @@ def share_out(count: int, device: str | None) -> list[Share]:
 
 
 def _divide_cpus(count: int) -> list[list[int]]:
-    """Affinity binds a run's loader workers too, and their default number follows it."""
+    """Affinity binds a run's loader workers too."""
     if not hasattr(os, "sched_getaffinity"):
         return [[]] * count
     cpus = sorted(os.sched_getaffinity(0), key=_position)
