@@ -34,7 +34,7 @@ def test_a_sweep_goes_on_after_ctrl_c_and_a_kill_to_the_bits_of_single_runs(phot
         processes.wait_until(lambda: processes.saved_step("s/seed=1"), process, interval=0.001)
         children = psutil.Process(process.pid).children(recursive=True)
         os.kill(process.pid, signal.SIGKILL)  # The sweep alone: its run must not live on.
-        processes.wait_until(lambda: not any(map(processes._is_alive, children)))
+        processes.wait_until(lambda: not any(map(processes.is_alive, children)))
     assert 0 < processes.saved_step("s/seed=1") < STEPS
     finished = Path("s/seed=0/summary.json").stat().st_mtime_ns
 

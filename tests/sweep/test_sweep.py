@@ -121,7 +121,7 @@ def test_a_stored_name_cannot_lead_out_of_the_folder(sweep):
     Path("s").mkdir()
     runs = [{"name": "../elsewhere", "values": {"lr": 1.0}}]
     Path("s/sweep.json").write_text(json.dumps({"format": 1, "base": {}, "runs": runs}))
-    assert "is damaged" in sweep("--over", "lr=1").err
+    assert "is damaged at runs.0.name" in sweep("--over", "lr=1").err
 
 
 def test_a_launcher_with_several_processes_is_refused(sweep, monkeypatch):

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from foveal.errors import InputError, first_line
+from foveal.errors import InputError
 from foveal.files import read_json, require_format
 
 
@@ -32,8 +32,11 @@ class SweepRecord(BaseModel):
         try:
             return cls.model_validate(content)
         except ValidationError as error:
+            problem = error.errors()[0]
+            where = ".".join(map(str, problem["loc"]))
             raise InputError(
-                f"{path} is damaged: {first_line(error)}. Restore it, or choose another --out."
+                f"{path} is damaged at {where}: {problem['msg']}. Restore it, or choose another "
+                "--out."
             ) from error
 
     @property
