@@ -62,6 +62,8 @@ experiments: .venv/has-bench
 	$(BIN)/python benchmarks/distillation.py
 	$(BIN)/python benchmarks/mae_transfer.py
 	$(BIN)/python benchmarks/token_memory.py
+	$(BIN)/python benchmarks/startup.py runs/million
+	$(BIN)/python benchmarks/parquet.py runs/parquet
 ifdef DOMAINS
 	$(BIN)/python benchmarks/domains.py $(DOMAINS)
 	$(BIN)/python benchmarks/domains.py $(DOMAINS) --budget 10

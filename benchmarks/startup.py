@@ -67,8 +67,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--count", type=int, default=1_000_000)
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
-    splits = ("given", "cut")
-    parser.add_argument("--val", nargs="+", choices=splits, default=splits)
+    parser.add_argument("--val", nargs="+", choices=("given", "cut"), default=["given"])
     parser.add_argument(
         "--baseline",
         nargs="*",
