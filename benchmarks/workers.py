@@ -90,7 +90,7 @@ if __name__ == "__main__":
 
     torch.set_num_threads(1)
     logging.getLogger("foveal").setLevel(logging.ERROR)
-    Image.fromarray(load_sample_image("china.jpg")).resize((500, 375)).save(
+    Image.fromarray(load_sample_image("china.jpg")).resize((160, 120)).save(
         jpeg := io.BytesIO(), "JPEG"
     )
     loops = {
