@@ -280,3 +280,35 @@ def test_a_walk_in_threads_finds_the_same_tree(monkeypatch):
     monkeypatch.setattr("foveal.data.threads.thread_time", lambda: 0)
     assert [*Tree.on_disk(DATA).paths] == expected
     assert len(expected) == 24
+
+
+def refusing(monkeypatch, name, ending):
+    """A refusal that ends with no change to the files, as when the user joins their group."""
+    module, _, function = name.rpartition(".")
+    real = getattr(sys.modules[module], function)
+
+    def refuse(path, *args, **options):
+        if Path(path).as_posix().endswith(ending):
+            raise PermissionError(13, "Permission denied")
+        return real(path, *args, **options)
+
+    monkeypatch.setattr(name, refuse)
+
+
+@pytest.mark.parametrize(
+    ("write", "functions", "ending"),
+    [
+        (folders, ["os.scandir"], "val/red"),
+        (folders, ["os.open", "io.open", "builtins.open"], "train/red/1.png"),
+        (table, ["os.lstat", "os.stat"], "images/2.png"),
+    ],
+)
+def test_what_could_not_be_read_is_tried_again(write, functions, ending, monkeypatch):
+    write()
+    with monkeypatch.context() as patch:
+        for name in functions:
+            refusing(patch, name, ending)
+        before = look()
+        patch.delattr(base, "identities_of")
+        assert look() == before
+    assert before != look() == afresh()

@@ -16,15 +16,19 @@ from foveal.data import disk_cache
 from foveal.data.config import Bands, Decoding
 from foveal.data.images.decode import UnreadableImage, decode_image, read_raster
 from foveal.data.images.raster import Raster
+from foveal.data.packing import pack, unpack
 from foveal.data.progress import with_progress
 from foveal.data.stamps import are_settled, stamp_of
 from foveal.data.threads import chunks, in_threads
 
 Indices: TypeAlias = NDArray[np.int64]
 Identities: TypeAlias = NDArray[np.uint64]
+_Hashes: TypeAlias = Callable[[Indices], Iterator[bytes]]
 
+_FORMAT = 1
 _FILES_HASHED = 2000
 _CHUNK = 64
+_MOST_RETRIED = 16
 _MANY_BYTES = 2**26
 _LARGE_BYTES = 2**15
 """From this size, reading and hashing an image are mostly done without the GIL."""
@@ -141,11 +145,11 @@ class EncodedImages(Images):
 
     @cached_property
     def _identities(self) -> Identities:
-        def find() -> bytes:
+        def find(hash_all: _Hashes) -> bytes:
             # Only files of equal size can be identical, so the others need not be read.
             _, group, counts = np.unique(self.sizes, return_inverse=True, return_counts=True)
             are_shared = counts[group] > 1
-            hashes = self.hashes(np.flatnonzero(are_shared))
+            hashes = hash_all(np.flatnonzero(are_shared))
             pairs = zip(self.sizes.tolist(), are_shared.tolist(), strict=True)
             marks = (b"%d " % size + (next(hashes) if shared else b"") for size, shared in pairs)
             return identities_of(marks, len(self)).tobytes()
@@ -154,9 +158,9 @@ class EncodedImages(Images):
 
     @cached_property
     def _digest(self) -> bytes:
-        def find() -> bytes:
+        def find(hash_all: _Hashes) -> bytes:
             digest, stride = hashlib.sha256(), max(1, -(-len(self) // _FILES_HASHED))
-            hashes = self.hashes(np.arange(0, len(self), stride))
+            hashes = hash_all(np.arange(0, len(self), stride))
             sizes = with_progress(self.sizes.tolist(), "fingerprinting", len(self))
             for index, size in enumerate(sizes):
                 digest.update(f"{self.relative_name(index)!a} {size}".encode())
@@ -166,18 +170,31 @@ class EncodedImages(Images):
 
         return self._kept("digest", find)
 
-    def _kept(self, what: str, find: Callable[[], bytes]) -> bytes:
+    def _kept(self, what: str, find: Callable[[_Hashes], bytes]) -> bytes:
         began = time.time()
         if not self._is_worth_keeping() or (origin := self.origin()) is None:
-            return find()
+            return find(self.hashes)
         state = hashlib.sha256()
         for part in (origin.stamps, *origin.places):
             state.update(np.ascontiguousarray(part).data)
-        subject = f"{what} {origin.name} {len(self)}"
-        if (found := disk_cache.recall(subject, state.hexdigest())) is None:
-            found = find()
-            if are_settled(origin.stamps, began):
-                disk_cache.remember(subject, state.hexdigest(), found)
+        subject, stamp = f"{what} {origin.name} {len(self)}", f"{_FORMAT} {state.hexdigest()}"
+        if known := disk_cache.recall(subject, stamp):
+            answer, retried = unpack(known)
+            # A refusal or a network's failure can end with no change to the file.
+            if not any(self.hash_of(index) for index in retried):
+                return bytes(answer)
+        unread = list[int]()
+
+        def noting_unread(indices: Indices) -> Iterator[bytes]:
+            for index, own in zip(indices.tolist(), self.hashes(indices), strict=True):
+                if not own:
+                    unread.append(index)
+                yield own
+
+        found = find(noting_unread)
+        if are_settled(origin.stamps, began):
+            retried = unread[:: 1 + len(unread) // _MOST_RETRIED]
+            disk_cache.remember(subject, stamp, pack((np.frombuffer(found, np.uint8), retried)))
         return found
 
     def _is_worth_keeping(self) -> bool:

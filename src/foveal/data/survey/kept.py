@@ -56,7 +56,7 @@ def _digest_of(folder: str) -> str | None:
     try:
         return list_folder(Path(folder)).digest
     except OSError:
-        return None
+        return ""
 
 
 @cache

@@ -66,7 +66,7 @@ class Tree:
         """Each before those inside it."""
         self.links: list[Link] = []
         self.digests: dict[str, str] = {}
-        """Those that the folders' listings came with, by path."""
+        """Those that the folders' listings came with, by path. Empty where there was none."""
         self.problems = Problems()
         self.paths = Names.of(())
         """Of the images, from the root."""
@@ -216,6 +216,7 @@ class Tree:
             if folder.parent is None:
                 raise InputError(f"{self.root} cannot be listed: {listing.strerror}.") from listing
             self.problems.note(path, f"it cannot be listed: {listing.strerror}")
+            self.digests[str(path)] = ""  # It may be listed later, with no change to its times.
             return
         if listing.digest:
             self.digests[str(path)] = listing.digest

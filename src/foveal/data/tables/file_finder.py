@@ -64,7 +64,10 @@ class Surroundings:
         self.note(os.path.dirname(path) or ".")  # noqa: PTH120
         try:
             mode = os.lstat(path).st_mode
-        except (OSError, ValueError):
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return False
+        except OSError:  # A refusal can end with no change to the folder.
+            self.note(path)
             return False
         if stat.S_ISLNK(mode):
             self.note(path)
