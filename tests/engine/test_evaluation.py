@@ -61,6 +61,15 @@ def test_scores_need_one_row_per_sample():
         fit(mlp(), Wrong(), val=points(8))
 
 
+def test_a_list_of_numbers_as_scores_is_refused_by_name():
+    class Wrong(Regression):
+        def score(self, model, batch):
+            return {"loss": [0.0] * 8}
+
+    with pytest.raises(foveal.InputError, match="gave a list for 'loss'"):
+        fit(mlp(), Wrong(), val=points(8))
+
+
 def test_early_stopping_finishes_survives_a_resume_and_can_be_extended():
     class Plateau(Regression):
         def start_step(self, step, steps):

@@ -49,7 +49,8 @@ class _Piece(NamedTuple):
     @property
     def nbytes(self) -> int:
         lists = ([rows] if isinstance(rows, Tensor) else rows for rows in self.rows.values())
-        return sum(tensor.nbytes for tensor in chain.from_iterable(lists))
+        # Rows of another kind are refused when they are reduced.
+        return sum(getattr(row, "nbytes", 0) for row in chain.from_iterable(lists))
 
 
 @dataclass(frozen=True)
