@@ -5,7 +5,8 @@ erasing, label smoothing and fused AdamW, channels last, in bf16 (or fp16 before
 is made of timm's own parts, with its prefetcher and pinned memory, and logs nothing.
 
 Steps are timed once the workers' queues have had time to drain. Validation is timed with the saving
-of the best weights. timm's is under autocast. foveal's is in fp32, and also makes the report.
+of the best weights, and without the start of workers. timm's is under autocast. foveal's is in
+fp32, and also makes the report.
 """
 
 import gc
@@ -82,8 +83,8 @@ def with_timm(name, data, out, batch, workers, clock):
     optimizer = create_optimizer_v2(model, "adamw", lr=1e-4, weight_decay=0.05, fused=True)
     criterion = LabelSmoothingCrossEntropy(0.1)
 
-    def batches(split, **options):
-        loader = timm.data.create_loader(
+    def loader_of(split, **options):
+        return timm.data.create_loader(
             timm.data.ImageDataset(str(data / split)),
             (3, SIDE, SIDE),
             batch,
@@ -93,11 +94,15 @@ def with_timm(name, data, out, batch, workers, clock):
             device=device,
             **options,
         )
+
+    def batches(loader):
         return ((x.contiguous(memory_format=torch.channels_last), y) for x, y in loader)
 
     augment = {"auto_augment": POLICY, "re_prob": 0.25, "re_mode": "pixel"}
-    validation = batches("val")
-    for step, (images, labels) in enumerate(batches("train", is_training=True, **augment), 1):
+    training, validation = loader_of("train", is_training=True, **augment), loader_of("val")
+    for _ in validation:  # Starts its workers, which persist: foveal's are running by then too.
+        pass
+    for step, (images, labels) in enumerate(batches(training), 1):
         with autocast:
             loss = criterion(model(images), labels)
         if scaler:
@@ -109,7 +114,7 @@ def with_timm(name, data, out, batch, workers, clock):
         clock.after(step)
     model.eval()
     with torch.no_grad(), autocast:
-        for images, labels in validation:
+        for images, labels in batches(validation):
             accuracy(model(images), labels)[0].item()
     torch.save({key: value.cpu() for key, value in model.state_dict().items()}, out)
     clock.mark()
