@@ -4,6 +4,7 @@
 
 timm's candidates are compared on 6,000 of the training images, after an eighth of the time each.
 The best then trains for the whole time. Its schedule runs on the clock, so that it ends on time.
+All get the flips and the four views in evaluation that the preset chooses for this data.
 """
 
 import math
@@ -23,6 +24,7 @@ from torch.nn import functional
 
 import foveal
 from foveal.data.reader import open_reader
+from foveal.models.whitened_cnn import four_views
 from foveal.registry import get_spec
 
 ADAMW = partial(timm.optim.create_optimizer_v2, opt="adamw", weight_decay=0.05, fused=True)
@@ -70,12 +72,14 @@ def plain_loop(candidate, seconds, train, scored):
         for group in optimizer.param_groups:
             group["lr"] = peak * min(done / 0.05, (1 + math.cos(math.pi * done)) / 2)
         rows = next(batches)
-        logits = model(shifts[rows, :, *torch.randint(3, (2, len(rows)))])
+        batch = shifts[rows, :, *torch.randint(3, (2, len(rows)))]
+        logits = model(batch.where(torch.rand(len(rows), 1, 1, 1).to(DEVICE) < 0.5, batch.flip(3)))
         functional.cross_entropy(logits, labels[rows], label_smoothing=0.1).backward()
         optimizer.step()
         optimizer.zero_grad()
     with torch.no_grad():
-        answers = torch.cat([model.eval()(part).argmax(1) for part in scored[0].split(500)])
+        parts = (sum(map(model.eval(), four_views(part))) for part in scored[0].split(500))
+        answers = torch.cat([part.argmax(1) for part in parts])
     return 100 * (answers == scored[1]).float().mean().item()
 
 

@@ -15,22 +15,33 @@ class WhitenedCNN(nn.Module):
 
     Args:
         filters: How many directions of the patches are kept. Grey ones have only nine.
+        tta: Whether evaluation averages the features of four views, at four times the cost: the
+            image and its mirror image, each also shifted by a pixel.
     """
 
     whitening: Tensor
 
     def __init__(
-        self, num_classes: int = 10, widths: Sequence[int] = (32, 64, 128), filters: int = 16
+        self,
+        num_classes: int = 10,
+        widths: Sequence[int] = (32, 64, 128),
+        filters: int = 16,
+        tta: bool = False,
     ) -> None:
         super().__init__()
         if not 0 < filters <= 27:
             raise ValueError("filters must be from 1 to 27")
+        self.tta = tta
         self.register_buffer("whitening", nn.init.orthogonal_(torch.empty(filters, 3, 3, 3)))
         self.stages = nn.Sequential(*(_stage(*pair) for pair in pairwise((2 * filters, *widths))))
         self.head = nn.Linear(widths[-1], num_classes) if num_classes else nn.Identity()
 
     def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.forward_intermediates(images)[0].mean((2, 3)))
+        if self.tta and not self.training:
+            features = torch.stack([self._features(view) for view in four_views(images)]).mean(0)
+        else:
+            features = self._features(images)
+        logits: Tensor = self.head(features)
         return logits
 
     def forward_intermediates(self, images: Tensor, *_: object, **__: object) -> list[Tensor]:
@@ -48,6 +59,16 @@ class WhitenedCNN(nn.Module):
         variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
         strongest = (directions / (variances + _EPSILON).sqrt()).T[-len(self.whitening) :]
         self.whitening.copy_(strongest.reshape(self.whitening.shape))
+
+    def _features(self, images: Tensor) -> Tensor:
+        return self.forward_intermediates(images)[0].mean((2, 3))
+
+
+def four_views(images: Tensor) -> list[Tensor]:
+    # A shift changes which pixels are pooled together, so each view makes other mistakes.
+    shifted = functional.pad(images[..., :-1, :-1], (1, 0, 1, 0), mode="replicate")
+    other_way = functional.pad(images[..., 1:, 1:], (0, 1, 0, 1), mode="replicate")
+    return [images, images.flip(-1), shifted, other_way.flip(-1)]
 
 
 def _stage(narrow: int, wide: int) -> nn.Sequential:

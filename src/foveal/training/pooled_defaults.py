@@ -76,6 +76,8 @@ def pooled_defaults(recipe: Recipe, model: nn.Module, dataset: ImageDataset) -> 
         is_heavy=not is_small,
         needs_workers=dataset.is_costly,
         cpu_micro_batch=samples_that_fit(shape),
+        # Validation on four views then takes the same share of the run as it does on one.
+        epochs_between_evaluations=4 if recipe.model_args.get("tta") and not recipe.patience else 1,
     )
 
 
@@ -109,7 +111,8 @@ def asks_for_fine_tuning(recipe: Recipe) -> bool:
 def _choose_arguments(builder: Builder[Any]) -> None:
     ref = builder.ref
     stored = ref.card.backbone_args if ref.card else {}
-    args = {name: value for name, value in stored.items() if name not in ("img_size", "config")}
+    # Mirrored views that suited the stored model's data may not suit these.
+    args = {k: v for k, v in stored.items() if k not in ("img_size", "config", "tta")}
     if ref.architecture.name == "whitened_cnn" and builder.recipe.weights in (None, "none"):
         args["filters"] = 8 if all(map(_is_grey, sample_images(builder.train.images))) else 16
     fields = {"model": ref.architecture.name, "model_args": args, "weights": ref.weights}

@@ -23,6 +23,7 @@ from foveal.tasks.classification.calibration import Calibration
 from foveal.tasks.classification.class_order import name_rows, order_for_run
 from foveal.tasks.classification.class_subset import read_rows
 from foveal.tasks.classification.confidence_report import confidence_report
+from foveal.tasks.classification.mirror import are_flips_safe
 from foveal.tasks.classification.predict import LoadedClassifier
 from foveal.tasks.classification.report import label_report
 from foveal.tasks.classification.teacher import Teacher, load_teacher, teacher_digest
@@ -56,7 +57,10 @@ class ClassificationBuilder(PooledBuilder[LabelledSamples]):
             self.train, self.val = self.train.matched_to(order), self.val.matched_to(order)
         if self.train.is_multi_label:
             self._choose_multi_label_loss()
+        is_flip_unset = self.recipe.augment.flip is None
         super().choose()
+        if is_flip_unset and self.recipe.model == "whitened_cnn" and self.recipe.probe == "none":
+            self._choose_flips()
         recipe, given = self.recipe, self.run.given
         if recipe.head_rows and not (self.run.has_checkpoint or self.ref.file):
             raise InputError("head_rows has no effect unless weights names a file or a folder.")
@@ -156,6 +160,12 @@ class ClassificationBuilder(PooledBuilder[LabelledSamples]):
         for parameter in map(model.get_parameter, head_keys(model)):
             if len(parameter) == count:
                 parameter.copy_(parameter[[row[name] for name in self.outputs]])
+
+    def _choose_flips(self) -> None:
+        """In a short run flips gain nothing alone, but they let evaluation average the views."""
+        if self.dist.on_main(lambda: are_flips_safe(self.train, self.preprocessing)):
+            self.prefer({"augment.flip": 0.5})
+            self.fill({"model_args": {"tta": True}})
 
     def _choose_multi_label_loss(self) -> None:
         recipe = self.recipe

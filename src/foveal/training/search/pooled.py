@@ -234,7 +234,7 @@ class PooledLadder(Ladder[Samples]):
     def _scratch_fields(self, flips: bool) -> Fields:
         side = typical_side(self.train.images)
         model = "whitened_cnn" if side >= _SMALLEST_SIDE else "small_cnn"
-        return {"model": model, "weights": "none"} | ({"augment.flip": self._flip} if flips else {})
+        return {"model": model, "weights": "none", "augment.flip": self._flip if flips else 0.0}
 
     def _best_size(self, model: str, sizes: list[int], gain: float) -> int:
         """Climbs for as long as the pilot's error falls by this factor."""

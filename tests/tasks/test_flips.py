@@ -1,0 +1,85 @@
+"""Small images are flipped, and scored on mirrored views, only where that keeps their class."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageDraw
+from sklearn.datasets import load_digits
+
+import foveal
+from foveal.models.whitened_cnn import WhitenedCNN
+from foveal.tasks.classification.mirror import mirrors_keep_labels
+from tests.support import StopAt, assert_same_run, write_idx
+
+STROKES = {
+    "bar": [(0, 4), (8, 4)],
+    "post": [(4, 0), (4, 8)],
+    "vee": [(0, 0), (4, 8), (8, 0)],
+    "roof": [(0, 8), (4, 0), (8, 8)],
+    "box": [(0, 0), (8, 0), (8, 8), (0, 8), (0, 0)],
+    "cup": [(0, 0), (0, 8), (8, 8), (8, 0)],
+    "left": [(8, 0), (0, 4), (8, 8)],
+    "right": [(0, 0), (8, 4), (0, 8)],
+}
+SYMMETRIC = list(STROKES)[:6]
+
+
+def write_strokes(folder, names, count=720):
+    rng, labels = np.random.default_rng(0), np.arange(count) % len(names)
+    images = np.empty((count, 16, 16))
+    for index, label in enumerate(labels):
+        image, points = Image.new("L", (16, 16)), STROKES[names[label]] + rng.integers(3, 5, 2)
+        ImageDraw.Draw(image).line(points.ravel().tolist(), fill=200)
+        images[index] = image + rng.uniform(0, 50, (16, 16))
+    Path(folder).mkdir()
+    write_idx(Path(folder, "train-images-idx3-ubyte"), images)
+    write_idx(Path(folder, "train-labels-idx1-ubyte"), labels)
+    return folder
+
+
+def choices(data, **fields):
+    settings = foveal.train("small-images", data=data, dry_run=True, **fields).settings
+    return settings["augment.flip"], settings["model_args"].get("tta", False)
+
+
+@pytest.mark.parametrize(
+    ("names", "count", "fields", "expected"),
+    [
+        (SYMMETRIC, 720, {}, (0.5, True)),
+        (SYMMETRIC, 720, {"model_args": {"tta": False}}, (0.5, False)),
+        (SYMMETRIC, 720, {"augment": {"flip": 0}}, (0, False)),
+        (SYMMETRIC, 300, {}, (0, False)),
+        (list(STROKES), 720, {}, (0, False)),  # Only two classes of eight mirror each other.
+    ],
+)
+def test_flips_are_chosen_only_on_evidence(names, count, fields, expected):
+    assert choices(write_strokes("data", names, count), **fields) == expected
+
+
+def test_handwritten_digits_are_not_flipped():
+    digits = load_digits()
+    assert not mirrors_keep_labels(torch.tensor(digits.images), torch.tensor(digits.target))
+
+
+def test_four_views_resume_exactly_and_are_not_passed_on_to_data_with_sides():
+    fields = {"data": write_strokes("data", SYMMETRIC), "steps": 12, "batch_size": 16}
+    fields["model_args"] = {"widths": [8, 8]}
+    run = foveal.train("small-images", **fields, out="a")
+    assert run.settings["model_args"]["tta"]
+    foveal.train("small-images", **fields, out="b", hooks=[StopAt(5)])
+    assert_same_run(run, foveal.train("small-images", **fields, out="b"))
+    assert choices(write_strokes("arrows", ["left", "right"]), weights="a") == (0, False)
+
+
+def test_evaluation_averages_four_views_and_training_sees_one():
+    plain, averaged = WhitenedCNN(widths=(8, 8)), WhitenedCNN(widths=(8, 8), tta=True)
+    averaged.load_state_dict(plain.state_dict())
+    images = torch.randn(3, 3, 10, 12)
+    assert torch.equal(averaged(images), plain(images))
+    padded = np.pad(images.numpy(), [(0, 0), (0, 0), (1, 1), (1, 1)], "edge")
+    views = [padded[..., 1:-1, 1:-1], padded[..., 1:-1, -2:0:-1]]
+    views += [padded[..., :-2, :-2], padded[..., 2:, :1:-1]]
+    expected = sum(plain.eval()(torch.tensor(view.copy())) for view in views) / 4
+    torch.testing.assert_close(averaged.eval()(images), expected)
