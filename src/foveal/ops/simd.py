@@ -177,20 +177,23 @@ def put(_typing: Any, array: Any, index: Any, value: Any) -> Any:
     return types.void(array, types.intp, array.dtype), generate
 
 
-@intrinsic(prefer_literal=True)
-def prefetch(_typing: Any, array: Any, index: Any, count: Any) -> Any:
-    """Ask for array[index : index + count] in the cache. It may lie outside the array."""
+def _prefetcher(locality: int) -> Any:
+    """Asks for array[index : index + count] in a cache. It may lie outside the array."""
 
-    def generate(context: Any, builder: Any, _signature: Any, values: Any) -> None:
-        byte, word = ir.IntType(8).as_pointer(), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        start = builder.bitcast(_element(context, builder, array, values), byte)
-        for offset in range(0, count.literal_value * array.dtype.bitwidth // 8, 64):
-            # For reading, into the second level, as data.
-            builder.call(function, [builder.gep(start, [word(offset)]), word(0), word(2), word(1)])
+    def resolve(_typing: Any, array: Any, index: Any, count: Any) -> Any:
+        def generate(context: Any, builder: Any, _signature: Any, values: Any) -> None:
+            byte, word, size = ir.IntType(8).as_pointer(), ir.IntType(32), values[2].type
+            kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
+            function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+            start, line = _element(context, builder, array, values), 64 * 8 // array.dtype.bitwidth
+            with cgutils.for_range_slice(builder, size(0), values[2], size(line)) as (offset, _):
+                address = builder.bitcast(builder.gep(start, [offset]), byte)
+                # For reading, as data.
+                builder.call(function, [address, word(0), word(locality), word(1)])
 
-    return types.void(array, types.intp, count), generate
+        return types.void(array, types.intp, types.intp), generate
+
+    return intrinsic(resolve)
 
 
 def _writer(adds: bool) -> Any:
@@ -218,8 +221,8 @@ def zeros(_typing: Any, like: Any, count: Any) -> Any:
 
 @numba.njit(inline="always")
 def scratch(like: Any, size: int) -> Any:
-    """An empty array that starts on a cache line. Numba's own may not, which splits each load."""
-    array = np.empty(size + 16, like.dtype)
+    """Zeros that start on a cache line. Numba's own may not, which splits each load."""
+    array = np.zeros(size + 16, like.dtype)
     skipped = (64 - np.intp(array.ctypes.data % 64)) // array.itemsize
     return array[skipped : skipped + size]
 
@@ -254,6 +257,8 @@ def _define_operator(instruction: str, *functions: Any) -> None:
 
 
 store, add_to = _writer(adds=False), _writer(adds=True)
+# Into the second-level cache, and into the first.
+prefetch, prefetch_l1 = _prefetcher(locality=2), _prefetcher(locality=3)
 exp2 = _unary(_Emitter.exp2)
 decay2 = _unary(_Emitter.decay2)
 softplus = _unary(_Emitter.softplus)

@@ -141,17 +141,3 @@ def sum_vectors(
             _call(builder, name, ir.VoidType(), *step(whole), _INT(4), is_written)
 
     return types.void(target, types.intp, vectors, types.intp, lanes, real), generate
-
-
-@intrinsic
-def prefetch(_typing: Any, array: Any, start: Any, count: Any) -> Any:
-    """Start to fetch array[start : start + count] into the cache. It may be out of bounds."""
-
-    def generate(context: Any, builder: Any, _signature: Any, values: Any) -> None:
-        index = values[1].type
-        stop, line = builder.add(*values[1:]), index(64 * 8 // array.dtype.bitwidth)
-        with cgutils.for_range_slice(builder, values[1], stop, line) as (at, _):
-            address = _pointer(context, builder, array, values[0], at, ir.IntType(8))
-            _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(3), _INT(1))
-
-    return types.void(array, types.intp, types.intp), generate

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from foveal.ops.backends import dense, working_dtype
-from foveal.ops.dcn.intrinsics import BORDER, STEP, prefetch, split, sum_vectors
+from foveal.ops.dcn.intrinsics import BORDER, STEP, split, sum_vectors
 from foveal.ops.dcn.window import Window
-from foveal.ops.simd import add_to, get, load, put, store, total, zeros
+from foveal.ops.simd import add_to, get, load, prefetch_l1, put, scratch, store, total, zeros
 from foveal.ops.threads import run_tasks
 
 BLOCK = 4
@@ -60,13 +60,6 @@ def _geometry(window: Window, scale: float, itemsize: int) -> tuple[Any, ...]:
 
 
 @numba.njit(inline="always")
-def _aligned_zeros(size: int, dtype: Any) -> Any:
-    """Allocate zeros at a 64-byte boundary, as a vector across two cache lines costs two reads."""
-    spare = np.zeros(size + 16, dtype)
-    return spare[-np.intp(spare.ctypes.data) % 64 // spare.itemsize :]
-
-
-@numba.njit(inline="always")
 def _pitches(sizes: Any, lanes: int) -> tuple[int, int]:
     """The numbers in a bordered row and map. A spare vector staggers the maps' cache sets."""
     below = (sizes[1] + 2 * BORDER) * lanes
@@ -86,7 +79,7 @@ def _copy_maps(
             outer = (((sample * height + row) * width + column) * groups + group) * lanes
             inner = (row + BORDER) * below + (column + BORDER) * lanes
             for _member in range(block):
-                prefetch(maps, outer + 2 * AHEAD * groups * lanes, lanes)
+                prefetch_l1(maps, outer + 2 * AHEAD * groups * lanes, lanes)
                 if inwards:
                     store(bordered, inner, load(maps, outer, lanes))
                 else:
@@ -124,7 +117,7 @@ def _kernels(lanes: int) -> tuple[Any, Any]:
     ) -> None:  # fmt: skip
         _, _, rows, columns, groups, points = sizes
         (below, plane), most = _pitches(sizes, lanes), min(BLOCK, groups)
-        maps = _aligned_zeros(most * plane, value.dtype)
+        maps = scratch(value, most * plane)
         pixels = np.empty(2 * columns * most * points + STEP, np.int32)
         fractions = np.empty(len(pixels), value.dtype)
         while start < stop:
@@ -137,10 +130,10 @@ def _kernels(lanes: int) -> tuple[Any, Any]:
                 _locate(sizes, strides, scale, grid, offset, row, first, block, pixels, fractions)
                 for item in range(first, first + columns * groups, groups):
                     next_row, ahead = item + columns * groups, item + AHEAD * groups
-                    prefetch(offset, 2 * next_row * points, 2 * block * points)
-                    prefetch(mask, ahead * points, block * points)
+                    prefetch_l1(offset, 2 * next_row * points, 2 * block * points)
+                    prefetch_l1(mask, ahead * points, block * points)
                     for member in range(block):
-                        prefetch(output, (ahead + member) * lanes, lanes)
+                        prefetch_l1(output, (ahead + member) * lanes, lanes)
                         result = zeros(value, lanes)
                         for at in range((item + member) * points, (item + member + 1) * points):
                             left, across = get(pixels, spot), get(fractions, spot)
@@ -160,13 +153,13 @@ def _kernels(lanes: int) -> tuple[Any, Any]:
     ) -> None:  # fmt: skip
         _, _, rows, columns, groups, points = sizes
         (below, plane), most = _pitches(sizes, lanes), min(BLOCK, groups)
-        maps = _aligned_zeros(most * plane, value.dtype)
-        dmaps = _aligned_zeros(most * plane, value.dtype)
+        maps = scratch(value, most * plane)
+        dmaps = scratch(value, most * plane)
         pixels = np.empty(2 * columns * most * points + STEP, np.int32)
         fractions = np.empty(len(pixels), value.dtype)
         # One pixel's gradients, before their channels are summed.
-        dweights = _aligned_zeros((most * points + STEP) * lanes, value.dtype)
-        dmoves = _aligned_zeros((2 * most * points + STEP) * lanes, value.dtype)
+        dweights = scratch(value, (most * points + STEP) * lanes)
+        dmoves = scratch(value, (2 * most * points + STEP) * lanes)
         while start < stop:
             sample, group = divmod(start, groups)
             block = min(most, groups - group, stop - start)
@@ -177,12 +170,12 @@ def _kernels(lanes: int) -> tuple[Any, Any]:
                 _locate(sizes, strides, scale, grid, offset, row, first, block, pixels, fractions)
                 for item in range(first, first + columns * groups, groups):
                     next_row, ahead = item + columns * groups, item + AHEAD * groups
-                    prefetch(offset, 2 * next_row * points, 2 * count)
-                    prefetch(doffset, 2 * ahead * points, 2 * count)
-                    prefetch(mask, ahead * points, count)
-                    prefetch(dmask, ahead * points, count)
+                    prefetch_l1(offset, 2 * next_row * points, 2 * count)
+                    prefetch_l1(doffset, 2 * ahead * points, 2 * count)
+                    prefetch_l1(mask, ahead * points, count)
+                    prefetch_l1(dmask, ahead * points, count)
                     for member in range(block):
-                        prefetch(doutput, (ahead + member) * lanes, lanes)
+                        prefetch_l1(doutput, (ahead + member) * lanes, lanes)
                         dresult = load(doutput, (item + member) * lanes, lanes)
                         for at in range(member * points, (member + 1) * points):
                             left, across = get(pixels, spot), get(fractions, spot)
