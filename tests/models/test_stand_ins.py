@@ -84,6 +84,7 @@ def test_anything_unusual_is_left_to_the_library():
     assert stand_in("resnet18", output_stride=8) is None
     assert stand_in("resnet18", task="mine") is None
     assert stand_in("resnet18d") is None
+    assert stand_in("resnet18.mine:build") is None
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from foveal.errors import InputError
-from foveal.models.architectures import Architecture
+from foveal.models.architectures import Architecture, is_users_own
 from foveal.models.config import ModelConfig
 from foveal.models.hub_backbone import HubClassifier
 from foveal.models.stand_ins.dinov2 import Dinov2, Dinov2Config
@@ -35,9 +35,10 @@ class StandIn(Architecture):
 
 def find_stand_in(card: ModelConfig) -> StandIn | None:
     """None if the model has any argument that only its library can honour."""
-    if card.task not in BUILTIN:  # Its code may use any part of the library's model.
-        return None
     name, args = card.architecture, card.model_args.keys() - _TRAINING_ARGS
+    # Another task's code may use any part of the library's model.
+    if card.task not in BUILTIN or is_users_own(name):
+        return None
     if (layout := RESNETS.get(name.partition(".")[0])) and not args:
         return StandIn(name, partial(ResNet, *layout))
     if not name.startswith("hf:") or args != {"config"}:
