@@ -47,6 +47,7 @@ def test_a_sweep_goes_on_after_ctrl_c_and_a_kill_to_the_bits_of_single_runs(phot
 
 
 def crash(output, target):
+    print("Last words: 猫")
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -57,7 +58,8 @@ def meet(output, target):
     return output.square().mean()
 
 
-def test_runs_go_side_by_side_and_outlive_one_that_crashes(photos):
+def test_runs_go_side_by_side_and_outlive_one_that_crashes(photos, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")  # Windows does not encode a pipe as UTF-8.
     losses = "loss=tests.sweep.test_processes:crash,tests.sweep.test_processes:meet"
     outcome = processes.run(*command(photos, "--over", losses, "seed=0,1", "--devices", 2))
     assert outcome.status == 1, outcome.err
@@ -67,6 +69,7 @@ def test_runs_go_side_by_side_and_outlive_one_that_crashes(photos):
     for name, row in rows.items():
         if row["status"] == "failed":
             assert "out of memory?" in row["error"]
+            assert "Last words: 猫" in Path("s", name, "train.log").read_text("utf-8")
         else:
             assert summary_of(f"s/{name}")["steps"] == STEPS
             assert "Finished" in Path("s", name, "train.log").read_text()

@@ -6,6 +6,7 @@ What a run prints goes to that run's log.
 
 import faulthandler
 import gc
+import io
 import json
 import logging
 import multiprocessing
@@ -34,6 +35,8 @@ def main(*cpus: str) -> None:
     nowhere = os.open(os.devnull, os.O_RDWR)
     os.dup2(nowhere, 0)
     os.dup2(2, 1)
+    # They are about to be files, to which Windows' console streams cannot write.
+    sys.stdout, sys.stderr = map(_log_stream, (1, 2))
     if hasattr(os, "register_at_fork"):  # A loader worker with the pipe would hide a crash.
         os.register_at_fork(after_in_child=lambda: os.dup2(nowhere, answers.fileno()))
     faulthandler.enable()
@@ -47,6 +50,11 @@ def main(*cpus: str) -> None:
     threading.Thread(target=_listen, args=(orders, jobs), daemon=True).start()
     while job := jobs.get():
         answer(_attempt(job["fields"], job["log"]))
+
+
+def _log_stream(descriptor: int) -> io.TextIOWrapper:
+    raw = io.FileIO(descriptor, "w", closefd=False)
+    return io.TextIOWrapper(raw, "utf-8", "backslashreplace", line_buffering=True)
 
 
 def _listen(orders: BinaryIO, jobs: SimpleQueue[Message]) -> None:
