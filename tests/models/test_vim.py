@@ -120,7 +120,7 @@ def test_a_run_resumes_in_the_form_that_it_began_with(photos, monkeypatch):
     def train(out, *hooks, **more):
         model = {"model": "vim_tiny", "model_args": MICRO, "weights": "none", "image_size": 32}
         settings = {"steps": 6, "batch_size": 8, "device": "cpu", **model, **more}
-        foveal.train(data=photos, out=out, hooks=hooks, **settings)
+        foveal.train(data=photos, out=out, hooks=hooks, precision="fp32", **settings)
 
     with monkeypatch.context() as patch:
         patch.setattr("foveal.engine.loop.fused_kernels", lambda _: fused_kernels(False))

@@ -120,7 +120,7 @@ def test_blocks_of_groups_equal_the_reference():
 
 
 @pytest.mark.skipif(
-    not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="The bits are x86's."
+    torch.backends.cpu.get_cpu_capability() != "AVX2", reason="The bits were recorded with AVX2."
 )
 @pytest.mark.parametrize("threads", [1, 3])
 def test_dcnv3_gives_the_bits_that_stored_runs_were_trained_with(threads):
