@@ -42,6 +42,7 @@ def test_a_grid_is_trained_once_and_can_grow(sweep, trained, cli):
 
     Path("s").rename("moved")
     Path("moved/report.html").unlink()
+    assert "holds a sweep" in cli("train", "--out", "moved").err
     assert cli("report", "moved").out == outcome.out
     assert 'href="lr%3D0.1_seed%3D1/report.html"' in Path("moved/report.html").read_text()
     assert cli("report", *Path("moved").glob("*")).out.endswith(outcome.out)

@@ -76,6 +76,8 @@ class RunFolder:
             stored = read_recipe(self.path / RECIPE)
             says_it_all = "data" in given or "data" not in stored
             return None if says_it_all and self._failed_at_once() else stored
+        if (self.path / SWEEP).is_file():
+            raise InputError(f"{self.path} holds a sweep, not a run. Choose another --out.")
         # The fingerprint is written first, so with it the rest is a start that was cut short.
         ours = (self.path / FINGERPRINT).exists() and (self.path / ".lock").exists()
         names = _OUTPUTS if ours else RUN_FILES
