@@ -108,6 +108,14 @@ def test_a_run_keeps_its_fold_when_scikit_learn_would_cut_elsewhere(photos, monk
     assert "fold in the run's data.json is damaged" in cli("eval", "resumed").err
 
 
+def test_a_folds_recipe_trains_on_all_folds_with_other_validation_data(photos):
+    foveal.train(**TINY, data=photos, steps=1, folds=2, fold=2, out="fold")
+    final = foveal.train("fold/recipe.toml", val_data=photos / "val", out="final")
+    assert final.metrics["count"] == 12
+    with pytest.raises(InputError, match="fold"):
+        foveal.train("fold/recipe.toml", val_data=photos / "val", out="fold")
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [

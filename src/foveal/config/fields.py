@@ -51,6 +51,14 @@ def overlay(under: Fields, over: Fields) -> Fields:
     return merged
 
 
+def override_recipe(recipe: Fields, flags: Fields) -> Fields:
+    """A recipe's fold goes with its folds, if the flags choose other validation data."""
+    merged = overlay(recipe, flags)
+    if "folds" in recipe and "folds" not in merged and "fold" not in flags:
+        merged.pop("fold", None)
+    return merged
+
+
 def to_settings(kind: type[Kind], fields: Fields) -> Kind:
     return kind.parse(nest(fields))
 

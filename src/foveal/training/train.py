@@ -8,7 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from foveal.config.fields import Fields, flatten, overlay, to_settings
+from foveal.config.fields import Fields, flatten, overlay, override_recipe, to_settings
 from foveal.config.recipe import Recipe, recipe_class
 from foveal.config.recipe_files import find_recipe, read_recipe
 from foveal.config.run_folder import FINGERPRINT, RECIPE, SEARCH, RunFolder, default_folder
@@ -64,7 +64,7 @@ def train(
         base = flatten(recipe.model_dump(exclude_unset=True))
     else:
         base = {} if recipe is None else read_recipe(find_recipe(os.fspath(recipe)))
-    given = overlay(base, flatten(fields))
+    given = override_recipe(base, flatten(fields))
     stored = _stored_fields(given.get("out"))
     rank = rank_from_launcher()  # Once in a group, it would overlook Slurm's local ranks.
     with ExitStack() as job:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from foveal.config.fields import Fields, overlay, to_settings
+from foveal.config.fields import Fields, overlay, override_recipe, to_settings
 from foveal.config.recipe import InputConfig, Recipe, recipe_class
 from foveal.config.recipe_files import find_recipe, read_recipe
 from foveal.config.run_folder import REPORT, SWEEP, SWEEP_TABLE, RunFolder
@@ -56,7 +56,7 @@ def sweep(recipe: str | None, over: Sequence[str], flags: Fields) -> None:
     stored = {
         k: v for k, v in stored.items() if k != "devices" and (k != "fold" or "folds" not in flags)
     }
-    base = overlay(stored, flags)
+    base = override_recipe(stored, flags)
     kind = recipe_class(base.get("task"))
     own = to_settings(Recipe, {name: base.pop(name) for name in _OWN if name in base})
     if "extend" in base:
