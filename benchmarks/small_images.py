@@ -83,13 +83,15 @@ def plain_loop(candidate, seconds, train, scored):
     return 100 * (answers == scored[1]).float().mean().item()
 
 
-def preset(folder, seed):
+def preset(folder, seed, **fields):
     with tempfile.TemporaryDirectory() as out:
         started = time.perf_counter()
-        run = foveal.train("small-images", data=folder, seed=seed, out=out, log_every=500)
+        run = foveal.train("small-images", data=folder, seed=seed, out=out, log_every=500, **fields)
         seconds = time.perf_counter() - started
         accuracy = foveal.load(run).evaluate(folder, "test")["top1"]
-    print(f"small-images, seed {seed}: {accuracy:.2f}% in {seconds:.0f} s", flush=True)
+    print(
+        f"small-images, seed {seed} {fields or ''}: {accuracy:.2f}% in {seconds:.0f} s", flush=True
+    )
     return accuracy, seconds
 
 
@@ -112,4 +114,5 @@ if __name__ == "__main__":
     folder = sys.argv[1] if len(sys.argv) > 1 else str(DEBIAN_FOLDER)
     accuracies, times = zip(*(preset(folder, seed) for seed in range(3)), strict=True)
     print(f"mean {statistics.mean(accuracies):.2f} ± {statistics.stdev(accuracies):.2f}")
+    preset(folder, 0, model_args={"compact": False}, augment={"flip": 0})
     best_of_timm(folder, statistics.median(times))

@@ -157,3 +157,16 @@ def test_the_plan_names_the_teacher(cli, photos):
     foveal.train(data=photos, model="small_cnn", steps=1, out="elder")
     done = cli("train", "--data", photos, "--distill.teacher", "elder", "--dry-run")
     assert re.search(r"teacher\s+\S+elder,\s+for\s+50%\s+of\s+the\s+loss", done.err)
+
+
+def test_many_small_images_get_the_compact_net_unless_a_recipe_names_the_other(monkeypatch):
+    monkeypatch.setattr(classifier_choices, "_MANY_SMALL_IMAGES", 20)
+    data = write_class_folders(Path("data"), {"red": 15, "blue": 15}, size=(24, 24))
+    settings = {"data": data, "steps": 12, "batch_size": 12}
+    run = foveal.train("small-images", **settings)
+    assert run.settings["model_args"] == {"compact": True, "filters": 12}
+    assert weights_of(run)["whitening"].shape == (12, 3, 2, 2)
+    assert foveal.load(run).evaluate(data)["top1"] == 100
+    for fields in ({"model_args": {"filters": 16}}, {"image_size": 16}):
+        chosen = foveal.train("small-images", **settings, **fields, dry_run=True).settings
+        assert chosen["model_args"] == {"filters": 16}

@@ -7,7 +7,7 @@ from torch import nn
 
 from foveal.config.fields import Fields, to_fields
 from foveal.config.recipe import Recipe
-from foveal.data.config import Decoding, Preprocessing
+from foveal.data.config import Decoding, Preprocessing, as_shape
 from foveal.data.images.decode import UnreadableImage
 from foveal.data.images.lazy import LazyImage
 from foveal.data.loading.image_dataset import LARGEST_SMALL_IMAGE, ImageDataset
@@ -24,6 +24,9 @@ _SMALL_NETS = ("whitened_cnn", "small_cnn")
 BACKBONE, FROM_SCRATCH = "hf:facebook/dinov2-small", "resnet18"
 # Below these many photos a probe does as well as fine-tuning, or on a CPU saves hours.
 FEW_PHOTOS = {"cpu": 100_000, "mps": 10_000, "cuda": 2_000}
+# From these many small images on, time limits a run more than the data does.
+_MANY_SMALL_IMAGES = 10_000
+_SMALLEST_COMPACT_SIDE = 24
 
 
 def choose_pooled(builder: Builder[Any], outputs: tuple[str, ...]) -> None:
@@ -39,7 +42,7 @@ def choose_pooled(builder: Builder[Any], outputs: tuple[str, ...]) -> None:
     )
     if is_same_probe and not builder.run.given.keys() & {"probe", "head_rows"}:
         builder.prefer({"probe": "fused", "unfreeze": True})
-    _choose_arguments(builder)
+    _choose_arguments(builder, side)
     _choose_method(builder)
     _choose_images(builder, side)
 
@@ -57,8 +60,9 @@ def pooled_defaults(recipe: Recipe, model: nn.Module, dataset: ImageDataset) -> 
     elif recipe.weights != "none" and is_autoencoder(resolved(recipe.model)):
         epochs, lr = (50 if samples < 20_000 else 20), 2e-3 if is_small else 5e-4
     elif recipe.weights == "none" and recipe.optimizer == "muon" and is_small:
-        batch_size = 64 if samples < 10_000 else 256
-        epochs, lr = max(8, min(30, 400_000 // samples)), 1.2e-2
+        batch_size = 64 if samples < _MANY_SMALL_IMAGES else 256
+        fewest, lr = (11, 1.6e-2) if recipe.model_args.get("compact") else (8, 1.2e-2)
+        epochs = max(fewest, min(30, fewest * 50_000 // samples))
     elif recipe.weights == "none":
         epochs = max(10, min(30, 500_000 // samples)) if is_small else 100
         lr = 3e-3 if is_small else 1e-3
@@ -108,15 +112,27 @@ def asks_for_fine_tuning(recipe: Recipe) -> bool:
     return bool(changed) or is_sharded or drops
 
 
-def _choose_arguments(builder: Builder[Any]) -> None:
+def _choose_arguments(builder: Builder[Any], side: int) -> None:
     ref = builder.ref
     stored = ref.card.backbone_args if ref.card else {}
     # Mirrored views that suited the stored model's data may not suit these.
     args = {k: v for k, v in stored.items() if k not in ("img_size", "config", "tta")}
     if ref.architecture.name == "whitened_cnn" and builder.recipe.weights in (None, "none"):
-        args["filters"] = 8 if all(map(_is_grey, sample_images(builder.train.images))) else 16
+        args |= _whitened_cnn_arguments(builder, side)
     fields = {"model": ref.architecture.name, "model_args": args, "weights": ref.weights}
     builder.fill(fields | {"channels_last": ref.suits_channels_last})
+
+
+def _whitened_cnn_arguments(builder: Builder[Any], side: int) -> dict[str, Any]:
+    recipe, is_grey = builder.recipe, all(map(_is_grey, sample_images(builder.train.images)))
+    suits_compact = (
+        len(builder.train) >= _MANY_SMALL_IMAGES
+        and min(as_shape(recipe.image_size or side)) >= _SMALLEST_COMPACT_SIDE
+        and "filters" not in recipe.model_args  # As in every stored recipe, which keeps its net.
+    )
+    if recipe.model_args.get("compact", suits_compact):
+        return {"compact": True, "filters": 4 if is_grey else 12}
+    return {"filters": 8 if is_grey else 16}
 
 
 def _is_grey(image: LazyImage) -> bool:
