@@ -170,3 +170,7 @@ def test_many_small_images_get_the_compact_net_unless_a_recipe_names_the_other(m
     for fields in ({"model_args": {"filters": 16}}, {"image_size": 16}):
         chosen = foveal.train("small-images", **settings, **fields, dry_run=True).settings
         assert chosen["model_args"] == {"filters": 16}
+    # The compact net would pool these down to nothing.
+    for fields in ({"model_args": {"widths": [8] * 5}}, {"augment": {"scales": [8, 24]}}):
+        chosen = foveal.train("small-images", **settings, **fields, dry_run=True).settings
+        assert "compact" not in chosen["model_args"]

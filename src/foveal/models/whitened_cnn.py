@@ -93,7 +93,7 @@ def _stage(narrow: int, wide: int) -> nn.Sequential:
 
 class _Residual(nn.Sequential):
     def forward(self, maps: Tensor) -> Tensor:
-        change: Tensor = super().forward(maps)
+        change: Tensor = super().forward(maps)  # type: ignore[no-untyped-call]
         return maps + change
 
 

@@ -6,6 +6,7 @@ from copy import deepcopy
 import torch
 from torch import nn
 
+from foveal.config.fields import to_fields
 from foveal.config.recipe import Recipe
 from foveal.data.config import as_shape
 from foveal.engine.loop import TrainJob
@@ -13,6 +14,7 @@ from foveal.engine.memory import is_out_of_memory
 from foveal.engine.precision import autocast
 from foveal.heads import main_output
 from foveal.settings import resolved
+from foveal.training.pooled_defaults import evaluated_views
 
 _SECONDS_TO_MEASURE = 0.2
 # A backward pass has twice the arithmetic of a forward one, and the optimizer adds a little.
@@ -38,6 +40,7 @@ def forecast(
         return _roughly(each * (len(job.source) * (recipe.views or 1) + val))
     steps, is_tuned = job.schedule.steps, recipe.probe == "none" or recipe.unfreeze
     forwards = steps * resolved(recipe.batch_size) * (_FORWARDS_IN_A_STEP if is_tuned else 1)
+    forwards /= evaluated_views(to_fields(recipe))  # What was measured is evaluation.
     forwards += val * -(-steps // resolved(recipe.eval_every))
     return _roughly(each * forwards / (1 if device.type == "cpu" else processes))
 

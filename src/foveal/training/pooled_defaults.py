@@ -61,7 +61,8 @@ def pooled_defaults(recipe: Recipe, model: nn.Module, dataset: ImageDataset) -> 
         epochs, lr = (50 if samples < 20_000 else 20), 2e-3 if is_small else 5e-4
     elif recipe.weights == "none" and recipe.optimizer == "muon" and is_small:
         batch_size = 64 if samples < _MANY_SMALL_IMAGES else 256
-        fewest, lr = (11, 1.6e-2) if recipe.model_args.get("compact") else (8, 1.2e-2)
+        is_compact = recipe.model == "whitened_cnn" and recipe.model_args.get("compact")
+        fewest, lr = (11, 1.6e-2) if is_compact else (8, 1.2e-2)
         epochs = max(fewest, min(30, fewest * 50_000 // samples))
     elif recipe.weights == "none":
         epochs = max(10, min(30, 500_000 // samples)) if is_small else 100
@@ -81,8 +82,14 @@ def pooled_defaults(recipe: Recipe, model: nn.Module, dataset: ImageDataset) -> 
         needs_workers=dataset.is_costly,
         cpu_micro_batch=samples_that_fit(shape),
         # Validation on four views then takes the same share of the run as it does on one.
-        epochs_between_evaluations=4 if recipe.model_args.get("tta") and not recipe.patience else 1,
+        epochs_between_evaluations=1 if recipe.patience else evaluated_views(to_fields(recipe)),
     )
+
+
+def evaluated_views(settings: Fields) -> int:
+    """How many forward passes an image takes in evaluation."""
+    has_tta = settings.get("model") == "whitened_cnn" and settings["model_args"].get("tta")
+    return 4 if has_tta else 1
 
 
 def fused_epochs(views: int | None) -> int:
@@ -115,19 +122,26 @@ def asks_for_fine_tuning(recipe: Recipe) -> bool:
 def _choose_arguments(builder: Builder[Any], side: int) -> None:
     ref = builder.ref
     stored = ref.card.backbone_args if ref.card else {}
-    # Mirrored views that suited the stored model's data may not suit these.
-    args = {k: v for k, v in stored.items() if k not in ("img_size", "config", "tta")}
-    if ref.architecture.name == "whitened_cnn" and builder.recipe.weights in (None, "none"):
-        args |= _whitened_cnn_arguments(builder, side)
+    args = {name: value for name, value in stored.items() if name not in ("img_size", "config")}
+    if ref.architecture.name == "whitened_cnn":
+        args.pop("tta", None)  # What suited the stored model's data may not suit these.
+        if builder.recipe.weights in (None, "none"):
+            args |= _whitened_cnn_arguments(builder, side)
     fields = {"model": ref.architecture.name, "model_args": args, "weights": ref.weights}
     builder.fill(fields | {"channels_last": ref.suits_channels_last})
 
 
 def _whitened_cnn_arguments(builder: Builder[Any], side: int) -> dict[str, Any]:
     recipe, is_grey = builder.recipe, all(map(_is_grey, sample_images(builder.train.images)))
+    size = recipe.image_size or min(side, LARGEST_SMALL_IMAGE)
+    sizes = [recipe.augment.size_at(key, size) for key in range(len(recipe.augment.scales))]
+    widths = recipe.model_args.get("widths")
+    stages = len(widths) if isinstance(widths, list | tuple) else 3
     suits_compact = (
         len(builder.train) >= _MANY_SMALL_IMAGES
-        and min(as_shape(recipe.image_size or side)) >= _SMALLEST_COMPACT_SIDE
+        and min(as_shape(size)) >= _SMALLEST_COMPACT_SIDE
+        # Each stage halves the map and rounds down, and must leave a pixel.
+        and all(min(as_shape(each)) > 2**stages for each in (size, *sizes))
         and "filters" not in recipe.model_args  # As in every stored recipe, which keeps its net.
     )
     if recipe.model_args.get("compact", suits_compact):

@@ -59,7 +59,8 @@ class ClassificationBuilder(PooledBuilder[LabelledSamples]):
             self._choose_multi_label_loss()
         is_flip_unset = self.recipe.augment.flip is None
         super().choose()
-        if is_flip_unset and self.recipe.model == "whitened_cnn" and self.recipe.probe == "none":
+        is_flip_open = is_flip_unset and not self.recipe.augment.flip  # Photos are flipped anyway.
+        if is_flip_open and self.recipe.model == "whitened_cnn" and self.recipe.probe == "none":
             self._choose_flips()
         recipe, given = self.recipe, self.run.given
         if recipe.head_rows and not (self.run.has_checkpoint or self.ref.file):
@@ -163,7 +164,7 @@ class ClassificationBuilder(PooledBuilder[LabelledSamples]):
 
     def _choose_flips(self) -> None:
         """In a short run flips gain nothing alone, but they let evaluation average the views."""
-        if self.dist.on_main(lambda: are_flips_safe(self.train, self.preprocessing)):
+        if self.dist.on_main(lambda: are_flips_safe(self.train, self.preprocessing), is_slow=True):
             self.prefer({"augment.flip": 0.5})
             self.fill({"model_args": {"tta": True}})
 

@@ -9,22 +9,27 @@ from foveal.data.samples import LabelledSamples
 from foveal.training.probing import plain_batch
 
 _FEWEST_IMAGES, _MOST_IMAGES, _SIDE = 500, 5000, 14
+# About half of them change sides, and the sign test below needs ten to find harm.
+_FEWEST_OF_A_CLASS = 30
 _SHARE_RECOGNISED = 2 / 3
 # In standard deviations of a sign test. One class among many needs more, or chance would decide.
 _HARM_TO_ALL, _HARM_TO_A_CLASS = 2, 3
 
 
 def are_flips_safe(samples: LabelledSamples, preprocessing: Preprocessing) -> bool:
-    """False also where the images are too few to tell."""
+    """False also where the images, or those of any class, are too few to tell."""
     if samples.is_multi_label or len(samples) < _FEWEST_IMAGES:
         return False
     generator = torch.Generator().manual_seed(0)
     rows = torch.randperm(len(samples), generator=generator)[:_MOST_IMAGES].sort().values.numpy()
+    labels = torch.tensor(samples.labels)
+    if labels[rows].bincount(minlength=len(samples.classes))[labels].min() < _FEWEST_OF_A_CLASS:
+        return False
     thumbnails = [
         functional.adaptive_avg_pool2d(plain_batch(samples.images, preprocessing, part), _SIDE)
-        for part in (rows[start : start + 500] for start in range(0, len(rows), 500))
+        for part in (rows[start : start + 100] for start in range(0, len(rows), 100))
     ]
-    return mirrors_keep_labels(torch.cat(thumbnails), torch.from_numpy(samples.labels[rows]))
+    return mirrors_keep_labels(torch.cat(thumbnails), labels[rows])
 
 
 def mirrors_keep_labels(images: Tensor, labels: Tensor) -> bool:

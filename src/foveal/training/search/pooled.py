@@ -13,7 +13,7 @@ from foveal.engine.memory import is_out_of_memory
 from foveal.errors import FovealError, first_line
 from foveal.reporting.search_record import Trial
 from foveal.settings import resolved
-from foveal.training.pooled_defaults import BACKBONE, FEW_PHOTOS, fused_epochs
+from foveal.training.pooled_defaults import BACKBONE, FEW_PHOTOS, evaluated_views, fused_epochs
 from foveal.training.search.ladder import BACKBONES, Ladder, short_name
 from foveal.training.search.measuring import Pilots, Speed, are_flips_safe
 from foveal.training.search.timed import TooLittleTime, timed_trial
@@ -90,7 +90,8 @@ class PooledLadder(Ladder[Samples]):
     def scoring(self, settings: Fields) -> tuple[float, float]:
         # A frozen fused probe validates each of its mixes, and then the best.
         is_mixed = settings.get("probe") == "fused" and "unfreeze" not in settings
-        return len(self.val) * (4 if is_mixed else 1), self.trials.test_size + self.reviewed
+        views, ending = evaluated_views(settings), self.trials.test_size + self.reviewed
+        return views * len(self.val) * (4 if is_mixed else 1), views * ending
 
     def _short_scratch(self) -> Trial:
         def require_time() -> bool:
