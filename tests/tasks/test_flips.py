@@ -14,7 +14,7 @@ from foveal.models.whitened_cnn import WhitenedCNN
 from foveal.tasks.classification.mirror import mirrors_keep_labels
 from foveal.training import forecast
 from foveal.training.search.pooled import PooledLadder
-from tests.support import StopAt, assert_same_run, write_idx
+from tests.support import StopAt, assert_same_run, reader_of, write_idx
 
 STROKES = {
     "bar": [(0, 4), (8, 4)],
@@ -127,3 +127,10 @@ def test_another_models_argument_of_that_name_is_passed_on():
     foveal.train(**fields, model=model, model_args={"tta": True}, out="a")
     run = foveal.train(**fields, model=model, weights="a", dry_run=True)
     assert run.settings["model_args"] == {"tta": True}
+
+
+@pytest.mark.parametrize(("names", "is_safe"), [(SYMMETRIC, True), (list(STROKES), False)])
+def test_copies_of_images_do_not_hide_the_harm(names, is_safe):
+    train = reader_of().splits(write_strokes("data", names))["train"]
+    images = torch.tensor(train.images.pixels[..., 0]).float().repeat(2, 1, 1)
+    assert mirrors_keep_labels(images, torch.tensor(train.labels).repeat(2)) == is_safe

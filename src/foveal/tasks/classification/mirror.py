@@ -11,7 +11,7 @@ from foveal.training.probing import plain_batch
 _FEWEST_IMAGES, _MOST_IMAGES, _SIDE = 500, 5000, 14
 # About half of them change sides, and the sign test below needs ten to find harm.
 _FEWEST_OF_A_CLASS = 30
-_SHARE_RECOGNISED = 2 / 3
+_SHARE_RECOGNISED, _SAME_IMAGE = 2 / 3, 0.9999
 # In standard deviations of a sign test. One class among many needs more, or chance would decide.
 _HARM_TO_ALL, _HARM_TO_A_CLASS = 2, 3
 
@@ -39,8 +39,10 @@ def mirrors_keep_labels(images: Tensor, labels: Tensor) -> bool:
     not. And beside the others they must harm no class, as a left arrow's would harm a right one's.
     """
     plain, mirrored = (_unit_rows(each) for each in (images, images.flip(-1)))
+    # No mirror image is nearer than a copy, so copies would hide all harm.
+    is_same = (plain @ plain.T > _SAME_IMAGE).fill_diagonal_(True)
     (near, index), (mirror_near, mirror_index) = (
-        (plain @ gallery.T).fill_diagonal_(-2).max(1) for gallery in (plain, mirrored)
+        (plain @ gallery.T).masked_fill_(is_same, -2).max(1) for gallery in (plain, mirrored)
     )
     is_right, is_mirror_right = labels[index] == labels, labels[mirror_index] == labels
     if not is_mirror_right.sum() >= _SHARE_RECOGNISED * is_right.sum() > 0:
