@@ -40,8 +40,17 @@ _NOT_DETERMINISTIC = {
     aten.adaptive_max_pool2d_backward,
     aten.grid_sampler_2d_backward,
 }
-_STREAM = SimpleNamespace(wait_stream=lambda other: None)
 _debug = {"sync_mode": "default", "syncs": []}
+
+
+class _Stream:
+    """A class, because libraries imported later use `torch.cuda.Stream | None` as a type."""
+
+    def __init__(self, device=None):
+        self.device = device
+
+    def wait_stream(self, other):
+        pass
 
 
 @contextmanager
@@ -69,8 +78,8 @@ def pretend_gpu(capability=(9, 0), autocast=True, gibibytes=8):
         "get_device_capability": lambda device=None: capability,
         "get_device_name": lambda device=None: "a pretend GPU",
         "get_device_properties": lambda device=None: SimpleNamespace(total_memory=gibibytes << 30),
-        "Stream": lambda device=None: _STREAM,
-        "current_stream": lambda device=None: _STREAM,
+        "Stream": _Stream,
+        "current_stream": _Stream,
         "stream": nullcontext,
         "is_current_stream_capturing": lambda: False,
         "synchronize": lambda device=None: _sync(),

@@ -135,9 +135,12 @@ def test_the_thread_count_changes_no_bit(make):
 def test_compiles_as_one_graph_in_either_form_and_exports_as_standard_operators(make):
     case = make(1, length=3)
     compiled = case._replace(call=torch.compile(case.call, fullgraph=True, backend="aot_eager"))
-    assert_near(compiled.run(None), case.run(None), 0)
+    # Under torch 2.9's compiler `is_exporting` is always true, which selects the separate form.
+    probe = torch.compile(lambda x: x + torch.compiler.is_exporting(), backend="eager")
+    rounding = 1e-4 if probe(torch.zeros(())) else 0
+    assert_near(compiled.run(None), case.run(None), rounding)
     with fused_kernels(False):
-        assert_near(compiled.run(None)[:1], case.run(None)[:1], 0)
+        assert_near(compiled.run(None)[:1], case.run(None)[:1], rounding)
 
     class Module(torch.nn.Module):
         def forward(self, *inputs):
