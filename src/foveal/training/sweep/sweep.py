@@ -105,23 +105,23 @@ class _Sweep:
         self.warnings: set[str] = set()
 
     def run(self) -> None:
-        todo = [run for run in self.wanted if self.entries[run.name].status != "finished"]
-        done = len(self.wanted) - len(todo)
+        pending = [run for run in self.wanted if self.entries[run.name].status != "finished"]
+        done = len(self.wanted) - len(pending)
         log.info(f"{self.out}: {len(self.wanted):,} runs" + f", {done:,} finished" * bool(done))
-        count = min(self.own.devices or 1, len(todo)) or 1
+        count = min(self.own.devices or 1, len(pending)) or 1
         pool = Pool(share_out(count, self.record.base.get("device")))
         with closing(pool), catching_signals(pool.stop, force_quit=True):
-            self._check(pool, todo)
+            self._check(pool, pending)
             if pool.stop_signal:
                 raise Stopped(pool.stop_signal)
             if self.own.dry_run:
                 print_table([run.name, self.entries[run.name].status] for run in self.wanted)
                 return
             self._claim()
-            self._train(pool, todo, done)
+            self._train(pool, pending, done)
         print_ranking(self._save())
         log.info(f"Wrote {self.out / SWEEP_TABLE} and {self.out / REPORT}")
-        left = [run.name for run in todo if self.entries[run.name].status != "finished"]
+        left = [run.name for run in pending if self.entries[run.name].status != "finished"]
         if left and pool.stop_signal:
             log.warning("Stopped and saved. To go on, give the same command again.")
             raise Stopped(pool.stop_signal)
@@ -135,10 +135,10 @@ class _Sweep:
         fields = overlay(self.record.base, as_fields(run.values, self.kind))
         return fields | {"out": str(self.out / run.name), "devices": 1}
 
-    def _check(self, pool: Pool, todo: Sequence[SweepRun]) -> None:
+    def _check(self, pool: Pool, pending: Sequence[SweepRun]) -> None:
         """Make a dry run of each new setting, so that a mistake shows now and not hours later."""
         firsts: dict[str, SweepRun] = {}
-        for run in todo:
+        for run in pending:
             if self.entries[run.name].status in ("waiting", "failed"):
                 firsts.setdefault(_setting(run), run)
         jobs = [Job(run.name, self._fields(run) | {"dry_run": True}) for run in firsts.values()]
@@ -147,7 +147,8 @@ class _Sweep:
         events = (event for event in self._events(pool, jobs) if event and event.is_input)
         errors = {event.job.name: event.text for event in events}
         refused = {key: run.name for key, run in firsts.items() if run.name in errors}
-        is_hopeless = len(todo) == len(self.wanted) and {*map(_setting, todo)} <= refused.keys()
+        are_all_refused = all(_setting(run) in refused for run in pending)
+        is_hopeless = are_all_refused and len(pending) == len(self.wanted)
         for name in refused.values():
             if is_hopeless or self.own.dry_run:
                 raise InputError(f"{name}: {errors[name]}")
@@ -159,9 +160,9 @@ class _Sweep:
             raise InputError(f"Another sweep has just begun in {self.out}.")
         self._save()
 
-    def _train(self, pool: Pool, todo: Sequence[SweepRun], done: int) -> None:
-        runs = {run.name: run for run in todo}
-        jobs = [Job(run.name, self._fields(run), self.out / run.name / LOG) for run in todo]
+    def _train(self, pool: Pool, pending: Sequence[SweepRun], done: int) -> None:
+        runs = {run.name: run for run in pending}
+        jobs = [Job(run.name, self._fields(run), self.out / run.name / LOG) for run in pending]
         with closing(SweepProgress(done, len(self.wanted))) as progress:
             for event in self._events(pool, jobs):
                 if event is None:
