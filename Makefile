@@ -30,7 +30,7 @@ test-oldest: .venv-oldest/has-dev
 .venv-oldest/has-dev: pyproject.toml | .venv/has-dev
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest
 	$(BIN)/uv pip install --quiet --python .venv-oldest --resolution lowest-direct \
-		--editable ".[dicom,excel,onnx,tensorboard,tiff,wandb]"
+		--editable ".[dicom,excel,onnx,serve,tensorboard,tiff,wandb]"
 	$(BIN)/uv pip install --quiet --python .venv-oldest --editable ".[test]"
 	touch $@
 
