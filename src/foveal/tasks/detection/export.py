@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -15,7 +14,7 @@ from foveal.tasks.detection.models.detector import Detector
 
 def final_boxes(model: Detector, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     rows, (height, width) = model.select(model(images)), images.shape[2:]
-    boxes = rows[..., :4].clamp(min=0).minimum(torch.tensor([width, height] * 2))
+    boxes = rows[..., :4].clamp(min=0).minimum(rows.new_tensor([width, height] * 2))
     return boxes, rows[..., CLASS].long(), rows[..., CONFIDENCE]
 
 
