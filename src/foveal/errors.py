@@ -57,3 +57,17 @@ def how_it_ended(exit_code: int) -> str:
         return f"ended with status {exit_code}"
     names = {number.value: number.name for number in signal.Signals}
     return f"was killed by {names.get(-exit_code, f'signal {-exit_code}')}"
+
+
+def wrong_type(name: str, value: object, takes: str) -> InputError:
+    """An error that says what an argument takes, and what it was given."""
+    kind = type(value)
+    package = kind.__module__.partition(".")[0]
+    given = kind.__name__ if package in ("builtins", "__main__") else f"{package}.{kind.__name__}"
+    if value is None or kind in (bool, int, float) or (kind is str and len(str(value)) < 40):
+        given = "None" if value is None else f"the {given} {value!r}"
+    elif isinstance(value, type):
+        given = f"the class {value.__name__}"
+    else:
+        given = f"{'an' if given[0].lower() in 'aeio' else 'a'} {given}"
+    return InputError(f"{name} takes {takes}, but was given {given}.")

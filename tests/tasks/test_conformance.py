@@ -10,12 +10,13 @@ import csv
 import html
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
 import pytest
 import torch
 
@@ -104,6 +105,22 @@ def test_check_names_the_task_and_counts_the_images(case, cli):
     assert (found["task"], found["problems"]) == (case.name, [])
     assert found["images"].keys() == found["splits"].keys()
     assert found["images"]["train"] > 0
+
+
+def test_images_in_memory_get_the_answers_of_their_files(case):
+    model = foveal.load(case.run, task=TASKS[case.name], workers=0)
+    text = getattr(case.module, "PREDICT_FLAGS", ())[1:] if case.name == "referring" else ()
+    first, second = case.images
+    pixels = torch.from_numpy(foveal.read_image(second)).permute(2, 0, 1)
+    held = model.predict([first.read_bytes(), pixels, second, b"broken"], text)
+    Path("broken.png").write_bytes(b"broken")
+    files = model.predict([first, second, second, "broken.png"], text)
+    assert [each.path for each in held] == ["<image 0>", "<image 1>", str(second), "<image 3>"]
+    assert [each.error for each in held] == [None] * 3 + ["it is empty or not an image"]
+    for ours, theirs in zip(held, files, strict=True):
+        for name in (each.name for each in fields(ours) if each.compare or each.name == "mask"):
+            if name != "path":
+                np.testing.assert_equal(getattr(ours, name), getattr(theirs, name))
 
 
 def test_a_run_trains_and_stores_its_task(case):

@@ -1,23 +1,26 @@
-"""What to predict on: files, the images below folders, and the rows of tables."""
+"""What to predict on: files, the images below folders, the rows of tables, and images in memory."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from foveal.data.images.decode import UNSUPPORTED, PathLike
+from foveal.data.images.decode import UNSUPPORTED
+from foveal.data.images.in_memory import KINDS, Held, hold, is_in_memory
 from foveal.data.problems import Problems
 from foveal.data.split_names import SUBMISSION, split_named_in
 from foveal.data.stores.base import Images
 from foveal.data.stores.files import ImageFiles
+from foveal.data.stores.memory import ImagesInMemory
 from foveal.data.survey.survey import Survey
 from foveal.data.survey.tree import Tree
 from foveal.data.tables.columns import Columns
 from foveal.data.tables.file_finder import FileFinder, Surroundings
 from foveal.data.tables.read import is_table, read_table
-from foveal.errors import InputError, listing
+from foveal.errors import InputError, listing, wrong_type
 
-Paths: TypeAlias = PathLike | Iterable[PathLike]
+Paths: TypeAlias = Any
+"""A path or an image in memory, or any number of them."""
 
 
 class PredictInputs(NamedTuple):
@@ -46,33 +49,64 @@ def find_inputs(
         raise InputError("text has no effect, because this model takes no sentence.")
     if not all(text.strip() for text in texts):
         raise InputError("A sentence is empty. Say what to find, as in 'the man in red'.")
-    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    given = _as_list(paths)
+    files = [each for each in given if isinstance(each, Path)]
     roles = ("image", "text") if takes_text and not texts else ("image",)
-    if encoding and not any(is_table(Path(path).expanduser()) for path in given):
+    if encoding and not any(map(is_table, files)):
         raise InputError("encoding has no effect, because no table is given.")
     sentences, problems = list[str](), Problems()
+    table_columns = Columns(roles, (), columns, encoding=encoding)
 
-    def files() -> Iterator[str]:
-        for path in (Path(path).expanduser() for path in given):
-            for file, own in _entries(
-                path, Columns(roles, (), columns, encoding=encoding), problems
-            ):
-                sentences.extend(texts or own)
-                yield from [file] * max(1, len(texts or own))
+    def each_image() -> Iterator[tuple[str, Held | None]]:
+        entries = (entry for each in given for entry in _entries(each, table_columns, problems))
+        for place, (source, own) in enumerate(entries):
+            sentences.extend(texts or own)
+            image = (source, None) if isinstance(source, str) else (f"<image {place}>", source)
+            yield from [image] * max(1, len(texts or own))
 
-    images = ImageFiles.of(Path(), files())
+    images: Images
+    if len(files) == len(given):
+        images = ImageFiles.of(Path(), (name for name, _ in each_image()))
+    else:
+        found = [*each_image()]
+        images = ImagesInMemory([name for name, _ in found], [held for _, held in found])
     problems.announce()
     if given and not len(images):
         raise InputError(f"There are no images in {listing(given)}.")
     return PredictInputs(images, sentences)
 
 
+def _as_list(paths: Any) -> list[Path | Held]:
+    is_one = isinstance(paths, str | os.PathLike) or is_in_memory(paths)
+    found = list[Path | Held]()
+    for place, each in enumerate([paths] if is_one or not _is_iterable(paths) else paths):
+        if isinstance(each, str | os.PathLike):
+            found.append(Path(os.fsdecode(each)).expanduser())
+        elif is_in_memory(each):
+            found.extend(hold(each))
+        else:
+            name = "paths" if each is paths else f"Item {place} of paths"
+            raise wrong_type(name, each, f"paths, {KINDS}")
+    return found
+
+
+def _is_iterable(value: Any) -> bool:
+    """Also by index alone, as a torch Dataset is."""
+    return not isinstance(value, type) and (
+        isinstance(value, Iterable) or (isinstance(value, Sized) and hasattr(value, "__getitem__"))
+    )
+
+
 def _entries(
-    path: Path, columns: Columns, problems: Problems
-) -> Iterator[tuple[str, Sequence[str]]]:
-    if not os.path.lexists(path):
+    path: Path | Held, columns: Columns, problems: Problems
+) -> Iterator[tuple[str | Held, Sequence[str]]]:
+    if not isinstance(path, Path):
+        if "text" in columns.required:
+            raise InputError("Say what to find with text=, as in text='the man in red'.")
+        yield path, ()
+    elif not os.path.lexists(path):
         raise InputError(f"{path} does not exist. Give image files, folders or tables.")
-    if is_table(path):
+    elif is_table(path):
         yield from _rows(path, columns, problems)
     elif "text" in columns.required:
         raise InputError("Say what to find with --text, or give a table of image and text.")

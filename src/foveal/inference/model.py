@@ -45,6 +45,9 @@ class Model:
     ) -> list[Prediction]:
         """Return one prediction for each file, each image below a folder and each row of a table.
 
+        `paths` also takes PIL images, arrays, tensors, bytes and binary files, singly or in a list.
+        The `path` of such an image is "<image N>", where N counts the call's images from 0.
+
         A model that reads text gives one for each image and each sentence in `text`. A
         classifier's `top` holds its `top_k` likeliest labels. Each says whether its image is
         `unfamiliar` if the model can tell: True insists on that, and False spares the work.
@@ -56,7 +59,10 @@ class Model:
         return list(answers(self._predictor, inputs_for(self._predictor, paths, texts, config)))
 
     def embed(self, paths: Paths) -> dict[str, NDArray[np.float32]]:
-        """Return each image's features, by its path. One that cannot be read is left out."""
+        """Return each image's features, by the `path` that `predict` gives it.
+
+        One that cannot be read is left out.
+        """
         return self._predictor.embed(find_inputs(paths, (), False, {}))
 
     def evaluate(

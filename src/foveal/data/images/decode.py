@@ -95,13 +95,13 @@ def decode_image(content: bytes, name: PathLike, decoding: Decoding | None = Non
     raster = read_raster(content, name, decoding.bands)
     if raster is None:
         return _decode_picture(content, name)
-    with _blaming(name):
+    with blaming(name):
         return _made_upright(as_image(raster.pixels(decoding.pixel_range)), raster.orientation)
 
 
 def read_raster(content: bytes, name: PathLike, bands: Bands | None) -> Raster | None:
     """Decodes the stored values. Of an ordinary 8-bit picture it reads only the header: None."""
-    with _blaming(name), ExitStack() as stack:
+    with blaming(name), ExitStack() as stack:
         if is_dicom(content):
             return read_dicom(content)
         header = TiffHeader.read(content)
@@ -145,14 +145,14 @@ def read_header(path: PathLike) -> Header:
 def opening(path: PathLike, content: bytes | None = None) -> Iterator[Image.Image]:
     """Opens an image with Pillow. Any error, also in the `with` block, becomes UnreadableImage."""
     file = path if content is None else io.BytesIO(content)
-    with _blaming(path, content or b""), Image.open(file, formats=_formats()) as image:
+    with blaming(path, content or b""), Image.open(file, formats=_formats()) as image:
         if image.width * image.height > PIXELS:
             raise Image.DecompressionBombError
         yield image
 
 
 @contextmanager
-def _blaming(path: PathLike, content: bytes = b"") -> Iterator[None]:
+def blaming(path: PathLike, content: bytes = b"") -> Iterator[None]:
     try:
         # Warnings are about damaged metadata, and would come once an epoch for each file.
         with warnings.catch_warnings(action="ignore"):
@@ -202,7 +202,7 @@ def _decode_picture(content: bytes, name: PathLike) -> Image.Image:
     with opening(name, content) as image:
         image.load()
         orientation = orientation_of(image)
-        return _made_upright(_as_rgb(image), orientation)
+        return _made_upright(as_rgb(image), orientation)
 
 
 def _deep_picture(image: Image.Image, content: bytes) -> Raster:
@@ -219,7 +219,7 @@ def _made_upright(rgb: Image.Image, orientation: int) -> Image.Image:
     return upright(rgb, rgb)
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def as_rgb(image: Image.Image) -> Image.Image:
     """Models that store no pixel range were trained on this scaling, so it must not change."""
     if image.mode.startswith("I"):
         # Pillow's own conversion clips 16-bit values at 255.

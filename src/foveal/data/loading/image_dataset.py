@@ -61,6 +61,7 @@ class ImageDataset(BatchDataset):
         ragged: bool = False,
     ) -> None:
         self.images = images.with_decoding(preprocessing.decoding)
+        self.suits_workers = images.suits_workers
         self.labels: Any = labels
         self.preprocessing = preprocessing
         self.is_training = augment is not None

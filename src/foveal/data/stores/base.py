@@ -45,6 +45,11 @@ class Origin(NamedTuple):
 
 
 class Images(ABC):
+    @property
+    def suits_workers(self) -> bool:
+        """Whether loader processes would be a gain."""
+        return True
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -206,6 +211,10 @@ class _WithDecoding(EncodedImages):
 
     def __init__(self, store: EncodedImages, decoding: Decoding) -> None:
         self._store, self.decoding, self.knows_sizes = store, decoding, store.knows_sizes
+
+    @property
+    def suits_workers(self) -> bool:
+        return self._store.suits_workers
 
     def __len__(self) -> int:
         return len(self._store)

@@ -79,6 +79,7 @@ class WholeImages(BatchDataset):
         self, images: Images, framing: Framing, samples: DetectionSamples | None = None
     ) -> None:
         self.images = images.with_decoding(framing.preprocessing.decoding)
+        self.suits_workers = images.suits_workers
         self._framing, self._samples = framing, samples
         self._usual_count = usual_count(samples) if samples else 1.0
 

@@ -121,6 +121,7 @@ class WholeImages(BatchDataset):
         self, images: Images, tiling: Tiling, samples: SegmentationSamples | None = None
     ) -> None:
         self.images = images.with_decoding(tiling.preprocessing.decoding)
+        self.suits_workers = images.suits_workers
         self._tiling, self._samples = tiling, samples
 
     def __len__(self) -> int:
