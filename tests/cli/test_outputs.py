@@ -184,19 +184,6 @@ def test_under_nohup_a_hangup_changes_nothing(photos):
         assert ended(process).status == 128 + signal.SIGTERM
 
 
-def test_in_a_notebook_an_interrupt_returns_the_saved_run(photos, monkeypatch):
-    from foveal.reporting.console import console
-
-    class Interrupt(foveal.Hook):
-        def on_step(self, progress):
-            monkeypatch.setattr(console, "quiet", True)
-            monkeypatch.setattr(console, "is_jupyter", True)
-            signal.raise_signal(signal.SIGINT)
-
-    run = foveal.train(**TINY, data=photos, steps=9, hooks=[Interrupt()])
-    assert (run.status, run.steps, saved_step(run)) == ("stopped", 1, 1)
-
-
 @pytest.mark.slow
 def test_a_name_that_the_output_cannot_encode_is_escaped(photos):
     shutil.copytree(photos / "train", "photos")

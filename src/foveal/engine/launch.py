@@ -7,9 +7,9 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from multiprocessing import Pipe, get_start_method, set_start_method
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from multiprocessing import Pipe, get_start_method, resource_tracker, set_start_method
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,10 +17,10 @@ from typing import Any, TypeVar
 import torch
 
 from foveal.data.loading.spawning import starting_ranks
-from foveal.data.loading.workers import STOP_SIGNALS
+from foveal.data.loading.workers import STOP_SIGNALS, holding_signals
 from foveal.engine.dist_init import PeerLost, RankInfo
 from foveal.engine.memory import RestartSmaller
-from foveal.engine.signals import catching_signals
+from foveal.engine.signals import catching_signals, holding_interrupt, is_holding_interrupt
 from foveal.errors import FovealError, RunError, Stopped, how_it_ended
 
 log = logging.getLogger(__name__)
@@ -49,8 +49,11 @@ def _run_processes(work: Callable[[RankInfo], Any], count: int, scratch: Path) -
     threads = max(1, torch.get_num_threads() // count)
     # Pipes, because the cause of a failure may be that no file can be written.
     readers, writers = zip(*(Pipe(duplex=False) for _ in range(count)), strict=True)
-    arguments = (work, writers, threads, scratch, get_start_method())
-    with starting_ranks(work):
+    # Ranks hold an interrupt if this process does. Until they can, they have signals blocked.
+    if holds := is_holding_interrupt() and sys.platform != "win32":
+        resource_tracker.ensure_running()  # Its start would lift the block.
+    arguments = (work, writers, threads, scratch, get_start_method(), holds)
+    with starting_ranks(work), holding_signals() if holds else nullcontext():
         processes = torch.multiprocessing.start_processes(
             _run_rank, arguments, nprocs=count, join=False
         ).processes
@@ -107,6 +110,7 @@ def _run_rank(
     threads: int,
     scratch: Path,
     start_method: str,
+    holds_interrupt: bool,
 ) -> None:
     count = len(writers)
     torch.set_num_threads(threads)
@@ -115,7 +119,8 @@ def _run_rank(
     if sys.platform != "win32":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     try:
-        outcome = work(RankInfo(rank, count, rank, count, (scratch / "rendezvous").as_uri()))
+        with _holding_from_now() if holds_interrupt else nullcontext():
+            outcome = work(RankInfo(rank, count, rank, count, (scratch / "rendezvous").as_uri()))
     except (FovealError, Stopped) as error:
         outcome = error
     except KeyboardInterrupt:
@@ -124,3 +129,11 @@ def _run_rank(
         outcome = RunError(f"Process {rank} failed.\n{traceback.format_exc()}")
     with suppress(BrokenPipeError):
         writers[rank].send(outcome)
+
+
+@contextmanager
+def _holding_from_now() -> Iterator[None]:
+    signal.signal(signal.SIGINT, lambda *_: None)  # For afterwards, when the outcome is sent.
+    with holding_interrupt(lambda: None, force_quit=False):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        yield

@@ -226,6 +226,8 @@ class Loop:
                 with self.checkpoints.best_applied():
                     self.job.conclude(self._evaluate)
                 self.logger.seconds["evaluation"] += time.perf_counter() - started
+            # A signal since the last step must still end the search that this run is a trial of.
+            self.stop = next(filter(None, self.group.gather(self._signalled)), self.stop)
 
     def _start(self) -> None:
         self.logger.writer.open()

@@ -121,8 +121,12 @@ class MetricsLogger:
             self._interval.first_step, self._is_first_step = seconds, False
         self._add_time(data=waited, model=seconds - waited)
 
+    def latest_loss(self) -> float:
+        """That of the step just added. It waits for the device, and changes nothing logged."""
+        return self._on_device[-1][1]["loss"].item()
+
     def fetch(self) -> None:
-        """Copy the pending metrics to the host. This is training's only device synchronisation."""
+        """Copy the pending metrics to the host. Training needs no other synchronisation."""
         pending, self._on_device = self._on_device, []
         started = time.perf_counter()
         values = iter(torch.stack([v for _, metrics in pending for v in metrics.values()]).tolist())

@@ -3,25 +3,40 @@
 import logging
 import math
 import time
-from collections import deque
+from typing import Protocol
 
 import rich.progress
-from rich.table import Table
-from rich.text import Text
 
+from foveal.reporting.cell import BarState, Cell, Line, current_cell
 from foveal.reporting.console import console
 from foveal.reporting.text import printable
 
 log = logging.getLogger(__name__)
 
-_REDRAWS_PER_SECOND = 4
-_EVALUATIONS_SHOWN = 10
+SECONDS_BETWEEN_REDRAWS = 0.25
 
 
-class Bar:
-    """Draws a bar below the lines that a terminal prints."""
+class Bar(Protocol):
+    def update(self, done: int, text: str) -> None: ...
 
-    def __init__(self, step: int, steps: int) -> None:
+    def show_scores(self, text: str) -> None: ...
+
+    def stop(self) -> None: ...
+
+
+def start_bar(done: int, total: int, text: str) -> Bar | None:
+    """None where only lines can be shown, as in a file, or where progress is not wanted."""
+    if not log.isEnabledFor(logging.INFO):
+        return None
+    if cell := current_cell():
+        return _NotebookBar(cell, done, total, text)
+    return _TerminalBar(done, total, text) if console.is_terminal else None
+
+
+class _TerminalBar:
+    """Stays below the lines that are printed."""
+
+    def __init__(self, done: int, total: int, text: str) -> None:
         self._progress = rich.progress.Progress(
             rich.progress.BarColumn(24),
             rich.progress.MofNCompleteColumn(),
@@ -29,18 +44,13 @@ class Bar:
             console=console,
             transient=True,
             redirect_stdout=False,
-            refresh_per_second=_REDRAWS_PER_SECOND,
+            refresh_per_second=1 / SECONDS_BETWEEN_REDRAWS,
         )
-        self._task = self._progress.add_task("", total=steps, completed=step)
-
-    def start(self) -> None:
+        self._task = self._progress.add_task(printable(text), total=total, completed=done)
         self._progress.start()
 
-    def advance(self, step: int) -> None:
-        self._progress.update(self._task, completed=step)
-
-    def describe(self, text: str) -> None:
-        self._progress.update(self._task, description=printable(text))
+    def update(self, done: int, text: str) -> None:
+        self._progress.update(self._task, completed=done, description=printable(text))
 
     def show_scores(self, text: str) -> None:
         log.info(text, extra={"style": "bold"})
@@ -49,38 +59,20 @@ class Bar:
         self._progress.stop()
 
 
-class NotebookBar(Bar):
-    """Redraws one output of the cell, which holds the latest evaluations and the bar.
-
-    rich's own live display needs ipywidgets, and each printed line would be an output of its own.
-    """
-
-    def start(self) -> None:
-        from IPython.display import display  # type: ignore[import-not-found, unused-ignore]
-
-        self._scores = deque[str](maxlen=_EVALUATIONS_SHOWN)
-        self._output = display(self._view(), display_id=True)
+class _NotebookBar:
+    def __init__(self, cell: Cell, done: int, total: int, text: str) -> None:
+        self._cell, self._total = cell, total
         self._drawn_at = -math.inf
+        self.update(done, text)
 
-    def advance(self, step: int) -> None:
-        super().advance(step)
-        if time.monotonic() - self._drawn_at >= 1 / _REDRAWS_PER_SECOND:
-            self._redraw()
+    def update(self, done: int, text: str) -> None:
+        now = time.monotonic()
+        if now - self._drawn_at >= SECONDS_BETWEEN_REDRAWS or done == self._total:
+            self._drawn_at = now
+            self._cell.show_bar(BarState(done, self._total, printable(text)))
 
     def show_scores(self, text: str) -> None:
-        self._scores.append(printable(text))
-        self._redraw()
+        self._cell.add(Line(printable(text), "bold", is_score=True))
 
     def stop(self) -> None:
-        self._redraw()
-
-    def _redraw(self) -> None:
-        self._output.update(self._view())
-        self._drawn_at = time.monotonic()
-
-    def _view(self) -> Table:
-        view = Table.grid()
-        for text in self._scores:
-            view.add_row(Text(text, "bold"))
-        view.add_row(self._progress.get_renderable())
-        return view
+        self._cell.show_bar(None)

@@ -1,12 +1,14 @@
 """Standard error: where progress and notices go."""
 
 import logging
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 from rich.console import Console
 from rich.text import Text
 
+from foveal.reporting.cell import Line, current_cell, one_output
 from foveal.reporting.text import printable
 
 _STYLES = {logging.WARNING: "yellow", logging.ERROR: "red"}
@@ -20,8 +22,14 @@ class _Console(Console):
 
 console = _Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
+if console.is_jupyter:  # The hub's client imports tqdm, which asks for ipywidgets.
+    warnings.filterwarnings("ignore", "IProgress not found")
+
 
 def say(text: str, style: str = "") -> None:
+    if cell := current_cell():
+        cell.add(Line(printable(text), style))
+        return
     with suppress(OSError):
         console.print(Text(printable(text), style))
 
@@ -40,7 +48,8 @@ def showing_notices(is_main: bool) -> Iterator[None]:
     logger.propagate = False
     logger.setLevel((logger.level or logging.INFO) if is_main else logging.ERROR)
     try:
-        yield
+        with one_output() if console.is_jupyter else nullcontext():
+            yield
     finally:
         logger.setLevel(before[0])
         logger.propagate, logger.handlers = before[1:]

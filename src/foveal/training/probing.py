@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 # A closed-form fit takes the cube of this, and with more images the side network wins anyway.
 _IMAGES_FITTED = 2000
 _IMAGES_MEASURED, _TOKENS_MEASURED, _IMAGES_READ = 64, 64, 32
+_ACTIVITY = "computing features"
 
 
 def needs_images(recipe: Recipe) -> bool:
@@ -119,7 +120,7 @@ def fill_store(
         loader.expect(each.views, each.batches_of(dist))
     passes = [each.fill(loader, workers, dist) for each in datasets]
     total = sum(len(each.views) for each in datasets)
-    with closing(loader), closing(showing_pass(chain(*passes), total, "features")) as counts:  # type: ignore[type-var]
+    with closing(loader), closing(showing_pass(chain(*passes), total, _ACTIVITY)) as counts:  # type: ignore[type-var]
         is_complete = not any(stops() for _ in counts)
     if is_local_main:
         evict()  # Only now are this run's entries the most recently used.

@@ -32,7 +32,6 @@ from foveal.optim.groups import freeze
 from foveal.optim.optimizers import build_optimizer
 from foveal.protocols import Hook
 from foveal.registry import builtin_specs
-from foveal.reporting.console import console
 from foveal.reporting.terminal import ProgressDisplay, show_ending, show_plan
 from foveal.reporting.trackers import build_trackers
 from foveal.rng import fork_rng
@@ -161,7 +160,8 @@ def run_training(
                 folder.store(_own_fields(final, spec))
 
         report = RunReport(out, plan, spec, lambda: _summary(loop, "running", None))
-        reporters = [ProgressDisplay(), report, *trackers] if dist.is_main else []
+        display = ProgressDisplay(lambda: loop.logger.latest_loss())
+        reporters = [display, report, *trackers] if dist.is_main else []
         if examine is not None:
             job = replace(job, inspect=partial(report.examine, examine, dist))
         engine = settings.part(EngineConfig)
@@ -200,16 +200,6 @@ def stored_run(out: Path, spec: TaskSpec) -> Run:
     fields = to_fields(to_settings(recipe_class(stored.get("task")), stored))
     metrics = {name: math.nan if v is None else v for name, v in summary["metrics"].items()}
     return Run(out, summary["status"], summary["steps"], metrics, _own_fields(fields, spec, False))
-
-
-def interruptible(work: Callable[[], Run]) -> Run:
-    """Call `work`. In a notebook an interrupt returns the saved run, as there is no exiting."""
-    try:
-        return work()
-    except Stopped as stop:
-        if console.is_jupyter and stop.signal_number == signal.SIGINT and isinstance(stop.run, Run):
-            return stop.run
-        raise
 
 
 def _own_fields(fields: Fields, spec: TaskSpec | None, is_stored: bool = True) -> Fields:

@@ -19,7 +19,6 @@ from foveal.data.sharing import read_on_main
 from foveal.distributed import DistContext
 from foveal.engine.config import ParallelConfig
 from foveal.engine.dist_init import RankInfo, init_distributed, rank_from_launcher
-from foveal.engine.launch import launch
 from foveal.errors import InputError
 from foveal.files import read_json
 from foveal.inference.load import spec_of_hub_model
@@ -31,7 +30,8 @@ from foveal.reporting.console import showing_notices
 from foveal.reporting.search_record import SearchRecord
 from foveal.training.builder import build_run, default_data
 from foveal.training.hardware import automatic_fields
-from foveal.training.run import Run, RunContext, TrainSetup, interruptible, run_training
+from foveal.training.notebook import interruptible, launch_ranks
+from foveal.training.run import Run, RunContext, TrainSetup, run_training
 from foveal.training.search.search import describe_search, is_search, likeliest_start, run_search
 
 _DATA = ("data", "val_data", "exclude")
@@ -57,8 +57,15 @@ def train(
     Raises:
         InputError: The data or a setting is bad.
         RunError: The run failed. Its last checkpoint is intact.
-        SystemExit: A signal or the time limit stopped the run, after saving.
+        SystemExit: A signal or the time limit stopped the run, after saving. In a notebook, an
+            interrupt returns the stopped run instead.
     """
+    return interruptible(partial(_train, recipe, hooks, fields))
+
+
+def _train(
+    recipe: Recipe | str | os.PathLike[str] | None, hooks: Sequence[Hook], fields: Fields
+) -> Run:
     started = time.monotonic()
     if isinstance(recipe, Recipe):
         base = flatten(recipe.model_dump(exclude_unset=True))
@@ -100,9 +107,9 @@ def _start(
         return work(rank.size, rank)
     processes = asked.devices or stored.get("devices", 1)
     if processes == 1 or asked.dry_run:
-        return interruptible(partial(work, processes, RankInfo()))
+        return work(processes, RankInfo())
     with showing_notices(True):
-        return interruptible(partial(launch, partial(work, processes), processes))
+        return launch_ranks(partial(work, processes), processes)
 
 
 def resume(run: str, fields: Fields) -> Run:

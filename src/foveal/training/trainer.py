@@ -23,7 +23,8 @@ from foveal.reporting.console import showing_notices
 from foveal.reporting.terminal import describe_model
 from foveal.settings import resolved
 from foveal.training.auto import TaskDefaults, choose_run, schedule_of
-from foveal.training.run import Run, RunContext, TrainSetup, interruptible, run_training
+from foveal.training.notebook import interruptible
+from foveal.training.run import Run, RunContext, TrainSetup, run_training
 
 
 class Trainer:

@@ -1,6 +1,7 @@
 """Quick measurements that spare a search whole trials."""
 
 import logging
+import signal
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -26,6 +27,8 @@ from foveal.data.transforms.normalize import Normalizer
 from foveal.distributed import DistContext
 from foveal.engine.config import Precision
 from foveal.engine.precision import autocast
+from foveal.engine.signals import is_interrupt_pending
+from foveal.errors import Stopped
 from foveal.inference.load import load_predictor
 from foveal.inference.resources import eval_batch_size
 from foveal.models.architectures import find_architecture
@@ -42,6 +45,12 @@ _DISK_BYTES_PER_SECOND = 1e9
 _WARM_UP_STEPS, _FEWEST_STEPS = 2, 5
 # What mirroring may cost: points of a score in percent, or a share of any other.
 _MIRRORED_POINTS, _MIRRORED_SHARE = 5, 0.15
+
+
+def abandon_if_interrupted() -> None:
+    """A measurement has nothing to save, so a notebook's interrupt need not wait for it."""
+    if is_interrupt_pending():
+        raise Stopped(signal.SIGINT)
 
 
 class Speed(NamedTuple):
@@ -67,7 +76,8 @@ class Pilots:
         probe, images = self._setup(model, size)
         normalize = Normalizer(images.preprocessing, channels_last=True)
         features = feature_dataset(probe, Views(images), normalize, self._device, self._precision)
-        fill_store([features], 0, DistContext(self._device), lambda: False)
+        fill_store([features], 0, DistContext(self._device), is_interrupt_pending)
+        abandon_if_interrupted()
         return round(fit_linear_head(probe, features), 4)
 
     def speed(self, model: str, size: int) -> Speed:

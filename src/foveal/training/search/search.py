@@ -21,7 +21,7 @@ from foveal.inference.load import load_predictor
 from foveal.protocols import Hook
 from foveal.registry import import_named
 from foveal.reporting.search_record import SearchRecord
-from foveal.reporting.terminal import show_ending, show_plan, show_search
+from foveal.reporting.terminal import how_to_go_on, show_ending, show_plan, show_search
 from foveal.settings import resolved
 from foveal.spec import TaskSpec
 from foveal.training.run import Run
@@ -126,10 +126,10 @@ def run_search(
         except (Stopped, StoppedByHook) as stop:
             is_trial = isinstance(stop.run, Run) and stop.run.path.name != PILOT
             run = trials.stopped(stop.run if is_trial else None)
-            log.warning(f"Stopped and saved. To go on: foveal resume {shlex.quote(str(out))}")
+            log.warning(f"Stopped and saved. To go on: {how_to_go_on(out)}")
             if isinstance(stop, Stopped):
                 raise Stopped(stop.signal_number, run) from None
-            return resolved(run)
+            return run
         except InputError:
             if not record.trials and not any((out / TRIALS).glob("*/checkpoints/*")):
                 _withdraw(trials)  # It has nothing to lose, and would block the corrected command.

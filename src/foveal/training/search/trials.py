@@ -27,6 +27,7 @@ from foveal.config.run_folder import (
     RunFolder,
 )
 from foveal.distributed import DistContext
+from foveal.errors import Stopped
 from foveal.files import replacing, write_json
 from foveal.protocols import Hook
 from foveal.reporting.history import figures_at
@@ -35,6 +36,7 @@ from foveal.reporting.text import number
 from foveal.spec import TaskSpec
 from foveal.training.run import Run, stored_run
 from foveal.training.run_report import read_record, write_report
+from foveal.training.search.measuring import abandon_if_interrupted
 
 log = logging.getLogger(__name__)
 
@@ -92,14 +94,28 @@ class Trials:
     def decide(self, name: str, make: Callable[[], T], on_all_ranks: bool = False) -> T:
         """What `make` gave on rank 0 when this was first asked. It must survive JSON unchanged."""
         if name not in self.record.decisions:
-            value = self.dist.gather(make())[0] if on_all_ranks else self.dist.on_main(make)
+            value = self.dist.gather(make())[0] if on_all_ranks else self._on_main(make)
             self.record.decisions[name] = value
             self.save()
         return self.record.decisions[name]  # type: ignore[no-any-return]
 
+    def _on_main(self, make: Callable[[], T]) -> T:
+        """All ranks stop if rank 0 abandons a measurement."""
+
+        def unless_stopped() -> T | Stopped:
+            try:
+                return make()
+            except Stopped as stop:
+                return stop
+
+        if isinstance(outcome := self.dist.on_main(unless_stopped), Stopped):
+            raise outcome
+        return outcome
+
     def measured(self, name: str, measure: Callable[[], T]) -> T:
         """A figure that several decisions may need. Ask only inside `decide`."""
         if name not in self.record.measurements:
+            abandon_if_interrupted()
             self.record.measurements[name] = measure()
         return self.record.measurements[name]  # type: ignore[no-any-return]
 
@@ -173,16 +189,17 @@ class Trials:
             write_json(out / SUMMARY, self.folder.summary() | {"status": status} | summary)
             write_report([read_record(out)], out / REPORT)
 
-    def stopped(self, run: Run | None) -> Run | None:
-        """Save after a trial was stopped, and give its outcome as the search's."""
+    def stopped(self, run: Run | None) -> Run:
+        """Save after a stop. The search's outcome is the stopped trial's, else the leader's."""
         self.save()
-        if run is None:
-            return None
-        reason = RunFolder(run.path).summary().get("reason", "a signal")
-        if self.record.leader is None:
+        out, leader = self.folder.path, self.record.leader
+        reason = RunFolder(run.path).summary().get("reason", "a signal") if run else "a signal"
+        if run and leader is None:
             self.publish(run.path.name)
         self.report(status="stopped", reason=reason)
-        return replace(run, path=self.folder.path)
+        if run is None:
+            run = self.outcome(leader) if leader else Run(out, "", 0, {}, dict(self.record.given))
+        return replace(run, path=out, status="stopped")
 
     def outcome(self, trial: Trial) -> Run:
         path = self.path_of(trial.name)
