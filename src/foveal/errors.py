@@ -43,8 +43,15 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 def listing(names: Iterable[object], limit: int = 5) -> str:
     """Join the first `limit` names, and say how many more there are."""
     texts = [str(name) for name in names]
-    more = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    more = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + more
+
+
+def counted(count: float, one: str, several: str | None = None) -> str:
+    """Write a count with its noun, as in "1 step", "1,200 steps" and "3 classes"."""
+    if several is None:
+        several = one + ("es" if one.endswith(("s", "x", "ch")) else "s")
+    return f"{count:,.12g} {one if count == 1 else several}"
 
 
 def first_line(error: BaseException) -> str:

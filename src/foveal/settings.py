@@ -1,6 +1,7 @@
 """The base of every config: frozen, strict about names, and quick to import."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any, Self, TypeVar
@@ -76,7 +77,8 @@ class Settings(BaseModel):
             return f"{name}{': ' if name else ''}{str(problem['ctx']['error']).rstrip('.')}."
         if problem["type"] == "missing":
             return f"{name} is missing."
-        return f"{name} cannot be {problem['input']!r}. {problem['msg']}."
+        rule = re.sub(r"^(Input|String|Tuple|Value) should", "It should", problem["msg"])
+        return f"{name} cannot be {problem['input']!r}. {rule}."
 
 
 def resolved(value: T | None) -> T:

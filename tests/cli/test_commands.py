@@ -189,7 +189,7 @@ def test_every_preset_is_listed_and_printed_as_a_recipe(cli):
         (["--loss", "bce", "--label-smoothing", 0.1], "every class"),
         (["--cosub", "--model-args", "filters=9"], "two passes"),
         (["--class-weights", "rde=2"], "Did you mean 'red'"),
-        (["--mix.mixup", 1, "--micro-batch", 1], "partners"),
+        (["--mix.mixup", 1, "--micro-batch", 1], "in pairs"),
         (["--augment.policy", "rand-mm"], "no policy"),
         (["--augment.policy", "trivial"], "no policy"),
         (["--distill.alpha", 0.3], "without a teacher"),

@@ -13,18 +13,18 @@ from foveal.version import __version__
 
 # Each is a module here with a `run(arguments)`, imported only when called for.
 COMMANDS = {
-    "train": "Train a model, or continue the run that the same command began.",
+    "train": "Train a model. The same command again continues a stopped run.",
     "resume": "Continue a run from its folder.",
-    "sweep": "Train a grid of settings, seeds and folds, and rank the settings.",
-    "eval": "Score a model.",
-    "predict": "Give a model's answers for images, or write their embeddings.",
-    "explain": "Draw where a classifier or a regressor looks, beside similar training images.",
-    "check": "Look through a data set for what would spoil a run.",
-    "report": "Write a run's report again, or one that compares runs.",
+    "sweep": "Train every combination of some settings, and rank them.",
+    "eval": "Score a model on labelled data.",
+    "predict": "Run a model on images, or write their embeddings.",
+    "explain": "Show where in an image a model looks, and similar training images.",
+    "check": "Show how a data set is read, and list its problems.",
+    "report": "Write a run's HTML report, or one that compares runs.",
     "export": "Write a model as ONNX, and check that it answers the same.",
-    "throughput": "Time a model on random images.",
-    "recipes": "List the presets, or print one as TOML.",
-    "migrate": "Turn a command or YAML file of Vim, InternImage, MAE or CGFormer into a recipe.",
+    "throughput": "Measure a model's speed, in images per second.",
+    "recipes": "List the built-in recipes, or print one as TOML.",
+    "migrate": "Turn settings of Vim, InternImage, MAE or CGFormer into a recipe.",
 }
 
 
@@ -61,8 +61,11 @@ def _run(command: str, *arguments: str) -> int:
 
 
 def _dispatch(command: str, arguments: Sequence[str]) -> None:
-    if command in ("-h", "--help"):
-        print(_usage())
+    if command in ("-h", "--help", "help"):
+        if arguments and arguments[0] in COMMANDS:
+            _dispatch(arguments[0], ["--help", *arguments[1:]])
+        else:
+            print(_usage())
     elif command == "--version":
         print(f"foveal {__version__}")
     elif command in COMMANDS:
@@ -72,7 +75,7 @@ def _dispatch(command: str, arguments: Sequence[str]) -> None:
             import_module(f"foveal.cli.{command}").run(list(arguments))
     else:
         hint = suggestion(command, COMMANDS)
-        raise InputError(f"There is no command '{command}'.{hint} See --help.")
+        raise InputError(f"There is no command '{command}'.{hint} See foveal --help.")
 
 
 def _fail(error: FovealError) -> int:
@@ -98,5 +101,6 @@ def _usage() -> str:
     commands = "\n".join(f"  {name:12}{purpose}" for name, purpose in COMMANDS.items())
     return (
         f"usage: foveal COMMAND [OPTIONS]\n\nTrain vision models.\n\n{commands}\n\n"
-        "Try `foveal train`, then `foveal train --data photos/`. Each command has its own --help."
+        "Try `foveal train`, then `foveal train --data photos/`.\n"
+        "`foveal COMMAND --help` shows a command's examples and flags."
     )

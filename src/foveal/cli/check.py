@@ -26,6 +26,11 @@ _LINES = 10
 
 @dataclass
 class Check:
+    """
+    foveal check photos/
+    foveal check photos/ --deep --out findings/
+    """
+
     data: Positional[str]
     """A folder, a table or an archive."""
     json: FlagCreatePairsOff[bool] = False

@@ -15,6 +15,11 @@ from foveal.reporting.text import format_values, print_table
 
 @dataclass
 class Eval:
+    """
+    foveal eval runs/a                # on its own validation data
+    foveal eval runs/a --data other/
+    """
+
     source: Positional[str]
     """A model folder, a run folder, or a model name with --weights."""
     json: FlagCreatePairsOff[bool] = False

@@ -13,6 +13,10 @@ from foveal.reporting.console import say
 
 @dataclass
 class Explain:
+    """
+    foveal explain runs/a cat.jpg --out why/
+    """
+
     source: Positional[str]
     """A model folder, a run folder, or a model name with --weights."""
     images: Positional[list[str]]

@@ -12,10 +12,15 @@ from foveal.reporting.console import say
 
 @dataclass
 class Migrate:
-    source: Positional[str]
+    """
+    foveal migrate internimage_t_1k_224.yaml --devices 8 > my.toml
+    foveal migrate main_pretrain.py -- --model vit_t > my.toml
+    """
+
+    original: Positional[str]
     """A YAML file of InternImage or CGFormer, or a script such as main.py. Its flags follow --."""
     devices: int = 1
-    """The processes that the original ran on, which its batch and its rate depend on."""
+    """The number of GPUs that the original ran on. Its batch size and lr depend on it."""
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -23,8 +28,8 @@ def run(arguments: Sequence[str]) -> None:
     command, _ = parse("migrate", arguments[:end], Migrate)
     if command.devices < 1:
         raise InputError("--devices must be 1 or more.")
-    fields, notices = migrate(command.source, arguments[end + 1 :], command.devices)
+    fields, notices = migrate(command.original, arguments[end + 1 :], command.devices)
     for notice in notices:
         say(notice, "yellow")
-    say(f"The batch and the rates are those of a run with --devices {command.devices}.")
+    say(f"The batch size and learning rates are those of a run with --devices {command.devices}.")
     print(to_toml(fields), end="")

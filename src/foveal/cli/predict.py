@@ -16,6 +16,11 @@ from foveal.reporting.console import say
 
 @dataclass
 class Predict:
+    """
+    foveal predict runs/a cat.jpg
+    foveal predict runs/a photos/ --out answers.csv
+    """
+
     source: Positional[str]
     """A model folder, a run folder, or a model name with --weights."""
     images: Positional[list[str]]

@@ -10,6 +10,11 @@ from foveal.errors import InputError, suggestion
 
 @dataclass
 class Recipes:
+    """
+    foveal recipes
+    foveal recipes digits > my.toml  # edit it, then: foveal train my.toml
+    """
+
     name: Positional[str | None] = None
     """The preset to print."""
 

@@ -16,6 +16,11 @@ _MOST_COLUMNS = 6
 
 @dataclass
 class Report:
+    """
+    foveal report runs/a
+    foveal report runs/a runs/b --out comparison.html
+    """
+
     runs: Positional[list[Path]]
     """A run folder, several to compare, or a sweep's folder."""
     out: Path | None = None

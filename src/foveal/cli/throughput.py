@@ -12,6 +12,10 @@ from foveal.reporting.text import format_values
 
 @dataclass
 class Throughput:
+    """
+    foveal throughput resnet18 --batch-size 64
+    """
+
     source: Positional[str]
     """A model's name, a model folder or a run folder."""
 

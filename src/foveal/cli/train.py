@@ -11,8 +11,14 @@ from foveal.config.recipe_files import to_toml
 
 @dataclass
 class Train:
+    """
+    foveal train --data photos/              # what you leave unset is chosen
+    foveal train --data photos/ --budget 30  # the best model in 30 minutes
+    foveal train --data photos/ --model resnet18 --epochs 20 --out runs/a
+    """
+
     recipe: Positional[str | None] = None
-    """A preset or a TOML file. Flags override it, and what both leave unset is chosen for you."""
+    """A TOML file, or a preset that `foveal recipes` lists. Flags override it."""
 
 
 def run(arguments: Sequence[str]) -> None:

@@ -17,8 +17,8 @@ from foveal.registry import BUILTIN
 from foveal.settings import Location, Settings
 
 TASK_HELP = (
-    f"{', '.join(BUILTIN)}, an installed task, or package.module:SPEC. "
-    "If unset, the model or the data decides."
+    f"What to learn, if the data leaves it open. One of {', '.join(BUILTIN)}, an installed task, "
+    "or package.module:SPEC for your own."
 )
 
 
@@ -26,35 +26,35 @@ class ModelOptions(Decoding):
     """The model."""
 
     task: str | None = None
-    """A task of your own, named again as package.module:SPEC."""
+    """For a model of a task of your own: that task, as package.module:SPEC."""
 
     weights: str | None = None
-    """With a model's name: pretrained, a file, a folder or hf:ORG/NAME."""
+    """Only after an architecture's name: pretrained, a file, a folder or hf:ORG/NAME."""
 
     weights_key: str | None = None
     """The entry to load from a checkpoint that holds several sets of weights, as in model_ema."""
 
     model: str | None = None
-    """Your own architecture, named again as package.module:factory."""
+    """For a model of your own architecture: its code, as package.module:factory."""
 
     model_args: dict[str, JsonValue] = {}  # noqa: RUF012
     """Arguments of the architecture, for weights that don't record them."""
 
     image_size: ImageSize | None = None
-    """Another size than the model was stored with."""
+    """The input size: one number, or HxW. Default: the model's own."""
 
     crop_ratio: CropRatio | None = None
-    """Another crop ratio than the model was stored with."""
+    """Resize to image_size / crop_ratio and keep the centre. Default: the model's own."""
 
     interpolation: Interpolation | None = None
-    """Another filter than the model was stored with."""
+    """The filter for resizing. Default: the model's own."""
 
     mean: Means | None = None
     """For weights that don't record it: what is subtracted from red, green and blue."""
     std: Stds | None = None
     """For weights that don't record it: what divides them after that."""
     mask_ratio: float | None = Field(default=None, gt=0, lt=1)
-    """For an autoencoder: another fraction of patches to hide than it was stored with."""
+    """For an autoencoder: the fraction of patches to hide. Default: the model's own."""
 
     normalize_targets: bool | None = None
     """For an autoencoder whose weights don't say: whether it predicts normalised patches."""
@@ -64,29 +64,29 @@ class InferenceOptions(ModelOptions):
     """How to run it."""
 
     device: str | None = None
-    """cpu, cuda, cuda:N or mps."""
+    """cpu, cuda, cuda:N or mps. Default: a GPU if there is one."""
 
     precision: Precision = "fp32"
-    """Scores in another precision can differ from the run's."""
+    """The precision to compute in. Scores can differ a little from those in fp32."""
 
     batch_size: PositiveInt | None = None
-    """The images in one forward pass."""
+    """The number of images in one forward pass."""
 
     workers: NonNegativeInt | None = None
-    """Loader processes."""
+    """The number of processes that load images."""
 
 
 class ScoringConfig(Settings):
     """What to score."""
 
     data: str | None = None
-    """The data. Default: the run's own validation data."""
+    """A folder, a table or an archive. Default: the run's own validation data."""
 
     split: str | None = None
-    """The split. Default: val, else test, else every sample."""
+    """The split to score, such as test. Default: val, else test, else every sample."""
 
     classes: Location | None = None
-    """Let only some classes compete: 'data' for the data's, or a file with one on each line."""
+    """Choose among these classes only: 'data' for the data's, or a file with one on each line."""
 
     devices: PositiveInt = 1
     """The number of processes to start on this machine."""
@@ -125,19 +125,19 @@ class ThroughputOptions(Settings):
     """What to time."""
 
     task: str | None = None
-    """A task of your own, named again as package.module:SPEC."""
+    """For a model of a task of your own: that task, as package.module:SPEC."""
 
     model_args: dict[str, JsonValue] = {}  # noqa: RUF012
     """Arguments of the architecture."""
 
     image_size: ImageSize | None = None
-    """Default: the model's own."""
+    """The input size: one number, or HxW. Default: the model's own."""
 
     batch_size: PositiveInt = 16
-    """The images in one pass."""
+    """The number of images in one pass."""
 
     device: str | None = None
-    """cpu, cuda, cuda:N or mps."""
+    """cpu, cuda, cuda:N or mps. Default: a GPU if there is one."""
 
     precision: Precision = "fp32"
     """The precision of both inference and training."""

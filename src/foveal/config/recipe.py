@@ -54,10 +54,10 @@ class FolderConfig(Settings):
     """The run folder. Default: runs/<name>."""
 
     extend: bool = False
-    """Let a run go on to a greater number of epochs or steps than it began with."""
+    """Train an existing run for longer. Give the new total with --epochs or --steps."""
 
     dry_run: bool = False
-    """Print the choices and stop."""
+    """Print the plan and every setting, and stop."""
 
 
 class InputConfig(Settings):
@@ -66,13 +66,13 @@ class InputConfig(Settings):
     task: str = Field(default=DEFAULT_TASK, description=TASK_HELP)
 
     data: Location | None = None
-    """A folder, a table or an archive, whose layout is detected. Default: built-in data."""
+    """The images: a folder, a table or an archive. Default: built-in data."""
 
     val_data: Location | None = None
-    """Validation data, if it lies elsewhere."""
+    """Validation data, if it is not part of --data."""
 
     val_share: float | None = Field(default=None, gt=0, lt=1)
-    """The fraction of the training data to hold out if there is no validation data."""
+    """How much of the data to hold out for validation. Only for data with no validation split."""
 
     folds: int | None = Field(default=None, ge=2, le=1000)
     """Divide the training data into this many folds, for cross-validation."""
@@ -90,34 +90,37 @@ class InputConfig(Settings):
     """Fit the best model's confidence or interval to the validation data. Default: on."""
 
     model: Location | None = None
-    """One of foveal's models, a timm name, hf:ORG/NAME, package.module:factory, or a folder."""
+    """A timm name such as resnet18, hf:ORG/NAME, or a run. Also one of foveal's models, or
+    package.module:factory for your own."""
 
     model_args: dict[str, JsonValue] = {}  # noqa: RUF012
     """Arguments of the architecture, such as drop_path_rate=0.1."""
 
     weights: Location | None = None
-    """pretrained, none, a file, a folder or hf:ORG/NAME."""
+    """Start from: pretrained, none, a path or hf:ORG/NAME."""
 
     weights_key: str | None = None
     """The entry to load from a checkpoint that holds several sets of weights, as in model_ema."""
 
     probe: Literal["none", "linear", "attentive", "fused"] = "none"
-    """Freeze the model and train only such a head on its features. fused reads several layers."""
+    """Freeze the backbone and train only this kind of head on its features. fused reads several
+    layers; none trains the whole model."""
 
     views: int | None = Field(default=None, ge=2)
-    """Store a probe's features of this many views of each image: the plain one, and augmented."""
+    """Train a probe on this many stored versions of each image: one plain, the others augmented."""
 
     unfreeze: bool | None = None
-    """Fine-tune the backbone under the heads of a trained fused probe, which weights names."""
+    """Fine-tune the backbone too, starting from the trained fused probe given to --weights."""
 
     budget: PositiveFloat | None = None
-    """Minutes for the whole command. The size, the method and the length are chosen to fit."""
+    """Find the best model that this much time allows. The image size, the method and the length
+    are chosen so that the whole command fits."""
 
     head_rows: Location | None = None
     """A file with the stored head's row for each class, as in a map from ImageNet-22k to 1k."""
 
     devices: PositiveInt | None = None
-    """The number of processes to start on this machine."""
+    """The number of GPUs, or of CPU processes, to use. They are all on this machine."""
 
     @model_validator(mode="after")
     def _check_inputs(self) -> Self:
@@ -142,7 +145,7 @@ class ImageConfig(Decoding):
     """How the model sees images."""
 
     image_size: ImageSize | None = None
-    """The size of the model's input in pixels: one number for a square, or HxW."""
+    """The input size: one number for a square, or HxW."""
 
     crop_ratio: CropRatio | None = None
     """Evaluation resizes to image_size / crop_ratio and keeps the centre."""
@@ -163,7 +166,7 @@ class ImageConfig(Decoding):
     """Use the channels-last memory format, in which convolutions are fastest."""
 
     cache: NonNegativeFloat = 0
-    """The GiB of disk in which to keep decoded images for later epochs and runs; 0 for none."""
+    """Disk space for decoded images, to load them faster. Later runs use them too; 0 for none."""
     augment: AugmentConfig = AugmentConfig()
 
 
@@ -194,7 +197,9 @@ class Recipe(InputConfig, DataConfig, RunSettings, ImageConfig, LabelConfig):
         if spec.validate is not None:
             spec.validate(self)
         if self.mix.is_on and self.micro_batch == 1:
-            raise ValueError("mixing needs partners, so a micro_batch of 2 or more")
+            raise ValueError(
+                "Mixup and CutMix blend images in pairs, so they need a micro_batch of 2 or more"
+            )
         self.refuse_both("budget", "epochs")
         self.refuse_both("budget", "steps")
         if self.probe != "fused":

@@ -61,9 +61,10 @@ class DataConfig(Settings):
     """How to read the data."""
 
     layout: str | None = Field(default=None, min_length=1)
-    """Which reading to take where there are several: folders, all-folders, or a table's name."""
+    """For data that can be read in several ways: folders, all-folders, or a table's name."""
     columns: dict[str, str] = {}  # noqa: RUF012
-    """Column names for image, label, target, split, group, text, mask or category: label=breed."""
+    """A table's columns, as in image=file label=breed. The roles are image, label, target, split,
+    group, text, mask and category."""
     encoding: Encoding | None = None
     """The encoding of tables and of the names in a zip, such as gbk. Default: detected."""
     label_pattern: str | None = None

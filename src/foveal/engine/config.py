@@ -64,28 +64,28 @@ class EngineConfig(Settings):
     """The settings of the training loop."""
 
     epochs: PositiveFloat | None = None
-    """The length of the run in passes over the training data."""
+    """The number of passes over the training data."""
 
     steps: PositiveInt | None = None
     """The length of the run in optimizer steps."""
 
     batch_size: PositiveInt | None = None
-    """The global batch size: the samples in one optimizer step, over all processes."""
+    """The samples in one optimizer step, over all devices."""
 
     micro_batch: PositiveInt | None = None
     """The samples in one forward pass; gradients accumulate. Halved when out of memory."""
 
     seed: NonNegativeInt = 0
-    """The seed of the initial weights, the data order and every other random draw."""
+    """The random seed. It sets the initial weights, the data order and every other random draw."""
 
     device: str | None = None
-    """cpu, cuda, cuda:N or mps."""
+    """cpu, cuda, cuda:N or mps. Default: a GPU if there is one."""
 
     precision: Precision | None = None
     """The precision of training. Validation runs in fp32."""
 
     workers: NonNegativeInt | None = None
-    """DataLoader workers for each training process."""
+    """The processes that load images, for each device."""
 
     compile: bool = False
     """Use torch.compile."""
@@ -100,7 +100,7 @@ class EngineConfig(Settings):
     """If off, train in eval mode: no dropout, and BatchNorm's statistics stay fixed."""
 
     patience: NonNegativeInt = 0
-    """Stop early after this many evaluations without improvement; 0 disables early stopping."""
+    """Stop early after N evaluations without improvement. 0 disables early stopping."""
 
     log_every: PositiveInt = 10
     """Steps between log lines."""
