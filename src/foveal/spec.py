@@ -58,6 +58,8 @@ class TaskSpec:
     """A folder of recipes."""
     model_format: int = 2
     """The format of its model folders. The first release takes any of format 1 for its own."""
+    demo: Path | None = None
+    """The recipe of a run that names neither a model nor data, or only this recipe's data."""
 
     def owns(self, model_args: Mapping[str, Any]) -> bool:
         """Whether these are the arguments of a Transformers model with a head for this task."""

@@ -75,6 +75,7 @@ ADE20K = {
     "vim-small-ade20k": (512, 6e-5, 1, 0.01, None, 0, 384),
 }
 OWN = {"digits", "fine-tune", "mae-small", "cgformer-small", "small-images"}
+OWN |= {f"demo-{task}" for task in ("detection", "mae", "referring", "regression", "segmentation")}
 
 
 def recipe_of(name):

@@ -137,6 +137,8 @@ class Reader(ABC, Generic[S]):
         try:
             if data in self.spec.datasets:
                 layout, splits = "built in", import_named(self.spec.datasets[data])()
+                for name in self.options.model_dump(exclude_defaults=True) if self.options else ():
+                    raise InputError(f"{self.spec.name}.{name} has no effect on built-in data.")
             else:
                 layout, splits = self._read_or_recall(existing_path(data), problems)
         except MemoryError as error:

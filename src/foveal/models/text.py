@@ -1,9 +1,10 @@
 """Any Transformers text encoder, and its tokenizer."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from torch import Tensor
 
 from foveal.errors import InputError, first_line
@@ -16,7 +17,10 @@ from foveal.models.transformers_parts import (
 )
 
 BERT = "google-bert/bert-base-uncased"
+WORDS = "words"
+"""Names a tiny untrained BERT, whose vocabulary is the words of the training sentences."""
 
+_PAD, _UNKNOWN, _MOST_WORDS = "[PAD]", "[UNK]", 30_000
 _VOCABULARIES = (
     *("tokenizer.json", "vocab.txt", "vocab.json"),
     *("spiece.model", "sentencepiece.bpe.model", "spm.model", "tokenizer.model"),
@@ -58,6 +62,29 @@ def fetch_tokenizer(name: str, length: int) -> Tokenizer:
     padding = wrapper.pad_token or wrapper.eos_token
     tokenizer.enable_padding(pad_id=tokenizer.token_to_id(padding), pad_token=padding)
     return with_length(tokenizer, length)
+
+
+def word_encoder(sentences: Iterable[str], length: int) -> tuple[dict[str, Any], Tokenizer]:
+    """The config and the tokenizer of WORDS."""
+    lower, split = normalizers.Lowercase(), pre_tokenizers.Whitespace()
+    counts = Counter(
+        word for text in sentences for word, _ in split.pre_tokenize_str(lower.normalize_str(text))
+    )
+    words = [_PAD, _UNKNOWN, *sorted(word for word, _ in counts.most_common(_MOST_WORDS))]
+    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, _UNKNOWN))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = lower, split
+    tokenizer.enable_padding(pad_id=0, pad_token=_PAD)
+    config = {
+        "model_type": "bert",
+        "vocab_size": len(words),
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "hidden_dropout_prob": 0.0,
+        "attention_probs_dropout_prob": 0.0,
+    }
+    return config, with_length(tokenizer, length)
 
 
 def parse_tokenizer(text: str, origin: object) -> Tokenizer:

@@ -28,6 +28,7 @@ from foveal.protocols import Hook
 from foveal.registry import DEFAULT_TASK, get_spec, spec_of_model
 from foveal.reporting.console import showing_notices
 from foveal.reporting.search_record import SearchRecord
+from foveal.spec import TaskSpec
 from foveal.training.builder import build_run, default_data
 from foveal.training.hardware import automatic_fields
 from foveal.training.notebook import interruptible, launch_ranks
@@ -76,7 +77,16 @@ def _train(
     rank = rank_from_launcher()  # Once in a group, it would overlook Slurm's local ranks.
     with ExitStack() as job:
         task = _choose_task(given, stored, partial(_ask_main_rank, job, rank, given))
+        given = given if stored else _with_demo(get_spec(task.name), given)
         return _start(task, rank, given, stored, "devices" in base, hooks, started)
+
+
+def _with_demo(spec: TaskSpec, given: Fields) -> Fields:
+    """The usual default models are downloaded, and too slow for a first try on built-in data."""
+    if spec.demo is None or given.keys() & {"model", "model_args", "weights", "probe", "views"}:
+        return given
+    demo = read_recipe(spec.demo)
+    return overlay(demo, given) if given.get("data") in (None, demo.get("data")) else given
 
 
 def _start(

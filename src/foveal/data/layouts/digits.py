@@ -2,11 +2,14 @@
 
 import numpy as np
 
+from foveal.data.builtin import write_class_folders
 from foveal.data.samples import LabelledSamples
 from foveal.data.splits import cut_validation
 from foveal.data.stores.arrays import ImageArray
 
 DIGITS = "builtin:digits"
+
+write_split = write_class_folders
 
 
 def read_digits() -> dict[str, LabelledSamples]:

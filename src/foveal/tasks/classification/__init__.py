@@ -37,7 +37,10 @@ SPEC = TaskSpec(
         | {"multi_label", "label_separator", "label_pattern", "classes", "top_k", "calibrate"}
     ),
     losses=("ce", "bce"),
-    datasets={"builtin:digits": "foveal.data.layouts.digits:read_digits"},
+    datasets={
+        "builtin:digits": "foveal.data.layouts.digits:read_digits",
+        "builtin:figures": f"{__name__}.builtin:read_figures",
+    },
     presets=Path(__file__).with_name("presets"),
     model_format=1,
 )

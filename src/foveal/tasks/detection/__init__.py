@@ -1,5 +1,6 @@
 """Object detection: a box, a class and a confidence for each object."""
 
+from pathlib import Path
 from typing import Any
 
 from foveal.spec import Metric, TaskSpec
@@ -48,5 +49,8 @@ SPEC = TaskSpec(
     ladder=f"{__name__}.ladder:DetectionLadder",
     uses=frozenset({"probe", "views", "categories", "exclude_categories"}),
     validate=_validate,
+    datasets={"builtin:boxes": f"{__name__}.builtin:read_boxes"},
     hub_heads=("ForObjectDetection",),
+    presets=Path(__file__).with_name("presets"),
+    demo=Path(__file__).with_name("presets") / "demo-detection.toml",
 )

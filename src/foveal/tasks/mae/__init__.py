@@ -26,7 +26,11 @@ SPEC = TaskSpec(
     config=MaeConfig,
     uses=frozenset({"cache", "mask_ratio", "normalize_targets"}),
     is_square=True,
-    datasets={"builtin:digits": "foveal.data.layouts.digits:read_digits"},
+    datasets={
+        "builtin:digits": "foveal.data.layouts.digits:read_digits",
+        "builtin:scenes": f"{__name__}.builtin:read_scenes",
+    },
     presets=Path(__file__).with_name("presets"),
+    demo=Path(__file__).with_name("presets") / "demo-mae.toml",
     model_format=1,
 )

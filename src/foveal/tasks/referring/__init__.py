@@ -51,5 +51,6 @@ SPEC = TaskSpec(
     datasets={"builtin:shapes": f"{__name__}.shapes:read_shapes"},
     models=("cgformer_*",),
     presets=Path(__file__).with_name("presets"),
+    demo=Path(__file__).with_name("presets") / "demo-referring.toml",
     model_format=1,
 )

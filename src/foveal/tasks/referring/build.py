@@ -63,7 +63,8 @@ class ReferringBuilder(Builder[ReferringSamples]):
         if earlier is None and recipe.weights not in NAMED_WEIGHTS:
             earlier = find_weights(resolved(recipe.weights))
         name, length = self.ref.architecture.name, self.options.text_length
-        text_config, self.tokenizer = find_text(name, recipe.model_args, earlier, length)
+        sentences = (text for each in self.train.objects for text in each.sentences)
+        text_config, self.tokenizer = find_text(name, recipe.model_args, earlier, length, sentences)
         self.model_files[TOKENIZER] = self.tokenizer.to_str()
         args = recipe.model_args | {"img_size": recipe.image_size, "text_encoder": text_config}
         return self.config_with(args, task_args={"text_length": length})

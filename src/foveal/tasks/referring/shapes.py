@@ -3,11 +3,13 @@
 import hashlib
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from foveal.data.builtin import write_images, write_table
 from foveal.data.images.masks import Bitmap, Mask
 from foveal.data.stores.base import Identities, Images, Indices
 from foveal.rng import derive_each, uniforms
@@ -90,6 +92,15 @@ def read_shapes() -> dict[str, ReferringSamples]:
         )
         for split, numbers in _SCENES.items()
     }
+
+
+def write_split(samples: ReferringSamples, folder: Path, split: str) -> None:
+    files, rows = write_images(samples, folder, f"{split}/images"), []
+    (folder / split / "masks").mkdir()
+    for number, (file, each) in enumerate(zip(files, samples.objects, strict=True)):
+        Image.fromarray(each.mask.open()).save(folder / (mask := f"{split}/masks/{number:04}.png"))
+        rows += [(file, sentence, mask) for sentence in each.sentences]
+    write_table(folder / f"{split}.csv", ("image", "text", "mask"), rows)
 
 
 def _scene(number: int) -> list[_Shape]:

@@ -1,6 +1,7 @@
 """One number for each image, or several."""
 
 import re
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import model_validator
@@ -74,4 +75,7 @@ SPEC = TaskSpec(
         }
     ),
     losses=("huber", "l1", "mse"),
+    datasets={"builtin:areas": f"{__name__}.builtin:read_areas"},
+    presets=Path(__file__).with_name("presets"),
+    demo=Path(__file__).with_name("presets") / "demo-regression.toml",
 )

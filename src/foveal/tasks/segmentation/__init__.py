@@ -50,5 +50,7 @@ SPEC = TaskSpec(
     uses=frozenset({"probe", "views", "class_weights"}),
     losses=("ce", "ce+dice"),
     validate=_validate,
+    datasets={"builtin:masks": f"{__name__}.builtin:read_masks"},
     presets=Path(__file__).with_name("presets"),
+    demo=Path(__file__).with_name("presets") / "demo-segmentation.toml",
 )

@@ -70,6 +70,18 @@ class SegmentationReader(LayoutReader[SegmentationSamples]):
         reader.legend = legend
         return reader
 
+    def prepare(
+        self, layout: str, splits: Mapping[str, SegmentationSamples]
+    ) -> Mapping[str, SegmentationSamples]:
+        if layout == "built in" and self.legend:  # Masks in files are read in its classes.
+            own = splits["train"].legend.names
+            if own != self.legend.names:
+                raise InputError(
+                    f"The built-in masks have the classes {listing(own)}, not "
+                    f"{listing(self.legend.names)}."
+                )
+        return splits
+
     def like(self, train: SegmentationSamples) -> Self:
         return self.with_legend(train.legend)
 
