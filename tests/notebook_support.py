@@ -1,5 +1,7 @@
 """A real Jupyter kernel, and what its cells show."""
 
+import base64
+import io
 import os
 import queue
 import sys
@@ -7,13 +9,39 @@ import tempfile
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from html.parser import HTMLParser
 
 import psutil
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
+from PIL import Image
 
 from tests.processes import PATIENCE
 from tests.support import REPOSITORY
+
+
+class Shown(HTMLParser):
+    """The texts and the pictures of an object's HTML, as IPython would send it."""
+
+    def __init__(self, value):
+        from IPython.core.formatters import DisplayFormatter
+
+        super().__init__()
+        self.data = value if isinstance(value, dict) else DisplayFormatter().format(value)[0]
+        self.texts, self.files, self.tags = [], [], set()
+        self.feed(self.data["text/html"])
+
+    @property
+    def pictures(self):
+        return [Image.open(io.BytesIO(file)) for file in self.files]
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        if tag == "img":
+            self.files.append(base64.b64decode(dict(attrs)["src"].partition(",")[2]))
+
+    def handle_data(self, data):
+        self.texts += [data.strip()] * bool(data.strip())
 
 
 class OwnKernel(KernelManager):

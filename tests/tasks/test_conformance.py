@@ -26,7 +26,9 @@ from foveal.config.recipe_files import read_recipe, to_toml
 from foveal.config.run_folder import FINDINGS, REVIEW
 from foveal.heads import main_output
 from foveal.registry import BUILTIN, get_spec
+from foveal.training.run import stored_run
 from tests import processes
+from tests.notebook_support import Shown
 from tests.pretend_gpu import pretend_gpu
 from tests.support import (
     StopAt,
@@ -121,6 +123,25 @@ def test_images_in_memory_get_the_answers_of_their_files(case):
         for name in (each.name for each in fields(ours) if each.compare or each.name == "mask"):
             if name != "path":
                 np.testing.assert_equal(getattr(ours, name), getattr(theirs, name))
+
+
+def test_a_notebook_shows_the_run_and_the_answers(case):
+    run = Shown(stored_run(case.run, get_spec(TASKS[case.name])))
+    assert run.files[0].startswith(b"<svg")
+    assert summary_of(case.run)["metrics"].keys() - {"count", "skipped"} <= {*run.texts}
+
+    model = foveal.load(case.run, task=TASKS[case.name], workers=0)
+    text = getattr(case.module, "PREDICT_FLAGS", ())[1:] if case.name == "referring" else ()
+    file, held = (
+        Shown(model.predict([image, b"broken"], text))
+        for image in (case.images[0], foveal.read_image(case.images[0]))
+    )
+    (ours,), (theirs,) = held.pictures, file.pictures
+    assert np.abs(np.asarray(ours, float) - np.asarray(theirs, float)).mean() < 8
+    *answer, name, error, _ = held.texts
+    assert (name, error) == ("<image 0>", "No answer: it is empty or not an image")
+    assert answer == file.texts[:-3]
+    assert answer or case.name == "mae"
 
 
 def test_a_run_trains_and_stores_its_task(case):

@@ -12,11 +12,13 @@ from foveal.config.fields import flatten, to_settings
 from foveal.config.options import AnswerConfig, InferenceOptions, ScoringConfig
 from foveal.config.recipe import with_model_sections
 from foveal.data.images.decode import PathLike
+from foveal.inference.display import Predictions
 from foveal.inference.evaluate import read_split, score
 from foveal.inference.inputs import Paths, find_inputs
 from foveal.inference.load import load_predictor
 from foveal.inference.predict import answers, inputs_for
 from foveal.inference.predictor import Prediction, Predictor
+from foveal.inference.previews import Source
 
 
 class Model:
@@ -56,7 +58,10 @@ class Model:
         if unfamiliar is None:
             unfamiliar = self._predictor.familiarity_if_any() is not None
         config = AnswerConfig.parse({"top_k": top_k, "unfamiliar": unfamiliar})
-        return list(answers(self._predictor, inputs_for(self._predictor, paths, texts, config)))
+        inputs, model = inputs_for(self._predictor, paths, texts, config), self._predictor.model
+        colours = [*zip(model.classes, self._predictor.colours(), strict=False)]
+        source = Source(model.preprocessing.decoding, colours)
+        return Predictions.of(answers(self._predictor, inputs), inputs.images, source)
 
     def embed(self, paths: Paths) -> dict[str, NDArray[np.float32]]:
         """Return each image's features, by the `path` that `predict` gives it.

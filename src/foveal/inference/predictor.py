@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from foveal.config.options import InferenceOptions, ModelOptions
 from foveal.data.config import ImageSize, Preprocessing
+from foveal.data.images.codes import Colour
 from foveal.data.images.decode import Pixels
 from foveal.data.images.masks import Bitmap
 from foveal.data.loading.dataset import BatchDataset, in_order
@@ -29,6 +30,7 @@ from foveal.engine.evaluation import Evaluator, Scores
 from foveal.engine.parallel import SingleDevice
 from foveal.engine.precision import autocast
 from foveal.errors import InputError, RunError, listing
+from foveal.inference.display import Displayed
 from foveal.inference.familiarity import Familiarity
 from foveal.inference.inputs import PredictInputs
 from foveal.inference.resources import choose_workers, eval_batch_size, scoring_batch_size
@@ -46,7 +48,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Prediction:
+class Prediction(Displayed):
     """The answer for one image. One that cannot be read has an `error`, and no answer."""
 
     path: str
@@ -173,6 +175,10 @@ class Predictor(ABC, Generic[S]):
         """Write each prediction as it comes, or print it without `out`. Returns what it wrote."""
         records = (self.record(each) | inputs.flag_of(each.unfamiliar) for each in predictions)
         return write_records(records, out, self.number_format)
+
+    def colours(self) -> Sequence[Colour]:
+        """Each class's, for a task that draws its answers."""
+        return ()
 
     def familiarity_if_any(self) -> Familiarity | None:
         """For work that can do without it, a damaged file is only a warning."""

@@ -17,13 +17,17 @@ from foveal.spec import Metric
 _TIMES = {"model": "computing", "data": "waiting for data", "evaluation": "evaluating"}
 
 
-def run_page(run: Record) -> str:
+def score_charts(run: Record) -> list[Chart | None]:
     curve = run.history.curve
     charts = [draw_chart("Loss", {"training": curve("loss"), "validation": curve("val_loss")})]
     for metric in run.history.metrics:
         raw, ema = curve(f"val_{metric.key}"), curve(f"val_ema_{metric.key}")
         charts.append(metric_chart(metric, {"weights": raw, "their EMA": ema}))
-    charts.append(draw_chart("Learning rate", {"rate": curve("lr")}))
+    return charts
+
+
+def run_page(run: Record) -> str:
+    charts = [*score_charts(run), draw_chart("Learning rate", {"rate": run.history.curve("lr")})]
     findings = run.data
     return render(
         "run.html",

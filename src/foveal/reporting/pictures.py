@@ -49,10 +49,16 @@ def captioned_row(panels: Sequence[tuple[Image.Image, str]]) -> Image.Image:
     return row
 
 
-def as_data_uri(image: Image.Image, side: int = 224) -> str:
-    """Small enough to lie inside a page. Tiny images keep every pixel."""
+def thumbnail_file(image: Image.Image, side: int) -> tuple[str, bytes]:
+    """Its format and its bytes. Tiny images keep every pixel."""
     image, file = image.copy(), io.BytesIO()
     image.thumbnail((side, side))
     kind = "png" if max(image.size) <= 64 else "jpeg"
     image.save(file, kind, quality=85)
-    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+    return kind, file.getvalue()
+
+
+def as_data_uri(image: Image.Image, side: int = 224) -> str:
+    """Small enough to lie inside a page."""
+    kind, content = thumbnail_file(image, side)
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

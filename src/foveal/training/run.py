@@ -32,6 +32,7 @@ from foveal.optim.groups import freeze
 from foveal.optim.optimizers import build_optimizer
 from foveal.protocols import Hook
 from foveal.registry import builtin_specs
+from foveal.reporting.cell_html import run_html
 from foveal.reporting.terminal import ProgressDisplay, show_ending, show_plan
 from foveal.reporting.trackers import build_trackers
 from foveal.rng import fork_rng
@@ -42,7 +43,7 @@ from foveal.training.hardware import (
     automatic_fields,
     on_this_hardware,
 )
-from foveal.training.run_report import Examine, RunReport
+from foveal.training.run_report import Examine, RunReport, read_record
 from foveal.version import __version__
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,15 @@ class Run:
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
+
+    def _repr_html_(self) -> str | None:
+        """For a notebook: the scores and curves that its folder now holds, if it holds any."""
+        if self.status == "planned":
+            return None
+        try:
+            return run_html(read_record(self.path))
+        except (InputError, OSError):
+            return None
 
 
 class TrainSetup(NamedTuple):

@@ -1,5 +1,6 @@
 """A detector's answer for one image, and the formats that it is written in."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -10,13 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from foveal.data.images.codes import Colour
 from foveal.files import to_json, writing
 from foveal.inference.predictor import Prediction
+from foveal.inference.previews import SIDE, Preview
 from foveal.inference.writers import Drawing
+from foveal.reporting.cell_html import Caption
 from foveal.tasks.detection.data.coco import image_ids
 from foveal.tasks.detection.pictures import Mark, class_colours, draw_boxes
 
 _CORNERS = ("x0", "y0", "x1", "y1")
+# On a small picture, more names than this would hide the objects.
+_MOST_NAMED = 12
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,8 @@ class DetectionPrediction(Prediction):
     """A row of x0, y0, x1 and y1 for each, in the upright image's pixels."""
     labels: tuple[str, ...] = ()
     confidences: tuple[float, ...] = ()
+
+    _is_drawn = True
 
     def objects(self) -> Iterator[tuple[str, float, list[float]]]:
         return zip(self.labels, self.confidences, self.boxes.tolist(), strict=True)
@@ -58,6 +66,21 @@ class DetectionPrediction(Prediction):
             lines.append(f"{number} {' '.join(values)}\n")
         picture = {"": draw_boxes(image, marks)}
         return Drawing((self.path,), Path(self.path).stem, picture, "".join(lines))
+
+    def _captions(self, colours: Sequence[tuple[str, Colour]]) -> list[Caption]:
+        colour_of, counts = dict(colours), Counter(self.labels).most_common()
+        lines = [Caption(f"{label}: {count}", colour_of.get(label)) for label, count in counts]
+        return lines or [Caption("nothing found")]
+
+    def _draw(self, preview: Preview, colours: Sequence[tuple[str, Colour]]) -> Image.Image:
+        colour_of = dict(colours)
+        marks = [
+            Mark([preview.scale * x for x in box], colour_of[label], f"{label} {confidence:.2f}")
+            for label, confidence, box in self.objects()
+        ]
+        if len(marks) > _MOST_NAMED:
+            marks = [mark._replace(text="") for mark in marks]
+        return draw_boxes(preview.image, marks, SIDE)
 
 
 def write_coco_results(

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from foveal.config.options import InferenceOptions, ModelOptions
 from foveal.data.config import ImageSize, Preprocessing
+from foveal.data.images.codes import Colour
 from foveal.distributed import DistContext
 from foveal.errors import InputError
 from foveal.files import write_text
@@ -32,6 +33,7 @@ from foveal.tasks.detection.datasets import WholeImages
 from foveal.tasks.detection.export import difference, final_boxes
 from foveal.tasks.detection.matching import CONFIDENCE
 from foveal.tasks.detection.models.create import HeadSpec, build_model, load_detector
+from foveal.tasks.detection.pictures import class_colours
 from foveal.tasks.detection.report import threshold_note
 from foveal.tasks.detection.scores import Ranking, class_table, percent
 from foveal.tasks.detection.task import Detection
@@ -173,6 +175,9 @@ class DetectionPredictor(Predictor[DetectionSamples]):
         return ExportSpec(
             final_boxes, ("boxes", "labels", "confidences"), metadata, difference=difference
         )
+
+    def colours(self) -> Sequence[Colour]:
+        return class_colours(len(self.model.classes))
 
     @property
     def _ids(self) -> dict[str, int]:

@@ -17,12 +17,16 @@ from foveal.inference.inputs import PredictInputs
 from foveal.inference.pooled import Explanation, PooledPredictor
 from foveal.inference.predictor import Evaluation, ExportSpec, Prediction
 from foveal.inference.writers import write_records
+from foveal.reporting.cell_html import Caption
+from foveal.reporting.text import number
 from foveal.tasks.regression.data import RegressionReader
 from foveal.tasks.regression.intervals import Intervals
 from foveal.tasks.regression.report import score_table
 from foveal.tasks.regression.samples import RegressionSamples
 from foveal.tasks.regression.scaling import Scaling
 from foveal.tasks.regression.task import Regressor
+
+_MOST_WITH_INTERVALS = 4
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,14 @@ class RegressionPrediction(Prediction):
         default_factory=dict, compare=False, repr=False
     )
     """The ends between which each true number lies nine times in ten, if the model has them."""
+
+    def _captions(self, colours: object) -> list[Caption]:
+        lines = []
+        for name, value in self.values.items():
+            lines.append(Caption(f"{name}: {number(value)}"))
+            if len(self.values) <= _MOST_WITH_INTERVALS and (ends := self.intervals.get(name)):
+                lines.append(Caption(f"90%: {' to '.join(map(number, ends))}", is_faint=True))
+        return lines
 
 
 class RegressionPredictor(PooledPredictor[RegressionSamples]):

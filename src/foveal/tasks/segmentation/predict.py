@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from foveal.config.options import InferenceOptions, ModelOptions
 from foveal.data.config import ImageSize, Preprocessing
+from foveal.data.images.codes import Colour
 from foveal.data.reader import Reader
 from foveal.distributed import DistContext
 from foveal.errors import InputError, listing
@@ -165,6 +166,9 @@ class SegmentationPredictor(Predictor[SegmentationSamples]):
         return ExportSpec(
             lambda module, images: resize(module(images), images.shape[2:]), ("logits",), metadata
         )
+
+    def colours(self) -> Sequence[Colour]:
+        return self.model.legend.colours
 
     def _drawing(self, each: Prediction) -> Drawing:
         stem = Path(each.path).stem
