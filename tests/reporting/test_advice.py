@@ -1,6 +1,7 @@
 """What a report says of a run, and that the commands it gives do run."""
 
 import logging
+import re
 import shlex
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import foveal
 from foveal.config.recipe_files import read_recipe
 from foveal.registry import get_spec
 from foveal.reporting.charts import draw_chart
-from foveal.reporting.terminal import show_ending
+from foveal.reporting.ending import show_ending
 from tests.reporting.stored import commands_in, edit_summary, page_of, rewrite
 from tests.support import TINY, StopAt, fit, mlp, points, summary_of
 
@@ -129,3 +130,12 @@ def test_scores_on_fewer_samples_are_flagged_and_do_not_compete(run, cli):
 def test_a_flat_curve_gets_an_axis_on_which_it_looks_flat(values, ends):
     chart = draw_chart("", {"": list(enumerate(values))}, ceiling=100)
     assert (float(chart.y_ticks[0][1]), float(chart.y_ticks[-1][1])) == ends
+
+
+def test_suspect_images_get_a_command_that_trains_without_them(run, cli, paste):
+    assert [line for line in commands_in(page_of(cli, run)) if line.endswith(" --deep")]
+    (run / "audit.json").write_text('{"is_audited": true}')
+    (run / "suspects.csv").write_text("path\n")
+    assert not re.search("--exclude|--deep", page_of(cli, run))
+    (run / "suspects.csv").write_text("path\ntrain/red/0.png\n")
+    assert "35 images for training" in paste(run, "--exclude").err

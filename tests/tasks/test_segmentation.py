@@ -202,7 +202,7 @@ def test_an_image_that_cannot_be_read_is_skipped(tmp_path, frozen, is_frozen, ca
         ({"probe": "fused", "augment": {"flip": 0.5}}, "give --views"),
         ({"segmentation": {"head": "own"}}, "no head of its own"),
         ({"augment": {"crop": "none"}, "segmentation": {"rare_crops": 1}}, "without crops"),
-        ({"class_weights": {"cat": 2}}, "names no class"),
+        ({"class_weights": {"cat": 2}}, "is not a class"),
         ({"augment": {"policy": "rand-m9"}}, "would not follow"),
     ],
 )

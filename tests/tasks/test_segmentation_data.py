@@ -110,7 +110,8 @@ def test_check_prints_each_class_with_its_value_and_share(cli):
     write_scenes((1, 2, 3), count=1, root="data/val")
     lines = cli("check", "data", "--segmentation.ignore", 3).out.splitlines()
     at = lines.index("in train:")
-    assert [line.split() for line in lines[at + 1 : at + 4]] == [
+    assert [line.split() for line in lines[at + 1 : at + 5]] == [
+        ["name", "in", "the", "masks", "pixels"],
         ["1", "1", "60.68%"],
         ["2", "2", "22.92%"],
         ["(ignored)", "3", "16.41%"],

@@ -187,7 +187,7 @@ def test_weights_without_a_decoder_say_so(photos, cli):
     ("flags", "cause"),
     [
         (["mae-small", "--mix.mixup", 1], "no effect in masked"),
-        (["mae-small", "--mae.mask-ratio", 0.99], "leaves none"),
+        (["mae-small", "--mae.mask-ratio", 0.99], "hides them all"),
         (["mae-small", "--image-size", 30], "must tile"),
         (["--task", "mae", "--model", "small_cnn"], "has no decoder"),
         (["--mae.mask-ratio", 0.5], "unless task is mae"),

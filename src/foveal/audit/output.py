@@ -23,7 +23,7 @@ def in_words(findings: Findings) -> str:
     return (
         f"Likely label errors: {len(findings.label_errors):,}. "
         f"Sets of near-duplicates: {len(findings.near_duplicates):,}"
-        + f", of which {leaks:,} span splits and flatter the scores" * bool(leaks)
+        + f", of which {leaks:,} span splits and make the scores too high" * bool(leaks)
         + f". Outliers: {len(findings.outliers):,}."
     )
 
@@ -47,7 +47,7 @@ def galleries(findings: Findings, data: str, most: int) -> list[Gallery]:
                 )
                 for image, like, _ in errors[:most]
             ],
-            note="A model of all the other images contradicts these labels. Some are only hard.",
+            note="A classifier trained on the other images disagrees. Some may only be hard cases.",
         ),
         Gallery(
             title("Near-duplicates", len(copies)),

@@ -105,7 +105,7 @@ def _check(command: Check, options: CheckOptions, fields: dict[str, Any]) -> Non
     if command.json:
         print(to_json(result))
     if fatal := [problem for problem in problems if problem.is_fatal]:
-        raise InputError(f"The data cannot be used until this is mended. {fatal[0]}")
+        raise InputError(f"The data cannot be used until this is fixed. {fatal[0]}")
     if not sizes:
         cause = f" {problems[-1]}" if problems else ""
         raise InputError(f"The data cannot be used, because none of its images can be read.{cause}")
@@ -152,4 +152,4 @@ def _print_findings(findings: "Findings") -> None:
     for title, lines in sections.items():
         print(f"\n{title}: {len(lines) or 'none'}", *map(one_line, lines[:_LINES]), sep="\n")
         if len(lines) > _LINES:
-            print("... --out shows the rest, with pictures")
+            print("... add --out FOLDER to see them all, with pictures")

@@ -213,7 +213,7 @@ class Recipe(InputConfig, DataConfig, RunSettings, ImageConfig, LabelConfig):
             unused = ("head_rows", "layer_decay", "attention_only", "activation_checkpointing")
             self.refuse_unused("on a probe", *unused)
             if self.parallel.strategy == "fsdp":
-                raise ValueError("a probe trains too little to shard; use ddp")
+                raise ValueError("a probe trains only a head, too little to shard; use ddp")
         return self
 
     def __init__(self, /, **fields: Any) -> None:
@@ -250,7 +250,7 @@ def refuse_foreign_fields(settings: Settings, spec: TaskSpec) -> None:
             where = f"unless task is {name}" if name in BUILTIN else f"in {spec.title}"
             raise InputError(f"{name} has no effect {where}.")
     if spec.is_square and isinstance(changed.get("image_size"), tuple):
-        raise InputError(f"image_size must be one number in {spec.title}, which sees squares.")
+        raise InputError(f"image_size must be one number in {spec.title}, which takes squares.")
 
 
 @cache

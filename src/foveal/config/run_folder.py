@@ -61,7 +61,7 @@ class RunFolder:
             )
         if not (self.path / RECIPE).is_file():
             raise InputError(
-                f"{self.path} is not a run folder: it has no {RECIPE}. Begin one with foveal train."
+                f"{self.path} is not a run folder: it has no {RECIPE}. Start one with foveal train."
             )
         if not self.holds_run:
             raise InputError(
@@ -200,7 +200,7 @@ def continued(path: Path, stored: Fields, given: Fields) -> Fields:
     ]
     if changed:
         lines = [f"  {name}: {stored.get(name, 'not set')} -> {merged[name]}" for name in changed]
-        cure = "To train on for longer, add --extend. " if set(changed) <= set(_LENGTHS) else ""
+        cure = "To train it for longer, add --extend. " if set(changed) <= set(_LENGTHS) else ""
         cure += "To start a new run, choose another --out."
         raise InputError("\n".join([f"{path} holds a run with other settings:", *lines, cure]))
     return merged

@@ -147,4 +147,4 @@ def _copies(hashes: NDArray[np.uint64]) -> Iterator[tuple[int, int]]:
 
 
 def _leak(split: str, original: str) -> str:
-    return f"the same image is in {split} too, as {original}, which flatters the scores"
+    return f"the same image is in {split} too, as {original}, which makes the scores too high"

@@ -258,5 +258,5 @@ class MixConfig(Settings):
         if self.cutmix_sides:
             self.refuse_unused("with cutmix_sides", "cutmix")
             if self.cutmix_sides[0] > self.cutmix_sides[1]:
-                raise ValueError("cutmix_sides takes the smaller share first")
+                raise ValueError("cutmix_sides takes the smaller fraction first")
         return self

@@ -68,7 +68,7 @@ def shared_groups(splits: Mapping[str, Samples | None]) -> Problems:
                 problems.note(
                     other.images.name(shared[0]),
                     f"by {other.groups.source}, {len(shared):,} of the {name} images, such as this "
-                    "one, share a group with training images, which flatters the scores",
+                    "one, share a group with training images, which makes the scores too high",
                 )
     return problems
 

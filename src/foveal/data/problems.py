@@ -37,7 +37,7 @@ class Problems(list[Problem]):
 
     def in_brief(self) -> str:
         more = len(self) - _SHOWN
-        hint = f"\nThere are {more} more, which `foveal check` lists." if more > 0 else ""
+        hint = f"\nAnd {more:,} more, which `foveal check` lists." if more > 0 else ""
         return Problems(self[:_SHOWN]).in_full() + hint
 
     def in_full(self) -> str:

@@ -140,7 +140,7 @@ class RunData(Generic[S]):
         if not self.excluded.get(name):
             return samples
         if not len(kept := np.setdiff1d(np.arange(len(samples)), self.excluded[name])):
-            raise InputError(f"exclude names every {name} image. Leave some.")
+            raise InputError(f"--exclude lists every {name} image. Remove some from its list.")
         return samples.take(kept)
 
     def _cut(self, val_share: float | None) -> tuple[S, S]:
@@ -156,7 +156,7 @@ class RunData(Generic[S]):
 
 def _read_validation(reader: Reader[S], val_data: str, train: S) -> S:
     others = reader.like(train).splits(val_data)
-    cure = "Leave out --val-data to have a share held out."
+    cure = "Leave out --val-data to validate on a part of the training data."
     if "test" in others and "val" not in others:
         raise InputError(
             f"{val_data} has a test split but no validation split, and a test split never selects "

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from foveal.distributed import DistContext
 from foveal.engine.memory import cap_gpu_memory
-from foveal.errors import InputError, RunError, first_line
+from foveal.errors import InputError, RunError, counted, first_line
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def find_device(name: str | None, rank_info: RankInfo) -> torch.device:
     index = int(name.partition(":")[2] or 0) + (0 if bound else rank_info.local_rank)
     if index >= count:
         raise InputError(
-            f"There is no cuda:{index}: PyTorch sees {count} GPUs. "
+            f"There is no cuda:{index}: PyTorch sees {counted(count, 'GPU')}. "
             "Use fewer --devices, or --device cpu."
         )
     return torch.device("cuda", index)

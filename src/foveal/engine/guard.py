@@ -5,7 +5,7 @@ from typing import Any
 
 from foveal.data.loading.dataset import BatchDataset
 from foveal.engine.config import GuardConfig
-from foveal.errors import RunError, listing
+from foveal.errors import RunError, counted, listing
 
 log = logging.getLogger(__name__)
 
@@ -21,14 +21,14 @@ class Guard:
     def record_skipped(self, step: int, cause: str, samples: list[str]) -> None:
         self.skips_in_a_row += 1
         self.skipped_steps += 1
-        event = f"Step {step} had a {cause}, on {listing(samples, 3)}"
+        event = f"Step {step:,} had a {cause}, on {listing(samples, 3)}"
         if self.config.non_finite == "stop":
             raise RunError(f"{event}. metrics.jsonl lists them all.")
         log.warning(f"{event}. It was skipped.")
         if self.skips_in_a_row >= self.config.max_skips:
             raise RunError(
-                f"{self.skips_in_a_row} steps in a row had a non-finite loss or gradient, up to "
-                f"step {step}. Try a lower --lr, or --clip 1."
+                f"{counted(self.skips_in_a_row, 'step')} in a row had a non-finite loss or "
+                f"gradient, up to step {step:,}. Try a lower --lr, or --clip 1."
             )
 
     def record_unreadable(self, reasons: dict[int, str]) -> None:
@@ -40,8 +40,8 @@ class Guard:
         # One bad file never ends a run, however small the data.
         if len(self.unreadable) > max(1, self.config.max_unreadable * len(self.source)):
             raise RunError(
-                f"{len(self.unreadable)} of {len(self.source)} training samples cannot be read: "
-                f"{listing(map(self.source.name, self.unreadable))}. "
+                f"{len(self.unreadable):,} of {len(self.source):,} training samples cannot be "
+                f"read: {listing(map(self.source.name, self.unreadable))}. "
                 "Fix them, or raise --guard.max-unreadable."
             )
 

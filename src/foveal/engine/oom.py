@@ -106,7 +106,7 @@ class OomRetry:
                 write_oom_marker(self.out, self.batches.micro_batch)
                 raise RestartSmaller(
                     f"Out of memory at a micro-batch of {self.batches.micro_batch}, while other "
-                    f"processes waited. Started again, the run goes on with {smaller}."
+                    f"processes waited. Resume the run, and it goes on with {smaller}."
                 )
             self.stepper.discard()
             self.batches.micro_batch = smaller

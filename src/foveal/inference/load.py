@@ -53,7 +53,7 @@ def load_predictor(
     preprocessing = Preprocessing.parse(stored | changes)
     if ref.file is not None and ref.card is None:
         shown = format_values(to_fields(preprocessing))
-        log.info(f"The weights record no preprocessing, so it is: {shown}")
+        log.info(f"The weights record no preprocessing, so this is assumed: {shown}")
     size = ref.architecture.size_options(preprocessing.image_size)
     kind: type[Predictor[Any]] = import_named(spec.predictor)
     args = ref.stored_args() | size | options.model_args

@@ -111,7 +111,10 @@ class _Builtin(_Factory):
             if pretrained and name in self._takes:
                 published = self._takes[name].default
                 if options.get(name, published) != published:
-                    log.warning(f"The weights are for {name} = {published}, and fit this badly.")
+                    log.warning(
+                        f"The weights were trained with {name} = {published}, and will do "
+                        "worse with another value."
+                    )
         model = super()._build(options, pretrained)
         if pretrained and self._variant.takes_text:
             from foveal.models.cgformer.parts import load_pretrained_parts
@@ -128,8 +131,8 @@ class _Timm(Architecture):
         if not timm.is_model(name) or ":" in name:
             known = [*VARIANTS, *timm.list_models()]
             raise InputError(
-                f"There is no model '{name}'.{suggestion(name, known)} Give one of foveal's, any "
-                "timm name, hf:ORG/NAME, or package.module:factory."
+                f"There is no model '{name}'.{suggestion(name, known)} Give a run folder, a timm "
+                "name such as resnet18, one of foveal's, hf:ORG/NAME, or package.module:factory."
             )
         try:
             self._published = timm.get_pretrained_cfg(name)

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from foveal.errors import InputError
+from foveal.errors import InputError, counted
 from foveal.optim.config import ScheduleConfig
 from foveal.settings import resolved
 
@@ -34,7 +34,7 @@ class Schedule:
         if self.config.shape == "step" and first_drop >= decay_steps:
             log.warning("The run ends before its lr first drops. Lower schedule.step_epochs.")
         if self.warmup > self.steps:
-            log.warning(f"The run ends during its warm-up of {self.warmup} steps.")
+            log.warning(f"The run ends during its warm-up of {counted(self.warmup, 'step')}.")
 
     @cached_property
     def warmup(self) -> int:

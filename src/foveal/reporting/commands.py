@@ -61,6 +61,16 @@ def check_data(run: Record) -> list[str]:
     return [line for data in places for line in _command(run, "check", data, *options)]
 
 
+def check_deeply(run: Record) -> list[str]:
+    options = _flags(_settings(run, *_reading(run)))
+    return _command(run, "check", run.settings.get("data"), *options, "--deep")
+
+
+def train_without_suspects(run: Record) -> list[str]:
+    # A second --exclude would bring back the images that the first left out.
+    return [] if run.settings.get("exclude") else _train_again(run, {"exclude": run.suspects})
+
+
 def _reading(run: Record) -> list[str]:
     """The names of the fields that say how the run's data is read."""
     own = run.spec.data_config.model_fields if run.spec and run.spec.data_config else ()

@@ -8,7 +8,7 @@ from functools import cached_property
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from foveal.errors import listing
+from foveal.errors import counted, listing
 from foveal.reporting.record import Record
 from foveal.reporting.significance import Difference, over_folds, over_seeds
 from foveal.reporting.text import number
@@ -156,7 +156,7 @@ class Ranking:
             )
         verdicts = [gap.verdict for gap in self.gaps]
         if close := verdicts.count("within the noise"):
-            others = "1 other setting is" if close == 1 else f"{close} other settings are"
+            others = counted(close, "other setting is", "other settings are")
             return f"{leader.title} leads with {score}, but {others} within the noise."
         if set(verdicts) == {"worse"}:
             return f"{leader.title} is the best, beyond the noise, with {score}."
@@ -166,7 +166,7 @@ class Ranking:
         scored = [entry for setting in self.ranked for entry in setting.scored]
         if any(setting.spread is None for setting in self.ranked):
             yield (
-                "One run gives no spread, so its score cannot be told from noise. Repeat it with "
+                "One run cannot show how much of a score is luck. Repeat each setting with "
                 "more seeds or with folds: foveal sweep --over seed=0,1,2, or --folds 5."
             )
         if any(len(setting.scores) < len(setting.scored) for setting in self.ranked):

@@ -57,3 +57,7 @@ class Record(NamedTuple):
     data: ReportData
     spec: TaskSpec | None
     """None unless the task is built in."""
+    suspects: Path | None = None
+    """The table of suspect images, if it lists any."""
+    lacks_audit: bool = False
+    """Whether the run was reviewed without a check of its data."""

@@ -4,39 +4,49 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from foveal.errors import counted
 from foveal.reporting import commands
 from foveal.reporting.class_scores import ClassScore, accuracy_interval
 from foveal.reporting.record import Record
 from foveal.reporting.text import number
 from foveal.spec import Metric
 
+NO_BETTER = "Training did not improve on the starting weights, so best/ holds those."
+NO_BETTER_YET = "Training has not yet improved on the starting weights, so best/ holds those."
+
 _FIELD = re.compile(r"\{(value|count)(?::(,?(?:\.\d[fg])?))?\}")
+_PLURAL = re.compile(r"(\{count:?,?\} (?:validation )?(?:image|sample|sentence))s")
 
 
 class Remark(NamedTuple):
     text: str
     commands: Sequence[str] = ()
+    is_general: bool = False
+    """Whether it would be said however the run went. The terminal leaves those out."""
 
 
 def headline(run: Record) -> str:
     metrics = run.summary.metrics
     if "count" not in metrics:
         return "Nothing has been scored on validation data."
-    plain = f"The loss is {number(metrics.get('loss'))} on {metrics['count']:,} validation samples."
-    return next(_sentences(run), plain)
+    samples = counted(metrics["count"], "validation sample")
+    plain = f"The loss is {number(metrics.get('loss'))} on {samples}."
+    return next(sentences(run.history.metrics, metrics), plain)
 
 
-def _sentences(run: Record) -> Iterator[str]:
+def sentences(metrics: Sequence[Metric], scores: Mapping[str, Any]) -> Iterator[str]:
     """Each metric in words. A stored sentence is data, so only its two fields are filled in."""
-    values = {"count": 0} | run.summary.metrics
-    for metric in run.history.metrics:
+    values = {"count": 0, **scores}
+    for metric in metrics:
         if metric.sentence and metric.key in values:
             numbers = {"value": values[metric.key], "count": values["count"]}
-            yield _FIELD.sub(lambda m: format(numbers[m[1]], m[2] or ""), metric.sentence)  # noqa: B023
+            text = _PLURAL.sub(r"\1", metric.sentence) if values["count"] == 1 else metric.sentence
+            yield _FIELD.sub(lambda m: format(numbers[m[1]], m[2] or ""), text)  # noqa: B023
 
 
 def remarks(run: Record) -> Iterator[Remark]:
     summary, metrics = run.summary, run.summary.metrics
+    unreadable = len(summary.unreadable) + metrics.get("skipped", 0)
     if summary.status == "failed":
         yield Remark(f"The run failed: {summary.reason}")
     elif summary.status != "finished":
@@ -45,7 +55,16 @@ def remarks(run: Record) -> Iterator[Remark]:
             commands.resume(run) if summary.status == "stopped" else (),
         )
     yield from _on_accuracy(metrics, run.data.per_class)
-    yield from map(Remark, [*_sentences(run)][1:] + run.data.remarks)
+    yield from map(Remark, [*sentences(run.history.metrics, metrics)][1:] + run.data.remarks)
+    if run.suspects:
+        yield Remark(
+            f"{run.suspects.name} lists images that may be mislabelled, duplicated or out of "
+            "place. Delete the rows of those that are fine, and train again with --exclude.",
+            commands.train_without_suspects(run),
+        )
+    elif run.lacks_audit and not unreadable:  # Those get a check of their own, below.
+        text = "foveal check --deep looks for wrong labels and near-duplicates."
+        yield Remark(text, commands.check_deeply(run), is_general=True)
     first = _first_metric(run)
     can_improve = first is not None and not (first.is_percent and metrics[first.key] >= 95)
     if (
@@ -59,11 +78,14 @@ def remarks(run: Record) -> Iterator[Remark]:
             commands.fine_tune(run),
         )
     yield from _on_progress(run)
-    if unreadable := len(summary.unreadable) + metrics.get("skipped", 0):
-        yield Remark(f"{unreadable:,} samples could not be read.", commands.check_data(run))
+    if unreadable:
+        yield Remark(
+            f"{counted(unreadable, 'sample')} could not be read.", commands.check_data(run)
+        )
     if skipped := summary.skipped_steps:
         yield Remark(
-            f"{skipped:,} steps were skipped for a loss or a gradient that was not finite."
+            f"{counted(skipped, 'step was', 'steps were')} skipped, because the loss or a gradient "
+            "was NaN or infinite."
         )
     seconds = summary.timings
     if seconds.get("data_seconds", 0) > max(10, seconds.get("model_seconds", 0) / 2):
@@ -105,12 +127,10 @@ def _on_progress(run: Record) -> Iterator[Remark]:
         )
     elif summary.best_step == 0 and is_finished:
         yield Remark(
-            "Training did not improve on the starting weights, so best/ holds those. A lower "
-            "learning rate may do better.",
-            commands.train_gently(run),
+            f"{NO_BETTER} A lower learning rate may do better.", commands.train_gently(run)
         )
     elif summary.best_step == 0 and summary.steps:
-        yield Remark("Training has not yet improved on the starting weights, so best/ holds those.")
+        yield Remark(NO_BETTER_YET)
     elif summary.best_step and is_finished:
         yield from _on_length(run, summary.best_step)
 

@@ -39,6 +39,11 @@ def duration(seconds: float) -> str:
     return f"{hours}:{minutes:02d}:{seconds:02d}" if hours else f"{minutes}:{seconds:02d}"
 
 
+def speed(images_per_second: float) -> str:
+    digits = ",.0f" if images_per_second >= 100 else ".3g"
+    return f"{images_per_second:{digits}} images/s"
+
+
 def tenths(value: float | None) -> str:
     return "-" if value is None else f"{value:.1f}"
 

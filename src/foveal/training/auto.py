@@ -145,7 +145,7 @@ def _check_parallel(settings: RunSettings, device: torch.device, processes: int)
         for name in parallel.model_dump(exclude_defaults=True):
             log.info(f"parallel.{name} takes effect only with several processes.")
     elif parallel.exchange != "fp32" and settings.optimizer == SECOND_ORDER:
-        raise InputError(f"{SECOND_ORDER} exchanges its estimates in fp32; drop parallel.exchange.")
+        raise InputError(f"{SECOND_ORDER} all-reduces in fp32 only. Leave out --parallel.exchange.")
     elif parallel.sync_batchnorm and settings.optimizer == SECOND_ORDER:
         raise InputError(f"Synchronised BatchNorm has no second derivative for {SECOND_ORDER}.")
     elif parallel.strategy == "fsdp" and (settings.optimizer or "adamw") not in FUSED:

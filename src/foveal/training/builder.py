@@ -37,15 +37,15 @@ from foveal.models.ref import ModelRef
 from foveal.models.weight_files import WeightFile
 from foveal.protocols import Task
 from foveal.registry import import_named, spec_of_model
+from foveal.reporting.plan import describe_model
 from foveal.reporting.report_data import ReportData
-from foveal.reporting.terminal import describe_model
 from foveal.rng import derive, seed_generators
 from foveal.settings import resolved
 from foveal.spec import TaskSpec
 from foveal.training.auto import TaskDefaults, choose_run, schedule_of
 from foveal.training.review import Review, review_run
 from foveal.training.run import RunContext, TrainSetup
-from foveal.training.splitting import choose_split, describe_split
+from foveal.training.splitting import choose_split, describe_counts, describe_split
 from foveal.user_loss import UserLoss
 
 Rows: TypeAlias = Mapping[str, Tensor]
@@ -109,7 +109,7 @@ class Builder(ABC, Generic[S]):
 
     def describe(self, job: TrainJob) -> dict[str, str]:
         """Lines of the plan, by topic."""
-        return {"data": f"{len(self.train)} train, {len(self.val)} val"}
+        return {"data": describe_counts(len(self.train), len(self.val))}
 
     def report(self, job: TrainJob, model: nn.Module, rows: Rows) -> ReportData:
         """What the report shows of a new best model, besides its metrics."""

@@ -14,7 +14,9 @@ def named_weights(given: Mapping[str, float], base: Mapping[str, float]) -> Tens
     weights = {name: float(weight) for name, weight in base.items()}
     for name, weight in given.items():
         if normal_name(name) not in weights:
-            raise InputError(f"class_weights names no class with '{name}'.{suggestion(name, base)}")
+            raise InputError(
+                f"class_weights names '{name}', which is not a class.{suggestion(name, base)}"
+            )
         weights[normal_name(name)] *= weight
     if not any(weights.values()):
         raise InputError("class_weights gives every class a weight of 0, so nothing can be learnt.")

@@ -47,7 +47,7 @@ def check_deeply(
             if samples.labels_whole_images and samples is not reference:
                 samples = reader.align(samples, reference)
         except InputError as error:
-            log.warning(f"The {name} split is not looked into. {first_line(error)}")
+            log.warning(f"The {name} split is not checked. {first_line(error)}")
             continue
         # Several samples may share an image, each with a sentence of its own.
         rows = {samples.images.name(row): row for row in range(len(samples))}
@@ -60,8 +60,9 @@ def check_deeply(
 def write_findings(findings: Findings, data: str, page: Path, table: Path) -> None:
     write_table(findings, data, table)
     advice = (
-        f"Nothing was changed. {table.name} lists them all, with one of each set of "
-        "near-duplicates spared. Delete the rows to keep, and give it to foveal train --exclude."
+        f"Nothing was changed. {table.name} lists them all, except one of each set of "
+        "near-duplicates. To train without them, delete the rows of the images that are fine, and "
+        "give the file to foveal train --exclude."
     )
     lines = [in_words(findings), *[advice] * any(findings)]
     with writing(page) as scratch:

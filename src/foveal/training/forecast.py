@@ -12,6 +12,7 @@ from foveal.data.config import as_shape
 from foveal.engine.loop import TrainJob
 from foveal.engine.memory import is_out_of_memory
 from foveal.engine.precision import autocast
+from foveal.errors import counted
 from foveal.heads import main_output
 from foveal.settings import resolved
 from foveal.training.pooled_defaults import evaluated_views
@@ -67,4 +68,4 @@ def _roughly(seconds: float) -> str:
     units = (("day", 86400), ("hour", 3600), ("minute", 60))
     unit, length = next(pair for pair in units if seconds >= 2 * pair[1] or pair[1] == 60)
     count = round(float(f"{seconds / length:.2g}"))
-    return f"about {count} {unit}{'s' * (count > 1)}"
+    return f"about {counted(count, unit)}"

@@ -157,16 +157,16 @@ class PooledBuilder(Builder[S]):
     def describe(self, job: TrainJob) -> dict[str, str]:
         plan, recipe, run = super().describe(job), self.recipe, self.run
         if recipe.unfreeze:
-            plan["method"] = "fine-tuning under the heads of a fused probe"
+            plan["method"] = "fine-tuning the whole model, starting from a fused probe"
         elif recipe.probe != "none":
             plan["method"] = f"{recipe.probe} head on frozen features; --probe none fine-tunes"
         elif recipe.weights != "none":
-            faster = "; --probe linear trains only a head, far sooner"
+            faster = "; --probe linear trains only a head, which is much faster"
             plan["method"] = "fine-tuning" + faster * ("probe" in self.spec.uses)
         # The user's own model may count its passes, or fail in them.
         if not (run.has_checkpoint or is_users_own(self.ref.architecture.name)):
             expected = forecast(job, recipe, self.dist.device, run.processes, self.caches_features)
-            plan |= {"time": f"{expected}, and the reading of images"} if expected else {}
+            plan |= {"time": f"{expected}, plus the time to load the images"} if expected else {}
         return plan
 
     def review(self, job: TrainJob, evaluate: Evaluate) -> Review:

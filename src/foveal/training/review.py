@@ -137,9 +137,8 @@ def _store_audit(train: Embedded, val: Embedded, out: Path, data: str) -> None:
     findings = audit({"train": train.samples, "val": val.samples}, embeddings)
     if not may_be_edited(out / SUSPECTS):
         write_table(findings, data, out / SUSPECTS)
-    advice = f" The run's {SUSPECTS} lists them. Delete the rows to keep, and give it to --exclude."
     report = ReportData(
-        remarks=[f"The data was checked. {in_words(findings)}{advice * any(findings)}"],
+        remarks=[f"The data was checked. {in_words(findings)}"],
         galleries=galleries(findings, data, _PICTURES),
         is_audited=True,
     )

@@ -33,9 +33,12 @@ from foveal.optim.optimizers import build_optimizer
 from foveal.protocols import Hook
 from foveal.registry import builtin_specs
 from foveal.reporting.cell_html import run_html
-from foveal.reporting.terminal import ProgressDisplay, show_ending, show_plan
+from foveal.reporting.ending import show_ending
+from foveal.reporting.plan import describe_run, show_plan
+from foveal.reporting.terminal import ProgressDisplay
 from foveal.reporting.trackers import build_trackers
 from foveal.rng import fork_rng
+from foveal.settings import resolved
 from foveal.spec import TaskSpec
 from foveal.training.hardware import (
     HARDWARE_FIELDS,
@@ -153,10 +156,9 @@ def run_training(
         before = to_fields(asked)
         chosen = {name: value for name, value in sorted(final.items()) if value != before.get(name)}
         optim = settings.part(OptimConfig)
-        plan["run"] = (
-            f"{out}: {job.schedule.steps:,} steps, batch size {settings.batch_size}, "
-            f"on {processes} x {dist.device.type} in {settings.precision}"
-        )
+        batch_size, precision = resolved(settings.batch_size), resolved(settings.precision)
+        how = describe_run(job.schedule.steps, batch_size, dist.device.type, processes, precision)
+        plan["run"] = f"{out}: {how}"
         trackers = build_trackers(settings.track, out, final, job.schedule.steps_per_epoch)
         if settings.dry_run:
             freeze(job.model, optim)
@@ -196,7 +198,7 @@ def run_training(
             dist.gather(None)  # A barrier, so that no rank reads the folder before it is complete.
 
     if not is_trial:
-        show_ending(out, summary, spec, final.get("task"))
+        show_ending(out, summary, spec, final.get("task"), report.record)
     public_fields = _own_fields(final, spec, is_stored=False)
     run = Run(out, summary["status"], summary["steps"], summary["metrics"], public_fields)
     # After a trial more would follow, so a signal in its last step still counts.
@@ -238,12 +240,17 @@ def _stay_within_time_limit(folder: RunFolder) -> None:
 def _announce(loop: Loop, extend: bool, plan: dict[str, str], chosen: Fields) -> None:
     step, steps = loop.progress.step, loop.progress.steps
     if step > steps:
-        raise InputError(f"The run is at step {step}, so {steps} steps would not extend it.")
+        raise InputError(
+            f"The run is at step {step:,}, so a length of {steps:,} would not extend it."
+        )
     show_plan(plan, chosen)
     if loop.is_finished:
-        log.info("This run has already finished. To train on, give --extend and a new length.")
+        log.info(
+            "This run has already finished. To train it for longer, add --extend and a greater "
+            "--epochs or --steps."
+        )
     elif step:
-        log.info(f"{'Extending the run' if extend else 'Resuming'} after step {step}.")
+        log.info(f"{'Extending the run' if extend else 'Resuming'} after step {step:,}.")
 
 
 def _run(loop: Loop, folder: RunFolder, report: RunReport) -> dict[str, Any]:
@@ -314,7 +321,7 @@ def _explained(error: BaseException, out: Path, dist: DistContext) -> FovealErro
         )
     if is_out_of_memory(error):
         return RunError(
-            f"Out of memory in a way that no smaller micro-batch can mend ({message}). "
+            f"Out of memory, and a smaller micro-batch would not help ({message}). "
             "Use a smaller model, or --parallel.strategy fsdp on several devices."
         )
     return as_peer_lost(error) if dist.size > 1 else None

@@ -16,6 +16,7 @@ from foveal.config.run_folder import (
     REVIEW,
     SEARCH,
     SUMMARY,
+    SUSPECTS,
     RunFolder,
 )
 from foveal.distributed import DistContext
@@ -51,6 +52,8 @@ class RunReport(Hook):
         spec: TaskSpec | None,
         summarize: Callable[[], Mapping[str, Any]],
     ) -> None:
+        self.record: Record | None = None
+        """What the report was last written from."""
         self._out = out
         self._facts = {topic: plan[topic] for topic in ("model", "data")}
         self._summarize = summarize
@@ -80,6 +83,7 @@ class RunReport(Hook):
         try:
             record = read_record(self._out, summary, self._history)
             write_text(self._out / REPORT, run_page(record))
+            self.record = record
         except Exception as error:
             log.warning(f"{self._out / REPORT} could not be written: {first_line(error)}")
 
@@ -105,10 +109,6 @@ def read_record(
     data = _read(folder / FINDINGS, ReportData) or ReportData()
     for name in (REVIEW, AUDIT):
         data.add(_read(folder / name, ReportData) or ReportData())
-    if (folder / REVIEW).exists() and not data.is_audited:
-        data.remarks.append(
-            "To look for wrong labels and near-duplicates, run foveal check --deep."
-        )
     if search := SearchRecord.read(folder / SEARCH):
         data.tables.insert(0, Table("What was tried", search.rows()))
         # An extended run has a new summary, and weights that the test split has not seen.
@@ -124,7 +124,13 @@ def read_record(
         outcome = _read(folder / SUMMARY, Summary) or Summary.so_far(history)
     else:
         outcome = Summary.model_validate(summary)
-    return Record(str(run), folder.resolve(), settings, outcome, history, data, spec)
+    folder, lacks_audit = folder.resolve(), (folder / REVIEW).exists() and not data.is_audited
+    suspects = folder / SUSPECTS if data.is_audited and _has_rows(folder / SUSPECTS) else None
+    return Record(str(run), folder, settings, outcome, history, data, spec, suspects, lacks_audit)
+
+
+def _has_rows(table: Path) -> bool:
+    return table.is_file() and len(table.read_bytes().split(b"\n", 1)[-1].strip()) > 0
 
 
 def _read(path: Path, kind: type[Stored]) -> Stored | None:

@@ -16,7 +16,7 @@ from foveal.data.folds import FoldData, assign_folds, pack
 from foveal.data.reader import S
 from foveal.data.run_data import RunData, typical_side
 from foveal.distributed import DistContext
-from foveal.errors import InputError, listing
+from foveal.errors import InputError, counted, listing
 from foveal.settings import resolved
 from foveal.version import __version__
 
@@ -69,16 +69,20 @@ def choose_split(
     return found, recipe
 
 
+def describe_counts(train: int, val: int, noun: str = "image") -> str:
+    return f"{counted(train, noun)} for training, {val:,} for validation"
+
+
 def describe_split(found: RunData[S]) -> str:
     """What the plan adds to the numbers of samples."""
     words = ""
     if found.val is None:
         groups = found.train.groups
-        words += " held out from it" + " as a fold" * isinstance(found, FoldData)
-        words += f", in groups by {groups.source}" if groups else ""
+        words += ", held out" + " as a fold" * isinstance(found, FoldData)
+        words += f" in groups by {groups.source}" if groups else ""
         words += ", with near-duplicates kept together" * bool(found.copies)
     excluded = sum(map(len, found.excluded.values()))
-    return words + f"; {excluded:,} more are excluded" * bool(excluded)
+    return words + f"; {excluded:,} more excluded" * bool(excluded)
 
 
 def _near_duplicates(found: RunData[S], decoding: Decoding, digest: str) -> list[list[int]]:
@@ -104,15 +108,16 @@ def _with_exclusions(found: RunData[S], recipe: Recipe) -> RunData[S]:
     if excluded.pop("test", None):
         log.warning(f"{recipe.exclude} names test images too, but the test split is left whole.")
     if excluded["val"]:
+        images = counted(len(excluded["val"]), "validation image is", "validation images are")
         log.warning(
-            f"{len(excluded['val']):,} validation images are excluded too. If they were the hard "
-            "ones, the scores are higher than those of a run that keeps them."
+            f"{images} excluded too. If hard ones are left out, the scores are higher than those "
+            "of a run that keeps them."
         )
     found = replace(found, excluded=excluded)
     before, after = splits["train"].counts(), found.split(recipe.val_share)[0].counts()
     if emptied := [name for name, count in before.items() if count and not after.get(name)]:
         raise InputError(
-            f"{recipe.exclude} leaves no training image of {listing(emptied)}. Spare some, or take "
+            f"{recipe.exclude} leaves no training image of {listing(emptied)}. Keep some, or take "
             "the class out of the data."
         )
     return found

@@ -239,7 +239,7 @@ def _train_on_rank(
                 spec, given, bool(hooks), lambda: found().train, dist
             )
         if searches and given.get("dry_run"):
-            plan["search"] = f"{describe_search(spec, given)}. The rest is its likeliest start."
+            plan["search"] = f"{describe_search(spec, given)}. Shown below: its likely first run."
             given = likeliest_start(spec, given, found().train, dist)
         elif searches:
             given = {"data": data} | given

@@ -20,7 +20,7 @@ from foveal.engine.loop import TrainJob
 from foveal.errors import InputError
 from foveal.protocols import Hook, Task
 from foveal.reporting.console import showing_notices
-from foveal.reporting.terminal import describe_model
+from foveal.reporting.plan import describe_model
 from foveal.settings import resolved
 from foveal.training.auto import TaskDefaults, choose_run, schedule_of
 from foveal.training.notebook import interruptible

@@ -53,8 +53,8 @@ def _read_pair(pair: dict[str, Path], labelled: bool) -> LabelledSamples:
     labels = _read_array(pair["labels"], 1)
     if len(images) != len(labels):
         raise InputError(
-            f"{pair['images']} holds {len(images)} images, but {pair['labels'].name} holds "
-            f"{len(labels)} labels."
+            f"{pair['images']} holds {len(images):,} images, but {pair['labels'].name} holds "
+            f"{len(labels):,} labels."
         )
     return LabelledSamples.named(images, [str(n) for n in labels])
 
@@ -76,6 +76,6 @@ def _read_array(path: Path, dimensions: int) -> Pixels:
     if len(content) != math.prod(shape) or 0 in shape:
         held = "more" if len(content) > math.prod(shape) else len(content)
         raise InputError(
-            f"{path} announces the shape {shape} but holds {held} values. Download it again."
+            f"{path} should have the shape {shape} but holds {held} values. Download it again."
         )
     return np.frombuffer(content, np.uint8).reshape(shape)

@@ -106,7 +106,7 @@ def _samples(
                 contested.add(file)
                 reason = (
                     f"{entry.place} calls it '{names[0]}' and line {line} '{first}', so it is "
-                    "left out. If both hold, give --multi-label"
+                    "left out. If both are right, give --multi-label"
                 )
             problems.note(images.name(at), reason)
     _note_lookalikes(((entries[at], names) for at, names in found.values()), problems)

@@ -15,7 +15,7 @@ from foveal.data.stores.base import Indices
 from foveal.data.survey.survey import File, Survey
 from foveal.data.survey.tree import Folder, lies_in
 from foveal.data.tables.read import TABLE_SUFFIXES
-from foveal.errors import first_line, listing
+from foveal.errors import counted, first_line, listing
 
 PACKED = (".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".7z", ".rar")
 _CONTAINERS = (".zip", ".tar", ".parquet", ".npz", ".npy", ".h5", ".hdf5", ".tfrecord", ".tfrec")
@@ -133,7 +133,7 @@ def _why_unused(path: Path, best: Reading[Any], readings: Sequence[Reading[Any]]
     if name.endswith(PACKED):
         return "a compressed archive is read only once it is unpacked"
     if split_named_in(path.stem) == SUBMISSION:
-        return "a submission's labels are made up"
+        return "it looks like a sample submission, whose labels are placeholders"
     for reading in (reading for reading in readings if path in reading.files):
         if refusal := reading.refusals.get(reading.files[path]):
             cause = first_line(refusal).rstrip(".").replace(str(path), "it")
@@ -148,4 +148,4 @@ def _why_unused(path: Path, best: Reading[Any], readings: Sequence[Reading[Any]]
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"1 {noun} is" if count == 1 else f"{count:,} {noun}s are"
+    return counted(count, f"{noun} is", f"{noun}s are")

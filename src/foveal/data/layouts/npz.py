@@ -68,7 +68,7 @@ def _load(path: Path) -> dict[str, NDArray[Any]]:
     except MemoryError as error:
         # NumPy allocates what a header announces, before it reads any of it.
         if math.prod(getattr(error, "shape", [0])) > size:
-            raise InputError(f"{path} is damaged: it announces more than it holds.") from error
+            raise InputError(f"{path} is damaged: it is shorter than its header says.") from error
         raise
     except (zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError) as error:
         raise InputError(f"{path} is damaged, or holds objects: {first_line(error)}") from error

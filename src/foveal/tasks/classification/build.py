@@ -13,7 +13,7 @@ from foveal.data.config import Decoding
 from foveal.data.loading.sampler import StepSampler
 from foveal.data.samples import LabelledSamples
 from foveal.engine.loop import TrainJob
-from foveal.errors import InputError, listing
+from foveal.errors import InputError, counted, listing
 from foveal.heads import head_keys
 from foveal.models.config import ModelConfig
 from foveal.models.hub_backbone import HubClassifier
@@ -135,7 +135,7 @@ class ClassificationBuilder(PooledBuilder[LabelledSamples]):
     def describe(self, job: TrainJob) -> dict[str, str]:
         plan, distill = super().describe(job), self.recipe.distill
         several = " (several to an image)" * self.train.is_multi_label
-        plan["data"] = f"{len(self.outputs)} classes{several}, {plan['data']}"
+        plan["data"] = f"{counted(len(self.outputs), 'class')}{several}; {plan['data']}"
         if distill.teacher is not None:
             weights = f" with the weights {distill.weights}" if distill.weights else ""
             plan["teacher"] = f"{distill.teacher}{weights}, for {distill.alpha:.0%} of the loss"

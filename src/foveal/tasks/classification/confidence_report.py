@@ -27,8 +27,8 @@ def confidence_report(
         tables.append(_thresholds(calibration, scaled.sigmoid() > thresholds, labels, classes))
     return ReportData(
         remarks=[
-            "Confidence is calibrated. On images that did not fit it, it differs from the accuracy "
-            f"by {100 * calibration_error(*after):.1f} points on average, against "
+            "Confidence is calibrated. On images not used to calibrate it, it differs from the "
+            f"accuracy by {100 * calibration_error(*after):.1f} points on average, against "
             f"{100 * calibration_error(*before):.1f} before."
         ],
         curves=[

@@ -9,7 +9,7 @@ from foveal.data.layouts.labelled import ImageReader
 from foveal.data.problems import Problems
 from foveal.data.reader import Evidence, Match
 from foveal.data.samples import LabelledSamples, evenly_spaced
-from foveal.errors import InputError, listing
+from foveal.errors import InputError, counted, listing
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +79,8 @@ def match_classes(
         )
     if len(matched) < len(samples):
         log.warning(
-            f"{len(samples) - len(matched)} images are not scored, because the model was not "
-            f"trained on their class: {unknown}."
+            f"{counted(len(samples) - len(matched), 'image is', 'images are')} not scored, for "
+            f"being of a class that the model was not trained on: {unknown}."
         )
     elif unknown and is_multi_label:
         log.warning(f"Labels that the model was not trained on are not scored: {unknown}.")

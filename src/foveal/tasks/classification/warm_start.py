@@ -37,7 +37,7 @@ def fit_head(
     indices = np.concatenate(
         [own[:: -(-len(own) // max(5, _IMAGES // classes))] for own in members]
     )
-    log.info(f"Fitting the head to the frozen features of {len(indices)} images.")
+    log.info(f"Fitting the head to the frozen features of {len(indices):,} images.")
     chunks = torch.from_numpy(indices).split(eval_batch_size(preprocessing.shape, device))
     batches = (plain_batch(train.images, preprocessing, chunk.tolist()) for chunk in chunks)
     model.to(device).eval()

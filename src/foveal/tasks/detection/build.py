@@ -11,6 +11,7 @@ from foveal.data.loading.dataset import BatchDataset
 from foveal.data.transforms.normalize import Normalizer
 from foveal.engine.evaluation import Evaluate
 from foveal.engine.loop import TrainJob
+from foveal.errors import counted
 from foveal.inference.resources import eval_batch_size
 from foveal.models.config import ModelConfig
 from foveal.models.dense import DenseModel
@@ -119,7 +120,7 @@ class DetectionBuilder(Builder[DetectionSamples]):
 
     def describe(self, job: TrainJob) -> dict[str, str]:
         train, (height, width) = self.train, self.preprocessing.shape
-        objects = f"{len(train.objects):,} to train on, of {len(train.classes):,} classes"
+        objects = f"{len(train.objects):,} for training, in {counted(len(train.classes), 'class')}"
         sides = np.r_[sides_in(train, (height, width)), sides_in(self.val, (height, width))]
         if small := int((sides < TOO_SMALL).sum()):
             objects += (
@@ -132,7 +133,7 @@ class DetectionBuilder(Builder[DetectionSamples]):
             "objects": objects,
             "images": f"resized and {fit} to {height}x{width}",
             "method": _HEADS[self.options.head]
-            + (frozen if self.choices.is_frozen else ", end to end"),
+            + (frozen if self.choices.is_frozen else ", trained with the backbone"),
         }
 
     def report(self, job: TrainJob, model: nn.Module, rows: Rows) -> ReportData:

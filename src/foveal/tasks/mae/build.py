@@ -24,6 +24,7 @@ from foveal.reporting.report_data import TRAINING_BATCH, Figure, Gallery, Report
 from foveal.tasks.mae.task import MaskedModelling
 from foveal.training.auto import TaskDefaults
 from foveal.training.builder import Builder, Rows
+from foveal.training.splitting import describe_counts
 
 _PICTURES = 6
 
@@ -34,7 +35,7 @@ class MaeBuilder(Builder[Samples]):
         self.find_model("mae_base")
         recipe, ref = self.recipe, self.ref
         if not is_autoencoder(name := ref.architecture.name):
-            raise InputError(f"'{name}' has no decoder. Use mae_base or its like.")
+            raise InputError(f"'{name}' has no decoder. Use an autoencoder, such as mae_base.")
         if ref.card is not None:
             self.prefer({f"mae.{name}": value for name, value in ref.card.task_args.items()})
         is_small = typical_side(self.train.images) <= LARGEST_SMALL_IMAGE
@@ -93,7 +94,7 @@ class MaeBuilder(Builder[Samples]):
         return MaskedModelling(normalize, self.options, model.patch_count, self.user_loss)
 
     def describe(self, job: TrainJob) -> dict[str, str]:
-        return {"data": f"{len(self.train)} unlabelled train, {len(self.val)} val"}
+        return {"data": describe_counts(len(self.train), len(self.val), "unlabelled image")}
 
     def report(self, job: TrainJob, model: nn.Module, rows: Rows) -> ReportData:
         assert isinstance(job.task, MaskedModelling)

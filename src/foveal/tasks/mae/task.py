@@ -29,8 +29,8 @@ class MaskedModelling(Task):
     ) -> None:
         if not 0 < int(patch_count * (1 - config.mask_ratio)) < patch_count:
             raise InputError(
-                f"With {patch_count} patches, a mask_ratio of {config.mask_ratio} leaves none to "
-                "see. Lower it, or the patch size."
+                f"With {patch_count} patches, a mask_ratio of {config.mask_ratio} hides them "
+                "all. Lower it, or the patch size."
             )
         self.normalize = normalize
         self.config = config

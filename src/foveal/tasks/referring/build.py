@@ -10,7 +10,7 @@ from foveal.data.loading.dataset import BatchDataset
 from foveal.data.run_data import typical_side
 from foveal.data.transforms.normalize import Normalizer
 from foveal.engine.loop import TrainJob
-from foveal.errors import InputError
+from foveal.errors import InputError, counted
 from foveal.model_folder import TOKENIZER
 from foveal.models.cgformer import CGFormer
 from foveal.models.cgformer.parts import find_text, load_pretrained_parts, part_sources
@@ -111,9 +111,8 @@ class ReferringBuilder(Builder[ReferringSamples]):
         return Referring(Normalizer(self.preprocessing, channels_last=True), self.user_loss)
 
     def describe(self, job: TrainJob) -> dict[str, str]:
-        return {
-            "data": f"{len(self.train)} objects to train on, {len(self.sentences)} val sentences"
-        }
+        train, val = counted(len(self.train), "object"), counted(len(self.sentences), "sentence")
+        return {"data": f"{train} for training, {val} for validation"}
 
     def report(self, job: TrainJob, model: nn.Module, rows: Rows) -> ReportData:
         task = job.task

@@ -41,7 +41,7 @@ class RegressionReader(LayoutReader[RegressionSamples]):
     def detect(self, path: Path) -> Evidence:
         has_options = any(name.startswith(f"{self.spec.name}.") for name in self._fields)
         if has_options or "target" in self.config.columns:
-            return Evidence(Match.CERTAIN, "its options are given")
+            return Evidence(Match.CERTAIN, "settings of this task are given")
         config = self.config
         if config.multi_label is not None or config.label_separator or config.label_pattern:
             return Evidence()

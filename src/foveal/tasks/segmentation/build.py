@@ -145,7 +145,7 @@ class SegmentationBuilder(Builder[SegmentationSamples]):
             scaling = f"with a shorter side of {side}" if side else f"scaled by {options.scale:g}"
             images = f"{scaling}, in {len(self.tiles):,} tiles of {height}x{width}"
         frozen = " on frozen features; --probe none fine-tunes"
-        how = frozen if self.choices.is_frozen else ", end to end"
+        how = frozen if self.choices.is_frozen else ", trained with the backbone"
         return super().describe(job) | {
             "classes": "\n".join(map(one_line, self.train.legend_lines())),
             "images": images,

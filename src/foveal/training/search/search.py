@@ -16,19 +16,21 @@ from foveal.data.config import DataConfig, Decoding
 from foveal.data.run_data import RunData
 from foveal.data.samples import Samples
 from foveal.distributed import DistContext
-from foveal.errors import InputError, Stopped, first_line, listing
+from foveal.errors import InputError, Stopped, counted, first_line, listing
 from foveal.inference.load import load_predictor
 from foveal.protocols import Hook
 from foveal.registry import import_named
+from foveal.reporting.ending import how_to_go_on, show_ending, show_search
+from foveal.reporting.plan import show_plan
 from foveal.reporting.search_record import SearchRecord
-from foveal.reporting.terminal import how_to_go_on, show_ending, show_plan, show_search
 from foveal.settings import resolved
 from foveal.spec import TaskSpec
 from foveal.training.run import Run
+from foveal.training.run_report import read_record
 from foveal.training.search.ladder import Ladder
 from foveal.training.search.timed import PILOT
 from foveal.training.search.trials import RunTrial, StoppedByHook, Trials
-from foveal.training.splitting import choose_split, describe_split
+from foveal.training.splitting import choose_split, describe_counts, describe_split
 
 log = logging.getLogger(__name__)
 
@@ -79,11 +81,11 @@ def is_search(
 
 
 def describe_search(spec: TaskSpec, given: Fields) -> str:
-    budget = f"{given['budget']:g} minutes" if "budget" in given else None
+    budget = counted(given["budget"], "minute") if "budget" in given else None
     if not is_method_open(spec, given):
-        return f"one run, as long as {budget} allow"
+        return f"one run, of a length that fits in {budget}"
     ladder = _ladder(spec)
-    more = f"then {ladder.further}, as {budget} allow" if budget else "--budget MINUTES tries more"
+    more = f"then, within {budget}, {ladder.further}" if budget else "--budget MINUTES tries more"
     return f"{ladder.summary}; {more}"
 
 
@@ -113,7 +115,7 @@ def run_search(
         test_size = 0 if found.test is None else len(found.test)
         trials = Trials(folder, record, spec, dist, run_trial, hooks, started, test_size)
         trials.save()
-        data = f"{len(train)} train, {len(val)} val" + describe_split(divided)
+        data = describe_counts(len(train), len(val)) + describe_split(divided)
         show_plan(
             plan | {"data": data, "search": describe_search(spec, given), "run": str(out)}, {}
         )
@@ -186,7 +188,7 @@ def _finish(trials: Trials, found: RunData[Any]) -> Run:
     if dist.is_main:
         show_search(record)
         summary = trials.folder.summary() | {"timings": {"all": record.seconds}}
-        show_ending(out, summary, trials.spec, run.settings.get("task"))
+        show_ending(out, summary, trials.spec, run.settings.get("task"), read_record(out))
     return replace(run, path=out)
 
 

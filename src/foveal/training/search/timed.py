@@ -6,7 +6,7 @@ from typing import Self
 
 from foveal.config.fields import Fields
 from foveal.config.run_folder import RunFolder
-from foveal.errors import InputError
+from foveal.errors import InputError, counted
 from foveal.training.search.measuring import StepTimer, quietly
 from foveal.training.search.trials import Trials
 
@@ -28,8 +28,8 @@ class TooLittleTime(InputError):
     def by(cls, trials: Trials, more_seconds: float) -> Self:
         least = (trials.budget or 0) + 1.25 * more_seconds / 60
         return cls(
-            f"A budget of {trials.budget:g} minutes is too small for any run of this data on this "
-            f"device. The least is about --budget {math.ceil(10 * least) / 10:g}."
+            f"A budget of {counted(trials.budget or 0, 'minute')} is too small for any run of this "
+            f"data on this device. The least is about --budget {math.ceil(10 * least) / 10:g}."
         )
 
 
@@ -83,5 +83,5 @@ def timed_trial(
 
     length = trials.decide(f"the length of {name}", choose_length, on_all_ranks=True)
     if length is not None:
-        trials.trial(name, f"{title}, {length['steps']:,} steps", fields | length)
+        trials.trial(name, f"{title}, {counted(length['steps'], 'step')}", fields | length)
     return length is not None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from foveal.engine.cores import CORES_VARIABLE, usable_cores
-from foveal.errors import InputError
+from foveal.errors import InputError, counted
 
 
 class Share(NamedTuple):
@@ -32,7 +32,8 @@ def share_out(count: int, device: str | None) -> list[Share]:
     gpus = torch.cuda.device_count() if device in (None, "cuda") else 0
     if (gpus or device == "cuda") and gpus < count:
         raise InputError(
-            f"--devices is {count}, but PyTorch sees {gpus} GPUs. Use fewer, or --device cpu."
+            f"--devices is {count}, but PyTorch sees {counted(gpus, 'GPU')}. "
+            "Use fewer, or --device cpu."
         )
     variable = "HIP_VISIBLE_DEVICES" if os.getenv("HIP_VISIBLE_DEVICES") else "CUDA_VISIBLE_DEVICES"
     visible = os.getenv(variable) or ",".join(map(str, range(gpus)))

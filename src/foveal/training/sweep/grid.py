@@ -26,7 +26,7 @@ _FIXED = {
     "task": "the scores of two tasks cannot be ranked together",
     "folds": "all runs share their folds. Give --folds K",
     "time_limit": "it limits the whole sweep",
-    "extend": "a sweep extends no run",
+    "extend": "a sweep cannot extend its runs",
     "dry_run": "it applies to the whole sweep",
 }
 _QUOTED_OR_SIGN = re.compile(r"""(?<![^\s,=\[{])("(?:\\.|[^"\\])*"|'[^']*')|[,\[\]{}()]""")

@@ -16,7 +16,7 @@ from foveal.config.run_folder import REPORT, SWEEP, SWEEP_TABLE, RunFolder
 from foveal.data.reader import absolute_name
 from foveal.engine.dist_init import rank_from_launcher
 from foveal.engine.signals import catching_signals
-from foveal.errors import InputError, RunError, Stopped, listing
+from foveal.errors import InputError, RunError, Stopped, counted, listing
 from foveal.files import write_json
 from foveal.reporting.ranking import REPEATS, Ranking
 from foveal.reporting.sweep_progress import SweepProgress
@@ -60,7 +60,7 @@ def sweep(recipe: str | None, over: Sequence[str], flags: Fields) -> None:
     kind = recipe_class(base.get("task"))
     own = to_settings(Recipe, {name: base.pop(name) for name in _OWN if name in base})
     if "extend" in base:
-        raise InputError("A sweep extends no run. Use foveal resume RUN --extend.")
+        raise InputError("A sweep cannot extend its runs. Use foveal resume RUN --extend.")
     axes = _axes(over, base, flags, kind)
     base |= {name: absolute_name(str(base[name])) for name in (*DATA, "exclude") if name in base}
     out = Path(own.out).expanduser() if own.out else default_out(base, axes, kind)
@@ -107,7 +107,8 @@ class _Sweep:
     def run(self) -> None:
         pending = [run for run in self.wanted if self.entries[run.name].status != "finished"]
         done = len(self.wanted) - len(pending)
-        log.info(f"{self.out}: {len(self.wanted):,} runs" + f", {done:,} finished" * bool(done))
+        runs = counted(len(self.wanted), "run")
+        log.info(f"{self.out}: {runs}" + f", {done:,} finished" * bool(done))
         count = min(self.own.devices or 1, len(pending)) or 1
         pool = Pool(share_out(count, self.record.base.get("device")))
         with closing(pool), catching_signals(pool.stop, force_quit=True):
@@ -143,7 +144,7 @@ class _Sweep:
                 firsts.setdefault(_setting(run), run)
         jobs = [Job(run.name, self._fields(run) | {"dry_run": True}) for run in firsts.values()]
         if jobs:
-            log.info(f"Checking {len(jobs):,} setting{'s' * (len(jobs) > 1)}")
+            log.info(f"Checking {counted(len(jobs), 'setting')}")
         events = (event for event in self._events(pool, jobs) if event and event.is_input)
         errors = {event.job.name: event.text for event in events}
         refused = {key: run.name for key, run in firsts.items() if run.name in errors}

@@ -59,7 +59,7 @@ class DetectionReader(LayoutReader[DetectionSamples]):
 
     def detect(self, path: Path) -> Evidence:
         if any(name.startswith(f"{self.spec.name}.") for name in self._fields):
-            return Evidence(Match.CERTAIN, "its options are given")
+            return Evidence(Match.CERTAIN, "settings of this task are given")
         survey, reason = self.survey(path), "the images have boxes"
         try:
             layouts = self._layouts(survey)

@@ -44,7 +44,7 @@ def _as_configured(
             # Roboflow lists every split, also one that it did not export.
             is_optional = split == "test" or (split == "val" and missing.startswith("../"))
             if not (images or is_optional):
-                raise InputError(f"{config.path} cannot be used: {lack}. Mend that path.")
+                raise InputError(f"{config.path} cannot be used: {lack}. Correct that path.")
             problems.tell(
                 config.path, lack + f", so those in {split} folders are taken" * bool(images)
             )

@@ -146,4 +146,4 @@ def _require_class_count(data: Path, classes: Classes, names: Sequence[str]) -> 
     else:
         cure = "An alpha channel is not read as a label."
     only = f"only the class {names[0]}" if names else "no class"
-    raise InputError(f"The masks of {data} leave {only}, and it takes two to learn. {cure}")
+    raise InputError(f"The masks of {data} leave {only}, and training needs two classes. {cure}")

@@ -46,7 +46,7 @@ class SegmentationReader(LayoutReader[SegmentationSamples]):
 
     def detect(self, path: Path) -> Evidence:
         if any(name.startswith(f"{self.spec.name}.") for name in self._fields):
-            return Evidence(Match.CERTAIN, "its options are given")
+            return Evidence(Match.CERTAIN, "settings of this task are given")
         survey, config = self.survey(path), self.config
         catalog = self.catalog(survey)
         if has_paired_masks(survey, partial(self._pairs, survey)) or self._mask_tables(catalog):
@@ -125,7 +125,7 @@ class SegmentationReader(LayoutReader[SegmentationSamples]):
         if len(held) < 2:
             only = f"only the class {held[0]}" if held else "only ignored pixels"
             raise InputError(
-                f"The training masks of {data} hold {only}, and it takes two to learn."
+                f"The training masks of {data} hold {only}, and training needs two classes."
             )
 
     def check(self, usable: Mapping[str, SegmentationSamples], problems: Problems) -> None:

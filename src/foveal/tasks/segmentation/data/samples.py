@@ -75,16 +75,15 @@ class SegmentationSamples(Samples):
         return dict(zip(self.legend.names, (self.pixels > 0).sum(0).tolist(), strict=True))
 
     def legend_lines(self) -> list[str]:
-        """A line for each class, with its values or colours and its share of the pixels."""
+        """A table of the classes, each with its values or colours and its share of the pixels."""
         legend, counts, total = self.legend, self.pixels.sum(0).tolist(), self.sizes.prod(1).sum()
         rows = [*zip(legend.names, map(listing, legend.values), counts, strict=True)]
         if ignored := total - sum(counts):
             rows.append(("(ignored)", listing(legend.ignored), ignored))
-        names, values = (max(len(row[column]) for row in rows) for column in (0, 1))
-        return [
-            f"{name:<{names}}  {value:<{values}}  {_percent(count / max(total, 1)):>7}"
-            for name, value, count in rows
-        ]
+        cells = [("name", "in the masks", "pixels")]
+        cells += [(name, value, _percent(count / max(total, 1))) for name, value, count in rows]
+        names, values = (max(len(row[column]) for row in cells) for column in (0, 1))
+        return [f"{name:<{names}}  {value:<{values}}  {share:>7}" for name, value, share in cells]
 
     def _target_bytes(self) -> bytes:
         digest = hashlib.sha256(super()._target_bytes() + ascii(self.legend.names).encode())
