@@ -1,8 +1,10 @@
 """foveal's exceptions, each with its exit status, and helpers for their messages."""
 
 import difflib
+import os
 import signal
 from collections.abc import Iterable
+from types import UnionType
 from typing import Any
 
 
@@ -68,13 +70,29 @@ def how_it_ended(exit_code: int) -> str:
 
 def wrong_type(name: str, value: object, takes: str) -> InputError:
     """An error that says what an argument takes, and what it was given."""
+    return InputError(f"{name} takes {takes}, but was given {described(value)}.")
+
+
+def require_type(name: str, value: object, kinds: type | UnionType, takes: str) -> None:
+    if not isinstance(value, kinds):
+        raise wrong_type(name, value, takes)
+
+
+def as_path(name: str, value: object, takes: str = "a path") -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise wrong_type(name, value, takes)
+    return os.fsdecode(value)
+
+
+def described(value: object) -> str:
+    """Its type, as in "a pandas.Series", and the value too if that is short."""
     kind = type(value)
+    if value is None:
+        return "None"
+    if isinstance(value, type):
+        return f"the class {value.__name__}"
+    if kind in (bool, int, float, str) and len(repr(value)) < 40:
+        return f"the {kind.__name__} {value!r}"
     package = kind.__module__.partition(".")[0]
-    given = kind.__name__ if package in ("builtins", "__main__") else f"{package}.{kind.__name__}"
-    if value is None or kind in (bool, int, float) or (kind is str and len(str(value)) < 40):
-        given = "None" if value is None else f"the {given} {value!r}"
-    elif isinstance(value, type):
-        given = f"the class {value.__name__}"
-    else:
-        given = f"{'an' if given[0].lower() in 'aeio' else 'a'} {given}"
-    return InputError(f"{name} takes {takes}, but was given {given}.")
+    name = kind.__name__ if package in ("builtins", "__main__") else f"{package}.{kind.__name__}"
+    return f"{'an' if name[0].lower() in 'aeio' else 'a'} {name}"

@@ -1,11 +1,13 @@
 """The interfaces that the engine calls: `Task` and `Hook`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
+
+from foveal.errors import wrong_type
 
 Rows: TypeAlias = Tensor | list[Tensor]
 """One row per sample: a tensor, or a list of tensors whose shapes may differ."""
@@ -66,6 +68,18 @@ class Progress:
     def stop(self) -> None:
         """Ask the run to save and stop. It can be resumed."""
         self.stop_requested = True
+
+
+def as_hooks(hooks: Any) -> list["Hook"]:
+    """Any object with a hook's methods will do."""
+    if not isinstance(hooks, Iterable) or isinstance(hooks, str | bytes):
+        raise wrong_type("hooks", hooks, "a list of foveal.Hook objects")
+    found = list(hooks)
+    for place, hook in enumerate(found):
+        events = (name for name in vars(Hook) if name.startswith("on_"))
+        if isinstance(hook, type) or not any(hasattr(hook, event) for event in events):
+            raise wrong_type(f"Item {place} of hooks", hook, "a foveal.Hook object")
+    return found
 
 
 class Hook:

@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from foveal.errors import InputError, suggestion
+from foveal.errors import InputError, described, suggestion
 
 Share = Annotated[float, Field(ge=0, le=1)]
 PositiveShare = Annotated[float, Field(gt=0, le=1)]
@@ -20,6 +21,8 @@ Location = Annotated[
 ]
 
 T = TypeVar("T")
+
+_LONGEST_SHOWN = 200
 
 
 class Settings(BaseModel):
@@ -46,7 +49,11 @@ class Settings(BaseModel):
         try:
             yield
         except ValidationError as error:
-            problems = dict.fromkeys(cls._explain(problem) for problem in error.errors())
+            firsts: dict[object, str] = {}
+            for problem in error.errors():  # One for a list, whose every item may be as wrong.
+                place = takewhile(lambda part: isinstance(part, str), problem["loc"])
+                firsts.setdefault(tuple(place), cls._explain(problem))
+            problems = dict.fromkeys(firsts.values())
             raise InputError("\n".join(problems)) from None
 
     @classmethod
@@ -78,7 +85,13 @@ class Settings(BaseModel):
         if problem["type"] == "missing":
             return f"{name} is missing."
         rule = re.sub(r"^(Input|String|Tuple|Value) should", "It should", problem["msg"])
-        return f"{name} cannot be {problem['input']!r}. {rule}."
+        return f"{name} cannot be {_shown(problem['input'])}. {rule}."
+
+
+def _shown(value: object) -> str:
+    """What a flag or a recipe could hold is spelt out. An array or a DataFrame would fill pages."""
+    is_plain = isinstance(value, str | int | float | list | tuple | dict)
+    return repr(value) if is_plain and len(repr(value)) < _LONGEST_SHOWN else described(value)
 
 
 def resolved(value: T | None) -> T:

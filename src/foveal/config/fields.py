@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias, TypeVar, get_origin
 
 from foveal.config.recipe import Recipe
+from foveal.errors import InputError, described
 from foveal.settings import Settings
 
 Fields: TypeAlias = dict[str, Any]
@@ -26,6 +27,8 @@ def flatten(nested: Mapping[str, Any]) -> Fields:
     for name, value in nested.items():
         if isinstance(value, Mapping) and name not in _TABLES and "." not in name:
             fields |= flatten({f"{name}.{inner}": item for inner, item in value.items()})
+        elif not isinstance(value, type) and getattr(value, "ndim", 0) > 1:
+            raise InputError(f"{name} cannot be {described(value)} of shape {tuple(value.shape)}.")
         elif value is not None:
             fields[name] = _plain(value)
     return fields
@@ -79,6 +82,8 @@ def prefer(settings: Kind, given: Fields, choices: Fields) -> Kind:
 
 
 def _plain(value: Any) -> Any:
+    if hasattr(type(value), "tolist"):  # NumPy's numbers and arrays, a tensor or a Series.
+        value = value.tolist()
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, Mapping):

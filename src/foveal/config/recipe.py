@@ -27,7 +27,7 @@ from foveal.data.config import (
     Stds,
 )
 from foveal.engine.config import EngineConfig
-from foveal.errors import InputError, listing
+from foveal.errors import InputError, listing, require_type
 from foveal.optim.config import OptimConfig
 from foveal.registry import BUILTIN, DEFAULT_TASK, builtin_specs, get_spec
 from foveal.reporting.config import TrackConfig
@@ -223,18 +223,24 @@ class Recipe(InputConfig, DataConfig, RunSettings, ImageConfig, LabelConfig):
 
 def recipe_class(task: str | None = None) -> type[Recipe]:
     """`Recipe` with a section for each built-in task, and for this one."""
-    return _with_sections(Recipe, ("config",), None if task in BUILTIN else task)
+    return _with_sections(Recipe, ("config",), _unless_builtin(task))
 
 
 def with_data_sections(base: type[Part], task: str | None) -> type[Part]:
     """The options of a command that reads data, with the fields that each task reads it by."""
-    return _with_sections(base, ("data_config",), None if task in BUILTIN else task)
+    return _with_sections(base, ("data_config",), _unless_builtin(task))
+
+
+def data_options(spec: TaskSpec) -> type[DataConfig]:
+    """The fields that one task reads its data by, whether or not the task is installed."""
+    own: dict[str, Any] = {spec.name: (kind, kind())} if (kind := spec.data_config) else {}
+    return create_model("DataOptions", __base__=DataConfig, **own)
 
 
 def with_model_sections(base: type[Part], task: str | None) -> type[Part]:
     """The options of a command that runs a model, and reads data too if it is a `DataConfig`."""
     parts = ("predict_config", *["data_config"] * issubclass(base, DataConfig))
-    return _with_sections(base, parts, None if task in BUILTIN else task)
+    return _with_sections(base, parts, _unless_builtin(task))
 
 
 def foreign_fields(spec: TaskSpec) -> set[str]:
@@ -251,6 +257,11 @@ def refuse_foreign_fields(settings: Settings, spec: TaskSpec) -> None:
             raise InputError(f"{name} has no effect {where}.")
     if spec.is_square and isinstance(changed.get("image_size"), tuple):
         raise InputError(f"image_size must be one number in {spec.title}, which takes squares.")
+
+
+def _unless_builtin(task: str | None) -> str | None:
+    require_type("task", task, str | None, "a task's name, or 'package.module:SPEC'")
+    return None if task in BUILTIN else task
 
 
 @cache

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from foveal.errors import as_path, require_type, wrong_type
 from foveal.models.architectures import find_architecture
 from foveal.models.recognise import recognise, variant_with_table
 from foveal.models.weight_files import find_weights, read_backbone, refuse_key
@@ -31,6 +32,13 @@ def create_model(
         weights_key: The set to take from a checkpoint that holds several, such as "model_ema".
         **overrides: Arguments of the architecture, such as `img_size` or `depth`.
     """
+    require_type("name", name, str, "a model's name, such as 'resnet18'")
+    require_type("weights_key", weights_key, str | None, "the name of a set of weights")
+    if weights is not None:
+        weights = as_path("weights", weights, "'pretrained', a path or 'hf:ORG/NAME'")
+    is_whole = hasattr(num_classes, "__index__") and not getattr(num_classes, "ndim", 0)
+    if num_classes is not None and not is_whole:
+        raise wrong_type("num_classes", num_classes, "a whole number")
     options = overrides if num_classes is None else {**overrides, "num_classes": num_classes}
     architecture = find_architecture(name)
     location = architecture.weights_location if weights == "pretrained" else weights

@@ -17,8 +17,8 @@ from foveal.distributed import DistContext
 from foveal.engine.dist_init import RankInfo, init_distributed, rank_from_launcher
 from foveal.engine.evaluation import Evaluator
 from foveal.engine.loop import TrainJob
-from foveal.errors import InputError
-from foveal.protocols import Hook, Task
+from foveal.errors import InputError, require_type
+from foveal.protocols import Hook, Task, as_hooks
 from foveal.reporting.console import showing_notices
 from foveal.reporting.plan import describe_model
 from foveal.settings import resolved
@@ -51,9 +51,9 @@ class Trainer:
         hooks: Sequence[Hook] = (),
         **settings: Any,
     ) -> None:
-        if not isinstance(task, Task):
-            raise InputError("The task must be an instance of a subclass of foveal.Task.")
-        self._model, self._task, self._hooks = model, task, hooks
+        require_type("model", model, nn.Module, "a torch.nn.Module")
+        require_type("task", task, Task, "an instance of a subclass of foveal.Task")
+        self._model, self._task, self._hooks = model, task, as_hooks(hooks)
         self._train = UserDataset(train_data)
         self._val = None if val_data is None else UserDataset(val_data)
         self._given = flatten(settings)

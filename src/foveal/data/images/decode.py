@@ -21,7 +21,7 @@ from foveal.data.images.full_depth import is_deep, stored_values
 from foveal.data.images.raster import TOO_MANY_PIXELS, Raster
 from foveal.data.images.tiff import TiffHeader, read_tiff
 from foveal.data.limits import IMAGE_BYTES, PIXELS, too_large
-from foveal.errors import InputError, first_line
+from foveal.errors import InputError, as_path, first_line
 
 Pixels: TypeAlias = NDArray[np.uint8]
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -71,6 +71,7 @@ def read_image(
 
     For an image of more than 8 bits or three bands, give the model's `pixel_range` and `bands`.
     """
+    path = as_path("path", path, "the path of an image file")
     decoding = Decoding.parse({"pixel_range": pixel_range, "bands": bands})
     return np.array(decode_image(read_file(path), path, decoding))
 
