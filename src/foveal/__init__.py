@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from foveal.inference.model import load
     from foveal.models.create import create_model
     from foveal.protocols import Hook, Task
+    from foveal.training.check import check
     from foveal.training.train import train
     from foveal.training.trainer import Trainer
 
@@ -25,6 +26,7 @@ __all__ = [
     "Task",
     "Trainer",
     "__version__",
+    "check",
     "create_model",
     "load",
     "ops",
@@ -40,6 +42,7 @@ _HOMES = {
     "RunError": "errors",
     "Task": "protocols",
     "Trainer": "training.trainer",
+    "check": "training.check",
     "create_model": "models.create",
     "load": "inference.model",
     "read_image": "data.images.decode",

@@ -19,6 +19,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "foveal")
 
 
+def frames_folder() -> Path:
+    """Where DataFrames and Hugging Face data sets are stored for the runs that train on them."""
+    return cache_folder().absolute() / "frames"
+
+
 def spare_bytes(folder: Path) -> int:
     """What a cache may still take of this folder's disk. The rest is left for checkpoints."""
     disk = shutil.disk_usage(folder)

@@ -216,6 +216,11 @@ def existing_path(data: str) -> Path:
         exists = path.exists()
     except OSError as error:
         raise InputError(f"The data '{data}' cannot be read: {error.strerror}.") from error
+    if not exists and path.parent.parent == disk_cache.frames_folder():
+        raise InputError(
+            f"{data} held a copy of a DataFrame or a Hugging Face data set, and has been deleted. "
+            "To store it again, give the same data to foveal.train or foveal.check in Python."
+        )
     if not exists:
         builtin = [name for spec in builtin_specs().values() for name in spec.datasets]
         hint = suggestion(str(path), [*builtin, *map(str, path.parent.glob("*"))])

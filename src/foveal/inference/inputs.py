@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from foveal.data.frames.frame import as_frame, has_frames, is_frame, refuse_stream
+from foveal.data.frames.images import images_to_predict
 from foveal.data.images.decode import UNSUPPORTED
 from foveal.data.images.in_memory import KINDS, Held, hold, is_in_memory
 from foveal.data.problems import Problems
@@ -21,6 +23,8 @@ from foveal.errors import InputError, listing, wrong_type
 
 Paths: TypeAlias = Any
 """A path or an image in memory, or any number of them."""
+_Entry: TypeAlias = tuple[str | Held, Sequence[str]]
+"""A file or an image in memory, and its own sentences."""
 
 
 class PredictInputs(NamedTuple):
@@ -49,9 +53,9 @@ def find_inputs(
         raise InputError("text has no effect, because this model takes no sentence.")
     if not all(text.strip() for text in texts):
         raise InputError("A sentence is empty. Say what to find, as in 'the man in red'.")
-    given = _as_list(paths)
-    files = [each for each in given if isinstance(each, Path)]
     roles = ("image", "text") if takes_text and not texts else ("image",)
+    given = _as_list(paths, roles)
+    files = [each for each in given if isinstance(each, Path)]
     if encoding and not any(map(is_table, files)):
         raise InputError("encoding has no effect, because no table is given.")
     sentences, problems = list[str](), Problems()
@@ -76,17 +80,24 @@ def find_inputs(
     return PredictInputs(images, sentences)
 
 
-def _as_list(paths: Any) -> list[Path | Held]:
-    is_one = isinstance(paths, str | os.PathLike) or is_in_memory(paths)
-    found = list[Path | Held]()
+def _as_list(paths: Any, roles: Sequence[str]) -> list[Path | _Entry]:
+    is_one = isinstance(paths, str | os.PathLike) or is_in_memory(paths) or is_frame(paths)
+    if has_frames(paths) and not is_one:
+        raise InputError(f"The data has the splits {listing(paths)}. Give one, as in data['test'].")
+    refuse_stream("paths", paths)
+    found = list[Path | _Entry]()
     for place, each in enumerate([paths] if is_one or not _is_iterable(paths) else paths):
         if isinstance(each, str | os.PathLike):
             found.append(Path(os.fsdecode(each)).expanduser())
-        elif is_in_memory(each):
-            found.extend(hold(each))
-        else:
+        elif is_frame(each):
+            found.extend(images_to_predict(as_frame(each), "text" in roles))
+        elif not is_in_memory(each):
             name = "paths" if each is paths else f"Item {place} of paths"
-            raise wrong_type(name, each, f"paths, {KINDS}")
+            raise wrong_type(name, each, f"paths, {KINDS}, a DataFrame or a Hugging Face data set")
+        elif "text" in roles:
+            raise InputError("Say what to find with text=, as in text='the man in red'.")
+        else:
+            found.extend((held, ()) for held in hold(each))
     return found
 
 
@@ -97,13 +108,9 @@ def _is_iterable(value: Any) -> bool:
     )
 
 
-def _entries(
-    path: Path | Held, columns: Columns, problems: Problems
-) -> Iterator[tuple[str | Held, Sequence[str]]]:
+def _entries(path: Path | _Entry, columns: Columns, problems: Problems) -> Iterator[_Entry]:
     if not isinstance(path, Path):
-        if "text" in columns.required:
-            raise InputError("Say what to find with text=, as in text='the man in red'.")
-        yield path, ()
+        yield path
     elif not os.path.lexists(path):
         raise InputError(f"{path} does not exist. Give image files, folders or tables.")
     elif is_table(path):

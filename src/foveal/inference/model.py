@@ -1,7 +1,6 @@
 """A trained model, opened to evaluate and predict."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,10 @@ from torch import nn
 
 from foveal.config.fields import flatten, to_settings
 from foveal.config.options import AnswerConfig, InferenceOptions, ScoringConfig
-from foveal.config.recipe import with_model_sections
+from foveal.config.recipe import data_options, refuse_foreign_fields, with_model_sections
+from foveal.data.frames.store import path_to_score
 from foveal.data.images.decode import PathLike
+from foveal.errors import as_path, require_type
 from foveal.inference.display import Predictions
 from foveal.inference.evaluate import read_split, score
 from foveal.inference.inputs import Paths, find_inputs
@@ -47,14 +48,15 @@ class Model:
     ) -> list[Prediction]:
         """Return one prediction for each file, each image below a folder and each row of a table.
 
-        `paths` also takes PIL images, arrays, tensors, bytes and binary files, singly or in a list.
+        `paths` also takes PIL images, arrays, tensors, bytes and binary files, singly or in a list,
+        and a pandas DataFrame or a Hugging Face data set, for an answer to each row.
         The `path` of such an image is "<image N>", where N counts the call's images from 0.
 
         A model that reads text gives one for each image and each sentence in `text`. A
         classifier's `top` holds its `top_k` likeliest labels. Each says whether its image is
         `unfamiliar` if the model can tell: True insists on that, and False spares the work.
         """
-        texts = [text] if isinstance(text, str) else text
+        texts = _sentences(text)
         if unfamiliar is None:
             unfamiliar = self._predictor.familiarity_if_any() is not None
         config = AnswerConfig.parse({"top_k": top_k, "unfamiliar": unfamiliar})
@@ -71,11 +73,19 @@ class Model:
         return self._predictor.embed(find_inputs(paths, (), False, {}))
 
     def evaluate(
-        self, data: PathLike, split: str | None = None, classes: PathLike | None = None
+        self, data: Any, split: str | None = None, classes: PathLike | None = None, **options: Any
     ) -> dict[str, float]:
-        """Return the metrics of `foveal eval`: on `split`, else val, else test, else all."""
-        samples = read_split(self._predictor, os.fspath(data), split, {})
-        return score(self._predictor, samples, ScoringConfig.parse({"classes": classes})).metrics
+        """Return the metrics of `foveal eval`: on `split`, else val, else test, else all.
+
+        `data` is a path, a pandas DataFrame or a Hugging Face data set. `options` are the flags
+        that say how to read it, such as `columns`.
+        """
+        config = ScoringConfig.parse({"split": split, "classes": classes})
+        spec, fields = self._predictor.spec, flatten(options)
+        refuse_foreign_fields(to_settings(data_options(spec), fields), spec)
+        with path_to_score(data, fields) as path:
+            samples = read_split(self._predictor, path, config.split, fields)
+            return score(self._predictor, samples, config).metrics
 
 
 def load(source: PathLike, /, **options: Any) -> Model:
@@ -86,5 +96,14 @@ def load(source: PathLike, /, **options: Any) -> Model:
         **options: The flags that `eval` and `predict` share: `weights`, `weights_key`, `model`
             and `task` (to name your own again), `device`, `precision`, `batch_size`, and so on.
     """
+    source = as_path("source", source, "a run, a model folder or a model's name")
     kind = with_model_sections(InferenceOptions, options.get("task"))
-    return Model(load_predictor(os.fspath(source), to_settings(kind, flatten(options))))
+    return Model(load_predictor(source, to_settings(kind, flatten(options))))
+
+
+def _sentences(text: object) -> list[str]:
+    given = [] if text is None else [text] if isinstance(text, str | bytes) else text
+    texts: list[Any] = list(given) if isinstance(given, Iterable) else [given]
+    for each in texts:
+        require_type("text", each, str, "a sentence or a list of sentences")
+    return texts

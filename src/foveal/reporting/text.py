@@ -1,7 +1,7 @@
 """Makes text and numbers fit to show. Names come from users' files and must stay text."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.cells import cell_len
@@ -53,9 +53,14 @@ def one_line(text: str) -> str:
 
 
 def print_table(rows: Iterable[Sequence[str]]) -> None:
-    """Print names on the left, and numbers aligned on the right."""
+    for line in table_lines(rows):
+        print(line)
+
+
+def table_lines(rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    """Names on the left, and numbers aligned on the right."""
     lines = [[one_line(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for name, *numbers in lines:
         cells = (f"{cell:>{width}}" for cell, width in zip(numbers, widths[1:], strict=True))
-        print(name + " " * (widths[0] - cell_len(name)), *cells, sep="  ")
+        yield "  ".join([name + " " * (widths[0] - cell_len(name)), *cells])

@@ -10,7 +10,7 @@ from typing import Any
 
 from foveal.config.fields import Fields, flatten, overlay, override_recipe, to_settings
 from foveal.config.recipe import Recipe, recipe_class
-from foveal.config.recipe_files import find_recipe, read_recipe
+from foveal.config.recipe_files import read_recipe
 from foveal.config.run_folder import FINGERPRINT, RECIPE, SEARCH, RunFolder, default_folder
 from foveal.config.task_choice import TaskChoice, task_of_data
 from foveal.data.reader import absolute_name, open_reader
@@ -24,11 +24,12 @@ from foveal.files import read_json
 from foveal.inference.load import spec_of_hub_model
 from foveal.model_folder import find_model_folder, read_config
 from foveal.models.ref import locate_if_path, locate_model
-from foveal.protocols import Hook
+from foveal.protocols import Hook, as_hooks
 from foveal.registry import DEFAULT_TASK, get_spec, spec_of_model
 from foveal.reporting.console import showing_notices
 from foveal.reporting.search_record import SearchRecord
 from foveal.spec import TaskSpec
+from foveal.training.arguments import given_fields, recipe_fields
 from foveal.training.builder import build_run, default_data
 from foveal.training.hardware import automatic_fields
 from foveal.training.notebook import interruptible, launch_ranks
@@ -53,7 +54,8 @@ def train(
     Args:
         recipe: A Recipe, the name of a preset, or the path of a TOML file.
         hooks: Observers of the run.
-        **fields: The fields of a Recipe, which override those of `recipe`.
+        **fields: The fields of a Recipe, which override those of `recipe`. `data` and `val_data`
+            also take a pandas DataFrame or a Hugging Face data set.
 
     Raises:
         InputError: The data or a setting is bad.
@@ -68,13 +70,11 @@ def _train(
     recipe: Recipe | str | os.PathLike[str] | None, hooks: Sequence[Hook], fields: Fields
 ) -> Run:
     started = time.monotonic()
-    if isinstance(recipe, Recipe):
-        base = flatten(recipe.model_dump(exclude_unset=True))
-    else:
-        base = {} if recipe is None else read_recipe(find_recipe(os.fspath(recipe)))
-    given = override_recipe(base, flatten(fields))
-    stored = _stored_fields(given.get("out"))
+    base, hooks = recipe_fields(recipe), as_hooks(hooks)
     rank = rank_from_launcher()  # Once in a group, it would overlook Slurm's local ranks.
+    with showing_notices(rank is None or rank.rank == 0):
+        given = override_recipe(base, given_fields(base, fields))
+    stored = _stored_fields(given.get("out"))
     with ExitStack() as job:
         task = _choose_task(given, stored, partial(_ask_main_rank, job, rank, given))
         given = given if stored else _with_demo(get_spec(task.name), given)

@@ -110,7 +110,7 @@ def _of_picture(image: Image.Image) -> Held:
         image.load()
         upright = turned(image, orientation_of(image)).copy()
         upright.info = {k: v for k, v in image.info.items() if k == "transparency"}
-        if upright.mode in ("RGB", "L") and not upright.info:
+        if upright.mode in ("RGB", "L", "RGBA") and not upright.info:
             return np.atleast_3d(np.asarray(upright))
         if upright.mode in ("La", "RGBa"):
             upright = upright.convert(upright.mode.upper())

@@ -85,7 +85,7 @@ def _read(
         reading.problems.tell(lead.path, "it gives the labels, though it is named like an output")
     header = catalog.header(lead)
     reading.is_guess = not (lead.is_named or column_for("label", header) or LONE_FIELD in header)
-    reading.is_weak |= bool(_shapes(header)) and not lead.is_named
+    reading.is_weak |= bool(shape_columns(header)) and not lead.is_named
     column = group[0] if group else column_for("group", header)
     for name, samples in splits.items():
         if column and len(samples):
@@ -119,12 +119,12 @@ def _heed_folders(survey: Survey, reading: Reading[S]) -> None:
             reading.hold_out(held, "of lying in a {} folder")
 
 
-def _shapes(header: Sequence[str]) -> list[str]:
+def shape_columns(header: Sequence[str]) -> list[str]:
     return [name for name in header if _SHAPES.fullmatch(column_key(name))]
 
 
 def _refuse_shapes(catalog: Catalog, table: Table, splits: Mapping[str, list[Entry]]) -> None:
-    if shapes := _shapes(catalog.header(table)):
+    if shapes := shape_columns(catalog.header(table)):
         rows = Counter(entry.files["image"] for entries in splits.values() for entry in entries)
         if 10 * sum(count > 1 for count in rows.values()) > len(rows):
             raise InputError(

@@ -28,6 +28,8 @@ USUAL_NAMES = {
 }
 IDENTIFIER = re.compile(r"(?i:(^|[\W_])(u?id|idx|index|key|k?fold)|unnamed: 0)$|[a-z]I[dD]$")
 """Matches the names of columns that number or identify the rows."""
+OBJECT_CLASS = "object_class"
+"""A column of this name holds the class of a box, and never that of an image."""
 
 
 class MissingColumns(InputError):

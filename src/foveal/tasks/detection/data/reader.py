@@ -24,7 +24,7 @@ from foveal.data.reader import Evidence, Match
 from foveal.data.survey.annotations import LABELME, VOC, YOLO
 from foveal.data.survey.survey import Survey
 from foveal.data.tables.catalog import Catalog, Table
-from foveal.data.tables.columns import Columns
+from foveal.data.tables.columns import OBJECT_CLASS, Columns
 from foveal.errors import InputError, listing
 from foveal.tasks.detection.data.coco import coco_source, find_coco_files
 from foveal.tasks.detection.data.labelme import labelme_source
@@ -246,7 +246,8 @@ def _has_class_folders(survey: Survey) -> bool:
 
 def _is_per_box(catalog: Catalog, table: Table) -> bool:
     """With one labelled box to an image, it is as likely a classifier's table."""
-    if (columns := BoxColumns.find(catalog.header(table))) and not columns.label:
+    columns = BoxColumns.find(catalog.header(table))
+    if columns and columns.label in (None, OBJECT_CLASS):
         return True
     rows = Counter[str]()
     with suppress(InputError):

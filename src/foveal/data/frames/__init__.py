@@ -1,0 +1,1 @@
+"""pandas DataFrames and Hugging Face data sets. Neither library is imported here."""
