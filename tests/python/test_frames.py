@@ -151,7 +151,10 @@ def test_masks_keep_their_values():
     pictures = [Image.fromarray(mask.astype(np.uint8)) for mask in masks]
     features = datasets.Features(pixel_values=datasets.Image(), label=datasets.Image())
     hub = datasets.Dataset.from_dict({"pixel_values": noise(6), "label": pictures}, features)
-    for data in (frame, hub):
+    for number, picture in enumerate(pictures):
+        picture.save(f"{number}.png")
+    linked = hub.remove_columns("label").add_column("annotation", [f"{n}.png" for n in range(6)])
+    for data in (frame, hub, linked.cast_column("annotation", datasets.Image())):
         report = foveal.check(data)
         assert (report.task, report.splits) == ("segmentation", {"train": {"0": 6, "1": 6, "7": 3}})
     np.testing.assert_equal(read(hub, "segmentation")["train"].mask(1), masks[1].clip(0, 2))

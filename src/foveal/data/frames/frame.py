@@ -25,6 +25,8 @@ class Frame(NamedTuple):
     rows: Callable[[], Iterator[Cells]]
     classes: tuple[str, ...] = ()
     """The columns that are declared to hold classes."""
+    images: tuple[str, ...] = ()
+    """Those that are declared to hold images, which may lie in files all the same."""
 
 
 class ClassName(str):
@@ -120,7 +122,8 @@ def _of_dataset(dataset: Any) -> Frame:
                 yield {name: read(row[name]) for name, read in readers.items()}
 
     classes = (n for n, f in dataset.features.items() if hasattr(getattr(f, "feature", f), "names"))
-    return Frame("Dataset", [*readers], len(dataset), rows, tuple(classes))
+    images = (n for n, feature in dataset.features.items() if _is_a(feature, "datasets", "Image"))
+    return Frame("Dataset", [*readers], len(dataset), rows, tuple(classes), tuple(images))
 
 
 def _reader_of(feature: Any) -> Callable[[Any], Any]:

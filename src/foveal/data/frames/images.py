@@ -35,7 +35,7 @@ def find_image_columns(frame: Frame, named: Mapping[str, str]) -> ImageColumns:
     """By the user's names, else by the cells, with the usual names first."""
     top = [*islice(frame.rows(), _ROWS_SAMPLED)]
     firsts = {n: next((row[n] for row in top if row[n] is not None), None) for n in frame.columns}
-    held = [name for name, cell in firsts.items() if _is_image(cell, name)]
+    held = [name for name, cell in firsts.items() if name in frame.images or _is_image(cell, name)]
     paths = [name for name, cell in firsts.items() if _is_path(cell) and is_image_name(str(cell))]
     given = {role: _column(frame, named[role]) for role in ("image", "mask") if role in named}
     masks = [n for n in (*held, *paths) if is_named_for_masks(n) and n != given.get("image")]
