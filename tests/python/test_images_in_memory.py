@@ -87,6 +87,11 @@ def test_deep_values_are_scaled_by_the_models_range():
     np.testing.assert_equal(found[..., 1], GREY)
 
 
+@pytest.mark.gpu
+def test_a_tensor_may_lie_on_the_gpu():
+    np.testing.assert_equal(opened([CHW.cuda(), CHW.cuda().half()[None] / 255]), [PIXELS] * 2)
+
+
 def test_a_buffer_that_is_filled_again_is_copied():
     def frames(buffer=np.empty_like(PIXELS)):  # noqa: B008
         for level in (0, 9):
