@@ -60,6 +60,8 @@ class TaskSpec:
     """The format of its model folders. The first release takes any of format 1 for its own."""
     demo: Path | None = None
     """The recipe of a run that names neither a model nor data, or only this recipe's data."""
+    hub_tag: str | None = None
+    """The Hugging Face hub's name for the task, which a model card gives as its pipeline_tag."""
 
     def owns(self, model_args: Mapping[str, Any]) -> bool:
         """Whether these are the arguments of a Transformers model with a head for this task."""

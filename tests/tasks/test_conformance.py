@@ -10,6 +10,7 @@ import csv
 import html
 import json
 import math
+import shutil
 from dataclasses import dataclass, fields
 from functools import cached_property
 from importlib import import_module
@@ -28,6 +29,7 @@ from foveal.heads import main_output
 from foveal.registry import BUILTIN, get_spec
 from foveal.training.run import stored_run
 from tests import processes
+from tests.models.mock_hub import WRITER, card_data, serving_hub
 from tests.notebook_support import Shown
 from tests.pretend_gpu import pretend_gpu
 from tests.support import (
@@ -154,6 +156,30 @@ def test_a_run_trains_and_stores_its_task(case):
     assert not spec.metrics or spec.metrics[0].key in summary_of(case.run)["metrics"]
     sections = {name.partition(".")[0] for name in read_recipe(case.run / "recipe.toml")}
     assert sections & TASKS.keys() == ({case.name} if spec.config else set())
+
+
+def test_a_pushed_model_gives_the_same_answers_and_tells_no_path(case, cli, monkeypatch, tmp_path):
+    run, data = case.run, case.fields["data"]
+
+    def answers(model):
+        out = case.predict(cli, model, *case.images)
+        files = {
+            file.name: file.read_bytes() for file in (out.iterdir() if out.is_dir() else [out])
+        }
+        flags = [*case.flags, "--data", data, "--json", "--workers", 0]
+        shutil.rmtree(out) if out.is_dir() else out.unlink()
+        return files, succeeded(cli("eval", model, *flags))
+
+    with serving_hub(monkeypatch, tmp_path / "hub", WRITER) as hub:
+        succeeded(cli("push", run, "me/model"))
+        assert answers("hf:me/model") == answers(run)
+    files = hub.files("me/model")
+    names = {".gitattributes", "README.md", "config.json", "model.safetensors"}
+    assert files.keys() == names | ({"tokenizer.json"} if case.name == "referring" else set())
+    assert card_data(files["README.md"].decode())["tags"] == ["foveal", case.name]
+    sent = b"".join([*files.values(), *hub.received])
+    for secret in (case.root.name, case.root.parent.name, *(image.name for image in case.images)):
+        assert secret.encode() not in sent
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ COMMANDS = {
     "check": "Show how a data set is read, and list its problems.",
     "report": "Write a run's HTML report, or one that compares runs.",
     "export": "Write a model as ONNX, and check that it answers the same.",
+    "push": "Upload a model and its card to the Hugging Face hub.",
     "throughput": "Measure a model's speed, in images per second.",
     "data": "List the built-in data sets, or write one as files.",
     "recipes": "List the built-in recipes, or print one as TOML.",

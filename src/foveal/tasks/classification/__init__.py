@@ -41,6 +41,7 @@ SPEC = TaskSpec(
         "builtin:digits": "foveal.data.layouts.digits:read_digits",
         "builtin:figures": f"{__name__}.builtin:read_figures",
     },
+    hub_tag="image-classification",
     presets=Path(__file__).with_name("presets"),
     model_format=1,
 )

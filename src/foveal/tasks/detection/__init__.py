@@ -51,6 +51,7 @@ SPEC = TaskSpec(
     validate=_validate,
     datasets={"builtin:boxes": f"{__name__}.builtin:read_boxes"},
     hub_heads=("ForObjectDetection",),
+    hub_tag="object-detection",
     presets=Path(__file__).with_name("presets"),
     demo=Path(__file__).with_name("presets") / "demo-detection.toml",
 )

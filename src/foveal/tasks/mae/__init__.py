@@ -30,6 +30,7 @@ SPEC = TaskSpec(
         "builtin:digits": "foveal.data.layouts.digits:read_digits",
         "builtin:scenes": f"{__name__}.builtin:read_scenes",
     },
+    hub_tag="image-feature-extraction",
     presets=Path(__file__).with_name("presets"),
     demo=Path(__file__).with_name("presets") / "demo-mae.toml",
     model_format=1,

@@ -50,6 +50,7 @@ SPEC = TaskSpec(
     validate=_validate,
     datasets={"builtin:shapes": f"{__name__}.shapes:read_shapes"},
     models=("cgformer_*",),
+    hub_tag="image-segmentation",
     presets=Path(__file__).with_name("presets"),
     demo=Path(__file__).with_name("presets") / "demo-referring.toml",
     model_format=1,

@@ -51,6 +51,7 @@ SPEC = TaskSpec(
     losses=("ce", "ce+dice"),
     validate=_validate,
     datasets={"builtin:masks": f"{__name__}.builtin:read_masks"},
+    hub_tag="image-segmentation",
     presets=Path(__file__).with_name("presets"),
     demo=Path(__file__).with_name("presets") / "demo-segmentation.toml",
 )
