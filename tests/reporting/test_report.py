@@ -119,7 +119,7 @@ def test_in_a_browser_flags_stay_whole_and_a_command_is_copied_exactly(browser, 
         page.set_viewport_size({"width": width, "height": 700})
         assert page.locator(".flag").evaluate_all(
             "flags => flags.map(flag => flag.getClientRects().length)"
-        ) == [1, 1, 1]
+        ) == [1, 1, 1, 1, 1]
     page.click("pre")
     copied = shlex.split(page.evaluate("getSelection().toString()"))
     assert copied == ["foveal", "resume", str(run.path.resolve()), "--extend", "--steps", "6"]

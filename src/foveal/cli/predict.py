@@ -26,11 +26,11 @@ class Predict:
     images: Positional[list[str]]
     """Image files, folders to search for them, and tables that name them."""
     text: UseAppendAction[list[str]] = field(default_factory=list)
-    """A sentence whose mask to draw in each image. Give it again for more."""
+    """For referring segmentation: what to find, as in "the man in red". Can be repeated."""
     out: Path | None = None
     """A .csv or .jsonl file for answers, a folder for pictures, or a .npz file for features."""
     features: FlagCreatePairsOff[bool] = False
-    """Write each image's embedding instead."""
+    """Write each image's embedding to --out, in place of a prediction."""
     overwrite: FlagCreatePairsOff[bool] = False
     """Let --out replace a file that belongs to a data set or to a run."""
 

@@ -50,9 +50,9 @@ class ModelOptions(Decoding):
     """The filter for resizing. Default: the model's own."""
 
     mean: Means | None = None
-    """For weights that don't record it: what is subtracted from red, green and blue."""
+    """For weights that don't record it: the mean to subtract from red, green and blue."""
     std: Stds | None = None
-    """For weights that don't record it: what divides them after that."""
+    """For weights that don't record it: the standard deviation to divide them by."""
     mask_ratio: float | None = Field(default=None, gt=0, lt=1)
     """For an autoencoder: the fraction of patches to hide. Default: the model's own."""
 
@@ -114,7 +114,7 @@ class AnswerConfig(Settings):
     unfamiliar: bool = False
     """Add a column that is 1 for an image unlike those that the model was trained on."""
     interval: bool = False
-    """Add the ends of an interval that holds the true number nine times in ten."""
+    """For regression: add the two ends of a 90% prediction interval."""
 
 
 class PredictOptions(AnswerConfig, InferenceOptions):

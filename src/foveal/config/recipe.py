@@ -87,7 +87,8 @@ class InputConfig(Settings):
     """A table or a list of images to leave out, such as `foveal check --deep --out` writes."""
 
     calibrate: bool | None = None
-    """Fit the best model's confidence or interval to the validation data. Default: on."""
+    """Calibrate the best model's confidences, or its intervals, on the validation data.
+    Default: on."""
 
     model: Location | None = None
     """A timm name such as resnet18, hf:ORG/NAME, or a run. Also one of foveal's models, or
@@ -117,7 +118,8 @@ class InputConfig(Settings):
     are chosen so that the whole command fits."""
 
     head_rows: Location | None = None
-    """A file with the stored head's row for each class, as in a map from ImageNet-22k to 1k."""
+    """Keep some rows of the starting weights' classifier: a file with the row number for each
+    class, such as a map from ImageNet-22k to 1k."""
 
     devices: PositiveInt | None = None
     """The number of GPUs, or of CPU processes, to use. They are all on this machine."""
@@ -157,10 +159,10 @@ class ImageConfig(Decoding):
     """The filter for resizing."""
 
     mean: Means | None = None
-    """Subtracted from red, green and blue, on a scale of 0 to 1."""
+    """The mean to subtract from red, green and blue, on a scale of 0 to 1."""
 
     std: Stds | None = None
-    """Divides them after the mean is subtracted."""
+    """The standard deviation to divide red, green and blue by, after subtracting the mean."""
 
     channels_last: bool | None = None
     """Use the channels-last memory format, in which convolutions are fastest."""

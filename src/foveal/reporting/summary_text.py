@@ -46,7 +46,6 @@ def sentences(metrics: Sequence[Metric], scores: Mapping[str, Any]) -> Iterator[
 
 def remarks(run: Record) -> Iterator[Remark]:
     summary, metrics = run.summary, run.summary.metrics
-    unreadable = len(summary.unreadable) + metrics.get("skipped", 0)
     if summary.status == "failed":
         yield Remark(f"The run failed: {summary.reason}")
     elif summary.status != "finished":
@@ -62,9 +61,6 @@ def remarks(run: Record) -> Iterator[Remark]:
             "place. Delete the rows of those that are fine, and train again with --exclude.",
             commands.train_without_suspects(run),
         )
-    elif run.lacks_audit and not unreadable:  # Those get a check of their own, below.
-        text = "foveal check --deep looks for wrong labels and near-duplicates."
-        yield Remark(text, commands.check_deeply(run), is_general=True)
     first = _first_metric(run)
     can_improve = first is not None and not (first.is_percent and metrics[first.key] >= 95)
     if (
@@ -78,7 +74,7 @@ def remarks(run: Record) -> Iterator[Remark]:
             commands.fine_tune(run),
         )
     yield from _on_progress(run)
-    if unreadable:
+    if unreadable := len(summary.unreadable) + metrics.get("skipped", 0):
         yield Remark(
             f"{counted(unreadable, 'sample')} could not be read.", commands.check_data(run)
         )
@@ -94,6 +90,9 @@ def remarks(run: Record) -> Iterator[Remark]:
             "workers, would help.",
             commands.load_faster(run),
         )
+    if run.lacks_audit and not unreadable:  # Those have a check of their own, above.
+        text = "foveal check --deep looks for wrong labels and near-duplicates."
+        yield Remark(text, commands.check_deeply(run), is_general=True)
 
 
 def _on_accuracy(metrics: Mapping[str, Any], classes: Sequence[ClassScore]) -> Iterator[Remark]:

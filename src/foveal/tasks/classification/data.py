@@ -79,8 +79,8 @@ def match_classes(
         )
     if len(matched) < len(samples):
         log.warning(
-            f"{counted(len(samples) - len(matched), 'image is', 'images are')} not scored, for "
-            f"being of a class that the model was not trained on: {unknown}."
+            f"{counted(len(samples) - len(matched), 'image is', 'images are')} not scored, "
+            f"because the model was not trained on these classes: {unknown}."
         )
     elif unknown and is_multi_label:
         log.warning(f"Labels that the model was not trained on are not scored: {unknown}.")
