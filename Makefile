@@ -53,6 +53,7 @@ bench: .venv/has-bench
 	$(BIN)/python benchmarks/box_scores.py
 	$(BIN)/python benchmarks/neighbours.py
 	$(BIN)/python benchmarks/predict_start.py
+	$(BIN)/python benchmarks/serving.py
 
 # Hours of training, most of it on Debian's dataset-fashion-mnist. The variables list data.
 experiments: .venv/has-bench

@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 from contextlib import nullcontext
 
 import pytest
@@ -94,3 +95,14 @@ def segmenter(tmp_path_factory, text_encoder):
     torch.set_num_threads(1)
     settings = tiny_cgformer(text_encoder) | {"steps": 60, "eval_every": 30, "lr": 0.01}
     return foveal.train(**settings, data=table, out=root / "run"), table
+
+
+@pytest.fixture
+def browser():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None and "FOVEAL_REQUIRE_CHROMIUM" not in os.environ:
+        pytest.skip("needs Chromium")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)

@@ -17,6 +17,7 @@ from foveal.engine.loop import TrainJob
 from foveal.inference.inputs import PredictInputs
 from foveal.inference.pooled import PooledPredictor
 from foveal.inference.predictor import Evaluation, ExportSpec, LoadedModel, Prediction, Predictor
+from foveal.inference.responses import Response
 from foveal.models.backbone import Backbone, create_backbone
 from foveal.models.config import ModelConfig
 from foveal.models.ref import ModelRef
@@ -56,6 +57,7 @@ __all__ = [
     "Problems",
     "Reader",
     "ReportData",
+    "Response",
     "Samples",
     "Settings",
     "TaskDefaults",

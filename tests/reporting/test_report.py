@@ -1,4 +1,3 @@
-import os
 import shlex
 import shutil
 from collections import Counter
@@ -71,17 +70,6 @@ def test_at_a_thousand_classes_the_matrix_holds_those_confused_most():
     confusion = Confusion.of([f"c{n}" for n in range(1000)], counts)
     assert (len(confusion.classes), confusion.pairs[0]) == (12, ("c700", "c7", 9))
     assert (confusion.counts[0][:2], confusion.counts[1][-1]) == ([40, 9], 1)
-
-
-@pytest.fixture
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None and "FOVEAL_REQUIRE_CHROMIUM" not in os.environ:
-        pytest.skip("needs Chromium")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.mark.slow

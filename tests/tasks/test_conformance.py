@@ -11,6 +11,7 @@ import html
 import json
 import math
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
 from functools import cached_property
 from importlib import import_module
@@ -32,6 +33,7 @@ from tests import processes
 from tests.models.mock_hub import WRITER, card_data, serving_hub
 from tests.notebook_support import Shown
 from tests.pretend_gpu import pretend_gpu
+from tests.serving_support import page_of, pixels_of, serving
 from tests.support import (
     StopAt,
     assert_same_run,
@@ -76,6 +78,11 @@ class Case:
     def images(self):
         data = Path(self.fields["data"])
         return sorted((data if data.is_dir() else data.parent).rglob("*.png"))[:2]
+
+    @property
+    def text_field(self):
+        flags = getattr(self.module, "PREDICT_FLAGS", ())
+        return {"text": flags[flags.index("--text") + 1]} if "--text" in flags else {}
 
     def recipe_file(self):
         Path("recipe.toml").write_text(to_toml(flatten(self.fields)))
@@ -226,6 +233,65 @@ def test_predict_answers_for_each_image_that_can_be_read(case, cli):
         errors = {row["path"]: bool(row["error"]) for row in rows}
         assert [*errors] == [*map(str, case.images), "broken.png"]
         assert [*errors.values()] == [False, False, True]
+
+
+@pytest.fixture(scope="module")
+def served(case):
+    pytest.importorskip("fastapi")
+    # A detector of six steps is sure of nothing.
+    flags = ["--detection.threshold", 0.001] * (case.name == "detection")
+    with serving(case.run, *case.flags, *flags) as served:
+        yield served
+
+
+def test_the_server_gives_predicts_answers_as_its_schema_says(case, served):
+    options = {"detection": {"threshold": 0.001}} if case.name == "detection" else {}
+    model = foveal.load(case.run, task=TASKS[case.name], workers=0, **options)
+    paths = case.images * 2
+    contents = [*map(Path.read_bytes, paths), paths[0].read_bytes()[:50]]
+    with ThreadPoolExecutor(len(contents)) as pool:
+        *responses, broken = pool.map(lambda each: served.post(each, **case.text_field), contents)
+    assert broken.status_code == 422
+    schema = served.client.get("/openapi.json").json()["components"]["schemas"]["Prediction"]
+    for path, answer in zip(paths, (each.json() for each in responses), strict=True):
+        assert [*answer, "preview"] == [*schema["properties"]]
+        [expected] = model.predict(path, **case.text_field)
+        for name in answer.keys() - {"top", "classes"}:
+            ours, theirs = answer[name], getattr(expected, name)
+            if name in ("mask", "picture"):
+                assert np.array_equal(
+                    pixels_of(ours), theirs * (255 if theirs.dtype == bool else 1)
+                )
+            elif name in ("boxes", "intervals"):
+                ours, theirs = ([*v.values()] if type(v) is dict else v for v in (ours, theirs))
+                np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-2)
+            elif name in ("label", "labels", "text"):
+                np.testing.assert_equal(ours, theirs)
+            else:
+                assert ours == pytest.approx(theirs, rel=1e-5, abs=1e-5)
+        for each in answer.get("classes", ()):
+            assert each["label"] == model.classes[each["index"]]
+            assert each["pixels"] == (expected.mask == each["index"]).sum()
+    if case.text_field:
+        for text in (" ", "a" * 1001):
+            assert served.post(contents[0], text=text).status_code == 422
+
+
+@pytest.mark.slow
+def test_the_servers_page_shows_the_answer(case, served, browser):
+    answer = served.post(case.images[0].read_bytes(), preview="1", **case.text_field).json()
+    with page_of(browser, served.url) as page:
+        page.set_input_files("#file", case.images[0])
+        if case.text_field:
+            page.fill("#text", case.text_field["text"])
+            page.press("#text", "Enter")
+        page.locator("#figure img").evaluate("image => image.decode()")
+        assert page.get_attribute("#figure img", "src") == answer["preview"]["image"]
+        assert page.locator(".box bdi").all_text_contents() == answer.get("labels", [])
+        names = [each["label"] for each in answer.get("top", answer.get("classes", ()))]
+        names += [*answer.get("values", ()), *answer.get("labels", ()), *filter(answer.get, "xy")]
+        assert page.locator(".name").all_text_contents() == names
+        assert answer.get("label", answer.get("text", "")) in page.inner_text("#facts")
 
 
 @pytest.mark.slow

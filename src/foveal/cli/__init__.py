@@ -23,6 +23,7 @@ COMMANDS = {
     "report": "Write a run's HTML report, or one that compares runs.",
     "export": "Write a model as ONNX, and check that it answers the same.",
     "push": "Upload a model and its card to the Hugging Face hub.",
+    "serve": "Serve a model over HTTP, with a page to drop images on.",
     "throughput": "Measure a model's speed, in images per second.",
     "data": "List the built-in data sets, or write one as files.",
     "recipes": "List the built-in recipes, or print one as TOML.",

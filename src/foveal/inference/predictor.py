@@ -34,6 +34,7 @@ from foveal.inference.display import Displayed
 from foveal.inference.familiarity import Familiarity
 from foveal.inference.inputs import PredictInputs
 from foveal.inference.resources import choose_workers, eval_batch_size, scoring_batch_size
+from foveal.inference.responses import RecordResponse, Response, png_uri
 from foveal.inference.writers import write_records
 from foveal.models.dense import DenseModel
 from foveal.models.embedding import embed
@@ -168,6 +169,17 @@ class Predictor(ABC, Generic[S]):
         return {
             name: getattr(prediction, name) for name in ("path", "label", "confidence", "error")
         }
+
+    def response(self, prediction: Prediction) -> Response:
+        """A prediction without an error, as `foveal serve` sends it. Always of the same class."""
+        pictures = {"mask": prediction.mask, "picture": prediction.picture}
+        uris = {name: png_uri(pixels) for name, pixels in pictures.items() if pixels is not None}
+        return RecordResponse.of(self.record(prediction) | uris)
+
+    @property
+    def serving_batch_size(self) -> int:
+        """1 for a model whose answer depends on the image's place in its batch."""
+        return self._batch_size
 
     def write(
         self, predictions: Iterable[Prediction], inputs: PredictInputs, out: Path | None

@@ -18,7 +18,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from foveal.data.config import Bands, Decoding
 from foveal.data.images.dicom import DICOM_SUFFIXES, is_dicom, read_dicom
 from foveal.data.images.full_depth import is_deep, stored_values
-from foveal.data.images.raster import TOO_MANY_PIXELS, Raster
+from foveal.data.images.raster import Raster, require_within_limits, too_many_pixels
 from foveal.data.images.tiff import TiffHeader, read_tiff
 from foveal.data.limits import IMAGE_BYTES, PIXELS, too_large
 from foveal.errors import InputError, as_path, first_line
@@ -147,8 +147,7 @@ def opening(path: PathLike, content: bytes | None = None) -> Iterator[Image.Imag
     """Opens an image with Pillow. Any error, also in the `with` block, becomes UnreadableImage."""
     file = path if content is None else io.BytesIO(content)
     with blaming(path, content or b""), Image.open(file, formats=_formats()) as image:
-        if image.width * image.height > PIXELS:
-            raise Image.DecompressionBombError
+        require_within_limits(image.width * image.height)
         yield image
 
 
@@ -163,7 +162,7 @@ def blaming(path: PathLike, content: bytes = b"") -> Iterator[None]:
     except UnidentifiedImageError as error:
         raise UnknownFormat(path, _why_unknown(os.fspath(path), content)) from error
     except Image.DecompressionBombError as error:
-        raise UnreadableImage(path, TOO_MANY_PIXELS) from error
+        raise UnreadableImage(path, too_many_pixels()) from error
     except Exception as error:  # Decoders raise nearly every kind.
         reason = getattr(error, "strerror", None) or first_line(error)
         raise UnreadableImage(path, reason) from error

@@ -1,7 +1,8 @@
 """An image's values as they are stored, and how those of more than 8 bits become pixels."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,7 +12,8 @@ from foveal.data.limits import IMAGE_BYTES, PIXELS, too_large
 
 Range: TypeAlias = tuple[float, float]
 
-TOO_MANY_PIXELS = f"it is above the limit of {PIXELS:,} pixels"
+_most_pixels = PIXELS
+_BYTES_FOR_A_PIXEL = 8
 # What programs write where nothing was measured, often without a tag that says so.
 _NO_DATA = (-999, -9999, -99999, -999999, -32767, -32768, 32767, 65535, 1 - 2**31, -(2**31))
 _NO_DATA_ABOVE = 1e30
@@ -96,11 +98,32 @@ def opacity_of(alpha: NDArray[Any]) -> NDArray[np.float32]:
     return np.nan_to_num(alpha.astype(np.float32) / opaque).clip(0, 1)
 
 
-def require_within_limits(pixels: int, bits_per_pixel: int) -> None:
-    if pixels > PIXELS:
-        raise ValueError(TOO_MANY_PIXELS)
-    if (size := pixels * bits_per_pixel // 8) > IMAGE_BYTES:
-        raise ValueError(too_large(size, IMAGE_BYTES))
+@contextmanager
+def limited_to(pixels: int) -> Iterator[None]:
+    """Makes every decoder, in every thread, refuse smaller images than usual."""
+    global _most_pixels
+    before, _most_pixels = _most_pixels, min(_most_pixels, pixels)
+    try:
+        yield
+    finally:
+        _most_pixels = before
+
+
+def require_within_limits(pixels: int, bits_per_pixel: int = 0) -> None:
+    if pixels > _most_pixels:
+        raise ValueError(too_many_pixels())
+    most_bytes = min(IMAGE_BYTES, _BYTES_FOR_A_PIXEL * _most_pixels)
+    if (size := pixels * bits_per_pixel // 8) > most_bytes:
+        raise ValueError(too_large(size, most_bytes))
+
+
+def too_many_pixels() -> str:
+    return f"it is above the limit of {_most_pixels:,} pixels"
+
+
+def is_about_limits(reason: str) -> bool:
+    """Whether an image is unreadable only for its size."""
+    return too_many_pixels() in reason or "and the limit is" in reason
 
 
 def _extremes(values: NDArray[np.float64]) -> Range | None:

@@ -20,6 +20,7 @@ from foveal.heads import main_output
 from foveal.inference.inputs import PredictInputs
 from foveal.inference.pooled import Explanation, PooledPredictor
 from foveal.inference.predictor import Evaluation, ExportSpec, LoadedModel, Prediction
+from foveal.inference.responses import Response
 from foveal.inference.writers import is_json_lines, write_records
 from foveal.models.create import load_into
 from foveal.models.ref import ModelRef, count_outputs, is_autoencoder, use_channels_last
@@ -56,6 +57,22 @@ class LoadedClassifier(LoadedModel):
         if self.titles and are_row_numbers(found, count) and (is_scoring or len(found) == count):
             return name_rows(count, found, flag, is_imagenet=True)
         return self.classes
+
+
+class Candidate(Response):
+    label: str
+    """A class's name."""
+    confidence: float
+    """Its probability."""
+
+
+class ClassificationResponse(Response):
+    label: str
+    """The likeliest class. A multi-label model joins all that it finds with semicolons."""
+    confidence: float
+    """From 0 to 1."""
+    top: list[Candidate]
+    """The likeliest classes, in order."""
 
 
 class ClassificationPredictor(PooledPredictor[LabelledSamples]):
@@ -149,6 +166,14 @@ class ClassificationPredictor(PooledPredictor[LabelledSamples]):
                 label = ";".join(title(n) for n in order[is_given[order]])
                 confidence = float(np.where(is_given, probs, 1 - probs).min())
             yield Prediction(path, label, confidence, top=top)
+
+    def response(self, prediction: Prediction) -> Response:
+        assert prediction.label is not None
+        assert prediction.confidence is not None
+        top = [Candidate(label=label, confidence=p) for label, p in prediction.top]
+        return ClassificationResponse(
+            label=prediction.label, confidence=prediction.confidence, top=top
+        )
 
     def write(
         self, predictions: Iterable[Prediction], inputs: PredictInputs, out: Path | None

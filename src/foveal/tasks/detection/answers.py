@@ -15,6 +15,7 @@ from foveal.data.images.codes import Colour
 from foveal.files import to_json, writing
 from foveal.inference.predictor import Prediction
 from foveal.inference.previews import SIDE, Preview
+from foveal.inference.responses import Response
 from foveal.inference.writers import Drawing
 from foveal.reporting.cell_html import Caption
 from foveal.tasks.detection.data.coco import image_ids
@@ -81,6 +82,15 @@ class DetectionPrediction(Prediction):
         if len(marks) > _MOST_NAMED:
             marks = [mark._replace(text="") for mark in marks]
         return draw_boxes(preview.image, marks, SIDE)
+
+
+class DetectionResponse(Response):
+    boxes: list[tuple[float, float, float, float]]
+    """x0, y0, x1 and y1 in the upright image's pixels, the most confident first."""
+    labels: list[str]
+    """Each box's class."""
+    confidences: list[float]
+    """For each box, from 0 to 1."""
 
 
 def write_coco_results(

@@ -25,7 +25,11 @@ from foveal.models.ref import ModelRef
 from foveal.reporting.text import one_line
 from foveal.spec import TaskSpec
 from foveal.tasks.detection import SPEC
-from foveal.tasks.detection.answers import DetectionPrediction, write_coco_results
+from foveal.tasks.detection.answers import (
+    DetectionPrediction,
+    DetectionResponse,
+    write_coco_results,
+)
 from foveal.tasks.detection.config import ModelFacts, PredictConfig
 from foveal.tasks.detection.data.reader import in_classes
 from foveal.tasks.detection.data.samples import CLASS, DetectionSamples
@@ -142,6 +146,14 @@ class DetectionPredictor(Predictor[DetectionSamples]):
                 labels=tuple(model.classes[int(label)] for label in shown[:, CLASS]),
                 confidences=tuple(shown[:, CONFIDENCE].tolist()),
             )
+
+    def response(self, prediction: Prediction) -> DetectionResponse:
+        assert isinstance(prediction, DetectionPrediction)
+        return DetectionResponse(
+            boxes=prediction.boxes.tolist(),
+            labels=[*prediction.labels],
+            confidences=[*prediction.confidences],
+        )
 
     def write(
         self, predictions: Iterable[Prediction], inputs: PredictInputs, out: Path | None

@@ -13,6 +13,7 @@ from foveal.data.samples import Samples
 from foveal.errors import InputError
 from foveal.inference.inputs import PredictInputs
 from foveal.inference.predictor import Evaluation, ExportSpec, LoadedModel, Prediction, Predictor
+from foveal.inference.responses import Response, png_uri
 from foveal.inference.writers import Drawing, write_drawings
 from foveal.models.create import load_into
 from foveal.models.embedding import embed
@@ -24,6 +25,11 @@ from foveal.tasks.mae import MaeConfig
 from foveal.tasks.mae.task import MaskedModelling
 
 log = logging.getLogger(__name__)
+
+
+class MaeResponse(Response):
+    picture: str
+    """A data URI of a PNG: the image, its visible patches and its reconstruction, side by side."""
 
 
 class MaePredictor(Predictor[Samples]):
@@ -76,6 +82,15 @@ class MaePredictor(Predictor[Samples]):
         ):
             path = inputs.images.name(index)
             yield Prediction(path, error=error, picture=None if error else picture)
+
+    def response(self, prediction: Prediction) -> Response:
+        assert prediction.picture is not None
+        return MaeResponse(picture=png_uri(prediction.picture))
+
+    @property
+    def serving_batch_size(self) -> int:
+        """An image's place in the batch decides which patches are hidden."""
+        return 1
 
     def write(
         self, predictions: Iterable[Prediction], inputs: PredictInputs, out: Path | None

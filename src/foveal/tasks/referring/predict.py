@@ -17,6 +17,7 @@ from foveal.errors import InputError
 from foveal.inference.inputs import PredictInputs
 from foveal.inference.predictor import Evaluation, ExportSpec, LoadedModel, Prediction, Predictor
 from foveal.inference.resources import samples_that_fit
+from foveal.inference.responses import Response, png_uri
 from foveal.inference.writers import Drawing, write_drawings
 from foveal.models.cgformer.parts import find_text
 from foveal.models.create import load_into
@@ -33,6 +34,13 @@ _EXAMPLES = ("the man in red", "a small dog on the left of the table", "cup")
 @dataclass(frozen=True)
 class LoadedWithTokenizer(LoadedModel):
     tokenizer: Tokenizer = field(kw_only=True)
+
+
+class ReferringResponse(Response):
+    text: str
+    """The sentence that was sent."""
+    mask: str
+    """A data URI of a grey PNG at the upright image's size: 255 on the object, and 0 elsewhere."""
 
 
 class ReferringPredictor(Predictor[ReferringSamples]):
@@ -95,6 +103,17 @@ class ReferringPredictor(Predictor[ReferringSamples]):
                 image = np.asarray(inputs.images.open(index))
                 mask = mask_at(torch.from_numpy(logits), image.shape[:2]).numpy()
                 yield Prediction(path, picture=overlay(image, mask), text=text, mask=mask)
+
+    def response(self, prediction: Prediction) -> Response:
+        assert prediction.text is not None
+        assert prediction.mask is not None
+        return ReferringResponse(
+            text=prediction.text, mask=png_uri(prediction.mask * np.uint8(255))
+        )
+
+    @property
+    def serving_batch_size(self) -> int:
+        return 1 if self.model.module.eval_noise else super().serving_batch_size
 
     def write(
         self, predictions: Iterable[Prediction], inputs: PredictInputs, out: Path | None

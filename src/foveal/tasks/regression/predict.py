@@ -16,6 +16,7 @@ from foveal.heads import main_output
 from foveal.inference.inputs import PredictInputs
 from foveal.inference.pooled import Explanation, PooledPredictor
 from foveal.inference.predictor import Evaluation, ExportSpec, Prediction
+from foveal.inference.responses import Response
 from foveal.inference.writers import write_records
 from foveal.reporting.cell_html import Caption
 from foveal.reporting.text import number
@@ -45,6 +46,13 @@ class RegressionPrediction(Prediction):
             if len(self.values) <= _MOST_WITH_INTERVALS and (ends := self.intervals.get(name)):
                 lines.append(Caption(f"90%: {' to '.join(map(number, ends))}", is_faint=True))
         return lines
+
+
+class RegressionResponse(Response):
+    values: dict[str, float]
+    """Each target's number."""
+    intervals: dict[str, tuple[float, float]]
+    """The ends between which each true number lies nine times in ten, if the model has them."""
 
 
 class RegressionPredictor(PooledPredictor[RegressionSamples]):
@@ -95,6 +103,10 @@ class RegressionPredictor(PooledPredictor[RegressionSamples]):
                 intervals = dict(zip(names, zip(lows, highs, strict=True), strict=True))
             named = dict(zip(names, values.tolist(), strict=True))
             yield RegressionPrediction(path, values=named, intervals=intervals)
+
+    def response(self, prediction: Prediction) -> Response:
+        assert isinstance(prediction, RegressionPrediction)
+        return RegressionResponse(values=prediction.values, intervals=prediction.intervals)
 
     def write(
         self, predictions: Iterable[Prediction], inputs: PredictInputs, out: Path | None

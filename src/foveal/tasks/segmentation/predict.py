@@ -21,6 +21,7 @@ from foveal.distributed import DistContext
 from foveal.errors import InputError, listing
 from foveal.inference.inputs import PredictInputs
 from foveal.inference.predictor import Evaluation, ExportSpec, LoadedModel, Prediction, Predictor
+from foveal.inference.responses import Response, png_uri
 from foveal.inference.writers import Drawing, write_drawings
 from foveal.models.dense import resize
 from foveal.models.ref import ModelRef
@@ -54,6 +55,24 @@ class LoadedSegmenter(LoadedModel):
     legend: Legend = field(kw_only=True)
     facts: ModelFacts | None = field(kw_only=True)
     """None for a bare file of weights."""
+
+
+class MaskClass(Response):
+    index: int
+    """Its value in the mask."""
+    label: str
+    """Its name."""
+    color: str
+    """Its colour in the mask's palette, as #rrggbb."""
+    pixels: int
+    """How many pixels it covers."""
+
+
+class SegmentationResponse(Response):
+    mask: str
+    """A data URI of a palette PNG at the upright image's size. Its values are class indices."""
+    classes: list[MaskClass]
+    """Those that are in the mask, the largest first."""
 
 
 class SegmentationPredictor(Predictor[SegmentationSamples]):
@@ -146,6 +165,18 @@ class SegmentationPredictor(Predictor[SegmentationSamples]):
             has_warned = has_warned or self._warn_if_shrunk(path, mask.size)
             picture = overlay(np.asarray(inputs.images.open(index)), mask, self.model.legend)
             yield Prediction(path, picture=picture, mask=mask)
+
+    def response(self, prediction: Prediction) -> Response:
+        assert prediction.mask is not None
+        mask = palette_image(prediction.mask.view(np.uint8), self.model.legend)
+        rows = zip(self.model.classes, self.model.legend.colours, mask.histogram(), strict=False)
+        found = [
+            MaskClass(index=index, label=label, color=f"#{bytes(colour).hex()}", pixels=pixels)
+            for index, (label, colour, pixels) in enumerate(rows)
+            if pixels
+        ]
+        found.sort(key=lambda each: -each.pixels)
+        return SegmentationResponse(mask=png_uri(mask), classes=found)
 
     def write(
         self, predictions: Iterable[Prediction], inputs: PredictInputs, out: Path | None

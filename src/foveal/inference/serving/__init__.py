@@ -1,0 +1,1 @@
+"""`foveal serve`: a model behind HTTP. `listener` and `options` need no extra."""
