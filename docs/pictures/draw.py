@@ -68,9 +68,9 @@ def detection(model, samples):
 
 def mae(model, samples):
     [answer] = model.predict(busiest(samples, 1))
-    picture = Image.fromarray(answer.picture)  # The image, masked and filled in, with gaps.
+    picture = Image.fromarray(answer.picture)  # The image, masked and filled in, each with margins.
     side, step = picture.height, picture.width // 3
-    shown, filled = (picture.crop((x, 0, x + side, side)) for x in (step, 2 * step))
+    shown, filled = (picture.crop((x, 0, x + side, side)) for x in (step + 2, 2 * step + 2))
     return [captioned(shown, "what it is shown"), captioned(filled, "what it fills in")]
 
 
