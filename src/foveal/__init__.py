@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from foveal.config.recipe import Recipe
     from foveal.data.images.decode import read_image
     from foveal.errors import InputError, RunError
+    from foveal.inference.export.api import export
     from foveal.inference.model import load
     from foveal.models.create import create_model
     from foveal.protocols import Hook, Task
@@ -28,6 +29,7 @@ __all__ = [
     "__version__",
     "check",
     "create_model",
+    "export",
     "load",
     "ops",
     "plugin",
@@ -44,6 +46,7 @@ _HOMES = {
     "Trainer": "training.trainer",
     "check": "training.check",
     "create_model": "models.create",
+    "export": "inference.export.api",
     "load": "inference.model",
     "read_image": "data.images.decode",
     "train": "training.train",

@@ -17,7 +17,7 @@ import foveal
 from foveal.config.recipe_files import read_recipe
 from foveal.data.config import Preprocessing
 from foveal.data.transforms.paired import draw_view
-from foveal.inference.export import _resizing_rule
+from foveal.inference.export.metadata import resizing_rule
 from foveal.registry import BUILTIN
 from tests import processes
 from tests.support import (
@@ -409,7 +409,7 @@ def test_the_exported_resize_rule_is_the_one_that_evaluation_follows(fit):
         preprocessing = Preprocessing(image_size=image_size, crop_ratio=crop_ratio, fit=fit)
         for size in ((50, 50), (333, 100), (49, 98), (17, 23)):
             view = draw_view(size, preprocessing)
-            resized, window = follow(_resizing_rule(preprocessing), *size)
+            resized, window = follow(resizing_rule(preprocessing), *size)
             assert (resized, window[:2]) == (view.resized, view.corner)
             assert tuple(np.subtract(window[2:], window[:2])) == view.output
 

@@ -21,7 +21,7 @@ COMMANDS = {
     "explain": "Show where in an image a model looks, and similar training images.",
     "check": "Show how a data set is read, and list its problems.",
     "report": "Write a run's HTML report, or one that compares runs.",
-    "export": "Write a model as ONNX, and check that it answers the same.",
+    "export": "Write a model as ONNX, int8 or pt2, to run without foveal.",
     "push": "Upload a model and its card to the Hugging Face hub.",
     "serve": "Serve a model over HTTP, with a page to drop images on.",
     "throughput": "Measure a model's speed, in images per second.",

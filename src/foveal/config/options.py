@@ -1,6 +1,15 @@
 """The settings of the commands that use a trained model."""
 
-from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt
+from typing import Literal, Self
+
+from pydantic import (
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 from foveal.data.config import (
     CropRatio,
@@ -118,6 +127,33 @@ class AnswerConfig(Settings):
 
 
 class PredictOptions(AnswerConfig, InferenceOptions):
+    pass
+
+
+class ExportConfig(Settings):
+    """The file."""
+
+    format: Literal["onnx", "pt2"] | None = None
+    """ONNX, or a torch.export program. Default: what --out ends in, else onnx."""
+    quantize: Literal["int8"] | None = None
+    """Make an ONNX file a quarter of the size, and score it before and after."""
+    max_loss: NonNegativeFloat = 1.0
+    """The most points of the validation score that quantising may cost."""
+    data: Location | None = None
+    """The data to calibrate and score the quantised file on. Default: the run's own."""
+    columns: dict[str, str] = {}  # noqa: RUF012
+    """The column names of a table in --data, as in label=breed."""
+
+    @model_validator(mode="after")
+    def _check_use(self) -> Self:
+        if self.quantize is None:
+            self.refuse_unused("without quantize", "max_loss", "data")
+        if self.data is None:
+            self.refuse_unused("without data", "columns")
+        return self
+
+
+class ExportOptions(ExportConfig, ModelOptions):
     pass
 
 

@@ -19,11 +19,11 @@ from foveal.errors import InputError
 
 log = logging.getLogger(__name__)
 
-# How foveal's own predictions, embeddings, reports and ONNX files begin.
+# How foveal's own predictions, embeddings, reports and exports begin.
 _OWN_OUTPUT = re.compile(
     rb'^path,[^\n]*,error[,\r]|^\{"path": [^\n]*, "error": |^PK.{28}paths\.npy'
     rb'|^\[\r?\n\{"image_id": [^\n]*, "file_name": '
-    rb"|^<!doctype html>.* foveal</title>|^\x08.\x12\x06foveal",
+    rb"|^<!doctype html>.* foveal</title>|^\x08.\x12\x06foveal|^PK.{28}foveal/",
     re.DOTALL,
 )
 

@@ -16,7 +16,7 @@ from foveal.data.stores.base import Images
 from foveal.errors import InputError
 from foveal.heads import main_output
 from foveal.inference.inputs import PredictInputs
-from foveal.inference.predictor import ExportSpec, LoadedModel, Prediction, Predictor
+from foveal.inference.predictor import ExportSpec, LoadedModel, Prediction, Predictor, StandIn
 from foveal.models.create import load_into
 from foveal.models.embedding import recording_embeddings
 from foveal.models.fused_probe import build_probe
@@ -64,7 +64,10 @@ class PooledPredictor(Predictor[S]):
     def export_spec(self) -> ExportSpec:
         metadata = {"outputs": json.dumps(self.model.classes)}
         return ExportSpec(
-            lambda module, images: main_output(module(images)), ("outputs",), metadata
+            lambda module, images: main_output(module(images)),
+            ("outputs",),
+            metadata,
+            stand_in=lambda file: StandIn(lambda images: file(images)[0]),
         )
 
     def output_names(self) -> Sequence[str]:

@@ -87,6 +87,14 @@ class Evaluation(NamedTuple):
     notes: Sequence[str] = ()
 
 
+class StandIn(nn.Module):
+    """An exported file in the model's place."""
+
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = forward
+
+
 class ExportSpec(NamedTuple):
     forward: Callable[..., Any]
     """Takes the module, normalised images and any extra inputs, and returns the outputs."""
@@ -96,6 +104,15 @@ class ExportSpec(NamedTuple):
     """Examples of the other inputs, for a batch of one to three."""
     difference: Callable[[Sequence[NDArray[Any]], Sequence[NDArray[Any]]], float] | None = None
     """Between the file's outputs and the model's, if these cannot be compared number by number."""
+    script: Path | None = None
+    """The task's part of the script beside the file. Without one, the script prints the outputs."""
+    stand_in: Callable[[Callable[..., list[Tensor]]], nn.Module] | None = None
+    """Wraps the file, a function from `forward`'s inputs to a list of its outputs, as a module
+    that `evaluate` can score. Without it, int8 is judged by how the outputs agree."""
+    dataset: Callable[[Any], BatchDataset] | None = None
+    """Batches of the file's inputs by name for these samples, if not just their plain images."""
+    points: Mapping[str, float] = {}
+    """For a task with no metric in percent: one to limit int8's loss by, and the points in 1."""
 
 
 class Predictor(ABC, Generic[S]):

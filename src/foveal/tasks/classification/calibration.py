@@ -62,6 +62,9 @@ class Calibration(Settings):
     def __call__(self, logits: Tensor) -> Tensor:
         return logits / self.temperature + self.bias
 
+    def undone(self, logits: Tensor) -> Tensor:
+        return (logits - self.bias) * self.temperature
+
 
 def calibration_error(confidences: Tensor, are_right: Tensor) -> float:
     """The mean gap between confidence and accuracy, over ten bins of equal width."""

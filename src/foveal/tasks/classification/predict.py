@@ -19,7 +19,7 @@ from foveal.errors import InputError
 from foveal.heads import main_output
 from foveal.inference.inputs import PredictInputs
 from foveal.inference.pooled import Explanation, PooledPredictor
-from foveal.inference.predictor import Evaluation, ExportSpec, LoadedModel, Prediction
+from foveal.inference.predictor import Evaluation, ExportSpec, LoadedModel, Prediction, StandIn
 from foveal.inference.responses import Response
 from foveal.inference.writers import is_json_lines, write_records
 from foveal.models.create import load_into
@@ -224,5 +224,9 @@ class ClassificationPredictor(PooledPredictor[LabelledSamples]):
         if calibration.thresholds:
             metadata["thresholds"] = json.dumps(calibration.thresholds)
         return ExportSpec(
-            lambda module, images: calibration(main_output(module(images))), ("logits",), metadata
+            lambda module, images: calibration(main_output(module(images))),
+            ("logits",),
+            metadata,
+            script=Path(__file__).with_name("standalone.py"),
+            stand_in=lambda file: StandIn(lambda images: calibration.undone(file(images)[0])),
         )

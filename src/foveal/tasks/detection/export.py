@@ -1,9 +1,10 @@
-"""A detector as an ONNX file of final boxes, and how that is verified."""
+"""A detector as a file of final boxes, and how that is verified and scored."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -16,6 +17,22 @@ def final_boxes(model: Detector, images: Tensor) -> tuple[Tensor, Tensor, Tensor
     rows, (height, width) = model.select(model(images)), images.shape[2:]
     boxes = rows[..., :4].clamp(min=0).minimum(rows.new_tensor([width, height] * 2))
     return boxes, rows[..., CLASS].long(), rows[..., CONFIDENCE]
+
+
+class ExportedDetector(Detector):
+    """A file in the detector's place. It has selected its boxes already, and knows no loss."""
+
+    def __init__(self, file: Callable[[Tensor], list[Tensor]]) -> None:
+        super().__init__()
+        self._file = file
+
+    def forward(self, images: Tensor, *targets: object) -> dict[str, Tensor]:
+        boxes, labels, confidences = self._file(images)
+        rows = torch.cat([boxes, labels[..., None], confidences[..., None]], 2)
+        return {"rows": rows, "losses": torch.zeros(len(images))}
+
+    def select(self, output: Mapping[str, Tensor]) -> Tensor:
+        return output["rows"]
 
 
 def difference(found: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]]) -> float:

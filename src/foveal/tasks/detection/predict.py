@@ -34,7 +34,7 @@ from foveal.tasks.detection.config import ModelFacts, PredictConfig
 from foveal.tasks.detection.data.reader import in_classes
 from foveal.tasks.detection.data.samples import CLASS, DetectionSamples
 from foveal.tasks.detection.datasets import WholeImages
-from foveal.tasks.detection.export import difference, final_boxes
+from foveal.tasks.detection.export import ExportedDetector, difference, final_boxes
 from foveal.tasks.detection.matching import CONFIDENCE
 from foveal.tasks.detection.models.create import HeadSpec, build_model, load_detector
 from foveal.tasks.detection.pictures import class_colours
@@ -176,6 +176,11 @@ class DetectionPredictor(Predictor[DetectionSamples]):
         return out
 
     def export_spec(self) -> ExportSpec:
+        if self.model.framing.longest_side:
+            log.warning(
+                "An export takes one size, so it answers as `predict` does with --image-size, "
+                "and not at each image's own shape."
+            )
         metadata = {
             "classes": json.dumps(self.model.classes),
             "threshold": str(self.model.threshold),
@@ -185,7 +190,12 @@ class DetectionPredictor(Predictor[DetectionSamples]):
             ),
         }
         return ExportSpec(
-            final_boxes, ("boxes", "labels", "confidences"), metadata, difference=difference
+            final_boxes,
+            ("boxes", "labels", "confidences"),
+            metadata,
+            difference=difference,
+            script=Path(__file__).with_name("standalone.py"),
+            stand_in=ExportedDetector,
         )
 
     def colours(self) -> Sequence[Colour]:

@@ -1,7 +1,7 @@
 """Loads a referring model, scores it and draws the masks that sentences refer to."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,7 +15,14 @@ from foveal.config.options import ModelOptions
 from foveal.data.config import ImageSize, Preprocessing
 from foveal.errors import InputError
 from foveal.inference.inputs import PredictInputs
-from foveal.inference.predictor import Evaluation, ExportSpec, LoadedModel, Prediction, Predictor
+from foveal.inference.predictor import (
+    Evaluation,
+    ExportSpec,
+    LoadedModel,
+    Prediction,
+    Predictor,
+    StandIn,
+)
 from foveal.inference.resources import samples_that_fit
 from foveal.inference.responses import Response, png_uri
 from foveal.inference.writers import Drawing, write_drawings
@@ -134,7 +141,18 @@ class ReferringPredictor(Predictor[ReferringSamples]):
             ("logits",),
             {"tokenizer": tokenizer.to_str()},
             lambda count: tokenize(tokenizer, _EXAMPLES[:count]),
+            script=Path(__file__).with_name("standalone.py"),
+            stand_in=_stand_in,
+            dataset=lambda samples: SentenceDataset(samples, self.model.preprocessing, tokenizer),
         )
+
+
+def _stand_in(file: Callable[..., list[Tensor]]) -> StandIn:
+    def forward(*inputs: Tensor) -> tuple[Tensor, list[Tensor]]:
+        (logits,) = file(*inputs)
+        return logits, [logits] * 3  # Only the loss reads the groups, and it is not reported.
+
+    return StandIn(forward)
 
 
 def _drawing(each: Prediction) -> Drawing:

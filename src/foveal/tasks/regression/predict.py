@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from foveal.data.reader import Reader
@@ -15,7 +16,7 @@ from foveal.errors import InputError
 from foveal.heads import main_output
 from foveal.inference.inputs import PredictInputs
 from foveal.inference.pooled import Explanation, PooledPredictor
-from foveal.inference.predictor import Evaluation, ExportSpec, Prediction
+from foveal.inference.predictor import Evaluation, ExportSpec, Prediction, StandIn
 from foveal.inference.responses import Response
 from foveal.inference.writers import write_records
 from foveal.reporting.cell_html import Caption
@@ -148,7 +149,17 @@ class RegressionPredictor(PooledPredictor[RegressionSamples]):
             scale, center, low, high = map(outputs.new_tensor, rows)
             return (outputs * scale + center).maximum(low).minimum(high)
 
+        def standardized(values: Tensor) -> Tensor:
+            return torch.from_numpy(self._scaling.standardize(values.double().numpy()))
+
         metadata = {"targets": json.dumps(self.model.classes)}
         if self._intervals is not None:
             metadata["interval"] = self._intervals.model_dump_json()
-        return ExportSpec(forward, ("values",), metadata)
+        return ExportSpec(
+            forward,
+            ("values",),
+            metadata,
+            script=Path(__file__).with_name("standalone.py"),
+            stand_in=lambda file: StandIn(lambda images: standardized(file(images)[0])),
+            points={"r2": 100},
+        )

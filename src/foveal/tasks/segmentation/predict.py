@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -14,23 +14,30 @@ import torch
 from torch import Tensor, nn
 
 from foveal.config.options import InferenceOptions, ModelOptions
-from foveal.data.config import ImageSize, Preprocessing
+from foveal.data.config import AugmentConfig, ImageSize, Preprocessing
 from foveal.data.images.codes import Colour
 from foveal.data.reader import Reader
 from foveal.distributed import DistContext
 from foveal.errors import InputError, listing
 from foveal.inference.inputs import PredictInputs
-from foveal.inference.predictor import Evaluation, ExportSpec, LoadedModel, Prediction, Predictor
+from foveal.inference.predictor import (
+    Evaluation,
+    ExportSpec,
+    LoadedModel,
+    Prediction,
+    Predictor,
+    StandIn,
+)
 from foveal.inference.responses import Response, png_uri
 from foveal.inference.writers import Drawing, write_drawings
 from foveal.models.dense import resize
 from foveal.models.ref import ModelRef
 from foveal.spec import TaskSpec
-from foveal.tasks.segmentation.config import OVERLAP, ModelFacts, TileConfig
+from foveal.tasks.segmentation.config import OVERLAP, ModelFacts, SegmentationConfig, TileConfig
 from foveal.tasks.segmentation.data.legend import IGNORE, Legend
 from foveal.tasks.segmentation.data.reader import SegmentationReader
 from foveal.tasks.segmentation.data.samples import SegmentationSamples
-from foveal.tasks.segmentation.datasets import WholeImages
+from foveal.tasks.segmentation.datasets import TileDataset, Tiles, WholeImages
 from foveal.tasks.segmentation.models.create import (
     Decoder,
     build_model,
@@ -184,18 +191,36 @@ class SegmentationPredictor(Predictor[SegmentationSamples]):
         return write_drawings(map(self._drawing, predictions), out or Path("masks"))
 
     def export_spec(self) -> ExportSpec:
+        tiling = self.model.tiling
+        with torch.no_grad():
+            blank = torch.zeros(1, 3, *tiling.preprocessing.shape, device=self.dist.device)
+            stride = tiling.tile[0] // self.model.module(blank).shape[3]
+
+        def stand_in(file: Callable[[Tensor], list[Tensor]]) -> StandIn:
+            from foveal.tasks.segmentation.standalone import coarse
+
+            return StandIn(lambda x: torch.from_numpy(coarse(file(x)[0].numpy(), stride)))
+
         metadata = {
+            "stride": str(stride),
             "classes": json.dumps(self.model.classes),
             "palette": json.dumps(self.model.legend.colours),
         }
-        if (config := self.model.tiling.config).tiles:
+        if (config := tiling.config).tiles:
             metadata["tiles"] = config.model_dump_json(exclude_none=True, exclude={"tiles"})
             metadata["resize"] = (
                 "the image as 'tiles' says; then cut it into overlapping tiles of the input's "
                 "size, with black outside, and average the logits where they overlap"
             )
         return ExportSpec(
-            lambda module, images: resize(module(images), images.shape[2:]), ("logits",), metadata
+            lambda module, images: resize(module(images), images.shape[2:]),
+            ("logits",),
+            metadata,
+            script=Path(__file__).with_name("standalone.py"),
+            stand_in=stand_in,
+            dataset=lambda samples: TileDataset(
+                Tiles(samples, tiling), AugmentConfig(crop="none", flip=0), SegmentationConfig()
+            ),
         )
 
     def colours(self) -> Sequence[Colour]:

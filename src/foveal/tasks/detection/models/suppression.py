@@ -9,6 +9,7 @@ from foveal.tasks.detection.matching import CONFIDENCE
 from foveal.tasks.detection.models.detector import MOST_BOXES, SAME_OBJECT
 
 _VOTING = 0.6
+_ROUNDS = 32
 
 
 def suppress(candidates: Tensor) -> Tensor:
@@ -29,8 +30,10 @@ def suppress(candidates: Tensor) -> Tensor:
 def _survivors(candidates: Tensor) -> Tensor:
     """1 for each candidate that no surer one of its class overlaps, and 0 for the rest."""
     boxes, labels, confidences = candidates[..., :4], *candidates[..., CLASS:].unbind(2)
-    # Moved apart, classes and images don't overlap. ONNX has no loop over a batch of any size.
     is_joint = torch.compiler.is_exporting()
+    if is_joint and not torch.onnx.is_in_onnx_export():
+        return _survivors_by_matrix(boxes, labels)
+    # Moved apart, classes and images don't overlap. ONNX has no loop over a batch of any size.
     images = torch.arange(boxes.shape[0], device=boxes.device)[:, None] * is_joint
     shifts = torch.stack([labels, images + torch.zeros_like(labels)] * 2, 2)
     apart = boxes + shifts * (boxes.max() - boxes.min() + 1).ceil()
@@ -41,3 +44,16 @@ def _survivors(candidates: Tensor) -> Tensor:
     if is_joint:
         return flags(apart.flatten(0, 1), confidences.flatten()).view_as(confidences)
     return torch.stack([*map(flags, apart, confidences)])
+
+
+def _survivors_by_matrix(boxes: Tensor, labels: Tensor) -> Tensor:
+    """The same without torchvision's operator, for boxes that come the surest first.
+
+    This is Cluster-NMS (Zheng et al., 2020). Each round settles one more link of a chain of boxes
+    that each overlap the next, so it is exact unless such a chain is longer than _ROUNDS.
+    """
+    is_rival = (box_iou(boxes, boxes) > SAME_OBJECT) & (labels[:, None] == labels[..., None])
+    removes, kept = is_rival.float().triu(1), torch.ones_like(labels)[:, None]
+    for _ in range(_ROUNDS):
+        kept = (kept @ removes == 0).float()
+    return kept[:, 0]
