@@ -10,6 +10,7 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from html.parser import HTMLParser
+from pathlib import Path
 
 import psutil
 from jupyter_client import KernelManager
@@ -47,11 +48,17 @@ class Shown(HTMLParser):
 class OwnKernel(KernelManager):
     """This interpreter, whatever kernels the user has installed."""
 
+    client_class = "jupyter_client.asynchronous.AsyncKernelClient"  # As nbclient needs.
+
     @property
     def kernel_spec(self):
         return KernelSpec(
             argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
-            env={"PYTHONPATH": os.pathsep.join([*sys.path, str(REPOSITORY)])},
+            env={
+                "PYTHONPATH": os.pathsep.join([*sys.path, str(REPOSITORY)]),
+                "IPYTHONDIR": str(Path(self.connection_file).parent),
+                "OMP_NUM_THREADS": "1",
+            },
         )
 
 
@@ -119,15 +126,25 @@ class Kernel:
 
 
 @contextmanager
-def started_kernel():
+def own_kernel():
+    """A manager whose kernel listens on Unix sockets only."""
     with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
         manager = OwnKernel(transport="ipc", ip=f"{folder}/k", connection_file=f"{folder}/k.json")
-        manager.start_kernel(env=os.environ | {"OMP_NUM_THREADS": "1", "IPYTHONDIR": folder})
-        client = manager.client()
+        try:
+            yield manager
+        finally:
+            if manager.has_kernel:
+                manager.shutdown_kernel(now=True)
+
+
+@contextmanager
+def started_kernel():
+    with own_kernel() as manager:
+        manager.start_kernel()
+        client = manager.blocking_client()
         try:
             client.start_channels()
             client.wait_for_ready(PATIENCE)
             yield Kernel(manager, client)
         finally:
             client.stop_channels()
-            manager.shutdown_kernel(now=True)
