@@ -113,6 +113,19 @@ def test_a_flood_of_lines_is_cut_and_stays_text(kernel):
     assert "&lt;b&gt;0&lt;/b&gt;" in cell.outputs[0][1]["data"]["text/html"]
 
 
+def test_counts_of_a_pass_over_the_data_replace_each_other(kernel):
+    cell = kernel.run(
+        "from foveal.data import progress\n"
+        "from foveal.reporting.console import say, showing_notices\n"
+        "clock = iter(range(0, 10**6, 10)).__next__\n"
+        "with showing_notices(True), patch.object(progress, 'monotonic', clock):\n"
+        "    say('first')\n"
+        "    list(progress.with_progress(range(103), 'reading'))"
+    )
+    counts = [f"first\nreading: {n} so far" for n in (101, 102)]
+    assert cell.versions == ["first", *counts, "first"]
+
+
 def test_an_interrupt_returns_the_saved_run_and_the_cell_resumes_it(kernel, photos):
     fields = {"data": str(photos), "steps": 40, "eval_every": 20, "workers": 2}
     code = f"run = foveal.train(**TINY, **{fields!r})"

@@ -27,7 +27,8 @@ def with_progress(
     due, count = monotonic() + _SECONDS_TO_FIRST_LINE, 0
     for item in items:
         if count > _TOO_FEW_TO_REPORT and monotonic() > due:
-            log.info(f"{activity}: {count:,} " + ("so far" if total is None else f"of {total:,}"))
+            end = "so far" if total is None else f"of {total:,}"
+            log.info(f"{activity}: {count:,} {end}", extra={"is_passing": True})
             due = monotonic() + _SECONDS_BETWEEN_LINES
         yield item
         count += size(item) if size else 1

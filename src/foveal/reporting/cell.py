@@ -21,6 +21,7 @@ _DRAWS_PER_SECOND = 30
 _BAR_WIDTH = 24
 # Colours that can be read on light and on dark themes.
 _CSS = {
+    "all": "margin: 0; white-space: pre-wrap; line-height: 1.3",
     "bold": "font-weight: bold",
     "green": "color: #1a9e77",
     "yellow": "color: #c7790a",
@@ -35,6 +36,8 @@ class Line(NamedTuple):
     style: str = ""
     is_score: bool = False
     """Only the latest few of these stay."""
+    is_passing: bool = False
+    """A count so far, which goes when anything else is shown."""
 
 
 class BarState(NamedTuple):
@@ -62,6 +65,7 @@ class _Output:
 
     def add(self, line: Line) -> None:
         with self._lock:
+            self._drop_passing()
             self._lines.append(line)
             scores = [at for at, each in enumerate(self._lines) if each.is_score]
             if len(scores) > _MOST_SCORES:
@@ -73,14 +77,18 @@ class _Output:
 
     def show_bar(self, bar: BarState | None) -> None:
         with self._lock:
+            self._drop_passing()
             self._bar = bar
             self._draw()
 
     def close(self) -> None:
         with self._lock:
-            self._bar = None
             if self._handle is not None:
-                self._draw()
+                self.show_bar(None)
+
+    def _drop_passing(self) -> None:
+        if self._lines and self._lines[-1].is_passing:
+            self._lines.pop()
 
     def _draw_unless_flooding(self) -> None:
         now = time.monotonic()
@@ -97,7 +105,7 @@ class _Output:
         marked_up = "\n".join("".join(map(_span, row)) for row in rows)
         data = {
             "text/plain": "\n".join("".join(part.text for part in row) for row in rows),
-            "text/html": f'<pre style="white-space: pre-wrap; line-height: 1.3">{marked_up}</pre>',
+            "text/html": f'<pre style="{_CSS["all"]}">{marked_up}</pre>',
         }
         if self._handle is None:
             self._handle = import_module("IPython.display").display(data, raw=True, display_id=True)

@@ -26,9 +26,9 @@ if console.is_jupyter:  # The hub's client imports tqdm, which asks for ipywidge
     warnings.filterwarnings("ignore", "IProgress not found")
 
 
-def say(text: str, style: str = "") -> None:
+def say(text: str, style: str = "", is_passing: bool = False) -> None:
     if cell := current_cell():
-        cell.add(Line(printable(text), style))
+        cell.add(Line(printable(text), style, is_passing=is_passing))
         return
     with suppress(OSError):
         console.print(Text(printable(text), style))
@@ -36,7 +36,8 @@ def say(text: str, style: str = "") -> None:
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage(), getattr(record, "style", _STYLES.get(record.levelno, "")))
+        style = getattr(record, "style", _STYLES.get(record.levelno, ""))
+        say(record.getMessage(), style, getattr(record, "is_passing", False))
 
 
 @contextmanager
