@@ -16,7 +16,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
-from itertools import count
+from itertools import combinations, count
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +25,7 @@ from PIL import Image
 
 import foveal
 
-TOP_K, TOLERANCE = 5, 1e-4
+TOP_K, TOLERANCE = 5, 1e-5
 HEADERS = {"Content-Type": "multipart/form-data; boundary=end-of-the-image"}
 FORM = (
     b'--end-of-the-image\r\nContent-Disposition: form-data; name="file"; filename="a.jpg"\r\n\r\n'
@@ -88,6 +88,11 @@ def started(arguments, body):
             process.terminate()
 
 
+def difference(top, other):
+    other = dict(other)
+    return max(abs(confidence - other.get(label, 0)) for label, confidence in top)
+
+
 def under_load(server, port, cases, clients, seconds):
     latencies, errors, differences, sizes = [], [], [], []
 
@@ -104,9 +109,9 @@ def under_load(server, port, cases, clients, seconds):
                     connection.close()
                     continue
                 latencies.append(time.perf_counter() - sent)
-                ours, theirs = answer["top"], dict(expected.top)
-                gaps = [abs(each["confidence"] - theirs.get(each["label"], 0)) for each in ours]
-                differences.append(max(gaps) if answer["label"] == expected.label else 1)
+                top = [(each["label"], each["confidence"]) for each in answer["top"]]
+                is_same = answer["label"] == expected.label
+                differences.append(difference(top, expected.top) if is_same else 1)
 
     began, cpu = time.perf_counter(), sum(server.cpu_times()[:2])
     with ThreadPoolExecutor(clients) as pool:
@@ -142,11 +147,16 @@ def main(scratch):
     photos, run = write_photos(scratch / "photos"), options.run
     if run is None:
         model = {"model": options.model, "weights": "none", "image_size": options.image_size}
-        run = foveal.train(**model, data=photos, steps=1, batch_size=8, out=scratch / "run").path
+        # Calibration would flatten such a model's probabilities, and make all answers alike.
+        fields = {"steps": 1, "batch_size": 8, "calibrate": False}
+        run = foveal.train(**model, **fields, data=photos, out=scratch / "run").path
     paths = sorted((options.images or photos).rglob("*.jpg"))
     paths = paths[:: max(1, len(paths) // 60)]
     expected = foveal.load(run).predict(paths, top_k=TOP_K, unfamiliar=False)
     cases = [(FORM % path.read_bytes(), each) for path, each in zip(paths, expected, strict=True)]
+
+    apart = np.mean([difference(a.top, b.top) > TOLERANCE for a, b in combinations(expected, 2)])
+    print(f"{len(paths)} images; of two whose answers were swapped, {apart:.0%} would be noticed")
 
     ours = ["-m", "foveal", "serve", run]
     servers = {
