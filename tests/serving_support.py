@@ -1,6 +1,7 @@
 """A real server on loopback, and a task whose predictor a test can hold up or break."""
 
 import io
+import logging
 import re
 import time
 from contextlib import contextmanager
@@ -32,6 +33,8 @@ class Rigged(keypoints.PointPredictor):
             print(*widths, file=file)
         while Path("hold").exists():
             time.sleep(0.005)
+        if CRASHES in widths:
+            logging.getLogger("foveal.rigged").warning("Said for each batch.")
         self.is_dead |= KILLS in widths
         if self.is_dead or CRASHES in widths:
             raise RuntimeError("a secret fault")

@@ -235,7 +235,8 @@ def test_waiting_requests_share_a_batch_and_no_bad_image_fails_another(points):
         assert served.post(encoded(FILLS_MEMORY)).status_code == 503
         assert served.post(encoded()).status_code == 200
         served.process.send_signal(signal.SIGTERM)
-        assert processes.ended(served.process).err.count("RuntimeError: a secret fault") == 1
+        printed = processes.ended(served.process).err
+    assert printed.count("RuntimeError: a secret fault") == printed.count("for each batch") == 1
     responses = [future.result() for future in first + second]
     assert [each.status_code for each in responses] == [*[200] * 4, 422, 200, 200, 500, 200, 200]
     assert "secret" not in responses[7].text
@@ -295,6 +296,23 @@ def test_a_model_that_stops_working_ends_the_server(points):
         assert served.post(encoded(KILLS)).status_code == 500
         done = processes.ended(served.process)
     assert (done.status, "error: The server has stopped working" in done.err) == (1, True)
+
+
+def test_a_stalled_upload_times_out_and_so_does_stopping(points):
+    # The task's module is the test's way into the server's process.
+    Path("hasty.py").write_text(
+        "from foveal.inference.serving import server, uploads\n"
+        "from tests.serving_support import RIGGED\n"
+        "server._GRACE_SECONDS, uploads._STALL_SECONDS = 0.1, 2\n"
+    )
+    with serving(points, "--task", "hasty:RIGGED") as served:
+        with begin_upload(served, 999, OPENING) as stalled:
+            assert stalled.getresponse().status == 408
+        with held_up(served, [encoded()]) as [waiting]:
+            served.process.send_signal(signal.SIGTERM)
+            assert refusal(waiting.result()) == (503, "The server is stopping.")
+        done = processes.ended(served.process)
+    assert (done.status, "Traceback" in done.err) == (143, False)
 
 
 @pytest.mark.slow

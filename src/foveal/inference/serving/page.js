@@ -69,7 +69,7 @@ function show(answer) {
   if (take("label", "confidence")) {
     headline = `${answer.label === "" ? "No label" : answer.label} · ${percent(answer.confidence)}`;
   }
-  if (take("top")) {
+  if (Array.isArray(fields.top) && take("top")) {
     rows.push(...answer.top.map(({ label, confidence }) => row(label, percent(confidence), { share: confidence })));
   }
   if (take("values", "intervals")) {
@@ -84,13 +84,13 @@ function show(answer) {
     headline = `${answer.boxes.length || "No"} object${answer.boxes.length === 1 ? "" : "s"}`;
     rows.push(...boxRows(answer, preview));
   }
-  if (take("mask", "classes")) {
+  if (Array.isArray(fields.classes) && take("mask", "classes")) {
     for (const { label, color, pixels } of answer.classes) {
       const share = pixels / (preview.width * preview.height);
       rows.push(row(label, percent(share), { share, color }));
     }
   }
-  if (take("text")) headline = answer.text;
+  if (sentence && take("text")) headline = answer.text;
   take("mask"); // The preview shows these two.
   take("picture");
   rows.push(...Object.entries(fields).map(([name, value]) => row(name, text(value))));
