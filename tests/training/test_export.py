@@ -241,11 +241,14 @@ def test_deep_images_are_refused_by_the_script_and_their_model_gets_none(cli, ru
     assert not Path("model_onnx.py").exists()
 
 
-def test_a_pt2_file_within_the_data_is_known_as_foveals_own(run):
+def test_a_pt2_file_within_the_data_is_known_as_foveals_own_and_never_opened(run):
     Path("data").mkdir()
     done = foveal.export(run, "data/m.pt2")
     with guarding(done.path, False, [], ["data"]):
         assert torch.export.load(done.path).module()(torch.rand(7, 3, 12, 12)).shape == (7, 3)
+    for source, options in ((done.path, {}), ("small_cnn", {"weights": done.path})):
+        with pytest.raises(foveal.InputError, match="is an export, which foveal does not open"):
+            foveal.load(source, **options)
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,12 @@ def task_of_model(ref: ModelRef, given: str | None) -> TaskSpec:
 
 def _find_model(source: str, options: ModelOptions, may_stand_in: bool) -> ModelRef:
     path = Path(source).expanduser()
+    for given in (source, options.weights or ""):
+        if given.lower().endswith((".onnx", ".pt2")) and Path(given).expanduser().is_file():
+            raise InputError(
+                f"{given} is an export, which foveal does not open. Run it with the script that "
+                "was written beside it, or give the model's folder."
+            )
     find = partial(ModelRef.of, weights_key=options.weights_key, may_stand_in=may_stand_in)
     if source.startswith("hf:") and options.weights is None:
         is_local = Path(source.removeprefix("hf:")).expanduser().is_dir()
