@@ -68,6 +68,7 @@ experiments: .venv/has-bench
 ifdef DOMAINS
 	$(BIN)/python benchmarks/domains.py $(DOMAINS)
 	$(BIN)/python benchmarks/domains.py $(DOMAINS) --budget 10
+	$(BIN)/python benchmarks/students.py $(DOMAINS)
 endif
 ifdef CLASSES
 	$(BIN)/python benchmarks/audit.py $(CLASSES)

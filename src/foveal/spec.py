@@ -62,6 +62,10 @@ class TaskSpec:
     """The recipe of a run that names neither a model nor data, or only this recipe's data."""
     hub_tag: str | None = None
     """The Hugging Face hub's name for the task, which a model card gives as its pipeline_tag."""
+    student: Mapping[str, Any] = field(default_factory=dict)
+    """The settings of the loss with which `foveal distill` trains, unless a kind is given."""
+    teaches_labelled: bool = True
+    """Whether a teacher adds anything on labelled images. If not, it needs unlabelled ones."""
 
     def owns(self, model_args: Mapping[str, Any]) -> bool:
         """Whether these are the arguments of a Transformers model with a head for this task."""

@@ -9,11 +9,12 @@ from scipy import special, stats
 from timm.data import Mixup
 from torch import nn
 
-from foveal.config.labels import LabelConfig, MixConfig
+from foveal.config.labels import DistillConfig, LabelConfig, MixConfig
 from foveal.data.config import Preprocessing
 from foveal.data.transforms import mixing
 from foveal.data.transforms.normalize import Normalizer
-from foveal.tasks.classification.teacher import Teacher
+from foveal.inference.predictor import LoadedModel
+from foveal.tasks.classification.teacher import ClassTeacher, MultiLabelTeacher
 from foveal.tasks.classification.training import ClassifierTraining
 
 RNG = np.random.default_rng(0)
@@ -30,9 +31,16 @@ def tensor(array):
     return torch.tensor(array, dtype=torch.float32)
 
 
+def teacher_of(config, kind=ClassTeacher):
+    """It answers TEACHER, whatever it is shown."""
+    model, view = nn.Identity(), Preprocessing(image_size=8)
+    model.register_forward_hook(lambda *_: tensor(TEACHER))
+    return kind(LoadedModel(model, view, classes=(*"abcd",)), view, "abcd", config)
+
+
 def loss_of(outputs, class_weights=None, step=0, **fields):
     config = LabelConfig.parse({"label_smoothing": 0, **fields})
-    teacher = (lambda _: tensor(TEACHER)) if config.distill.teacher else None
+    teacher = teacher_of(config.distill) if config.distill.teacher else None
     task = ClassifierTraining(Normalizer(Preprocessing(), True), config, 4, class_weights, teacher)
     task.start_step(step, 10)
     batch = {"image": torch.zeros(6, 8, 8, 3, dtype=torch.uint8), "label": torch.tensor(LABELS)}
@@ -101,6 +109,13 @@ def test_distillation(kind, has_head):
     assert loss_of(outputs, distill=distill) == pytest.approx(0.7 * ce(FIRST, ONE_HOT) + 0.3 * term)
 
 
+def test_several_labels_are_each_a_choice_between_yes_and_no():
+    teacher = teacher_of(DistillConfig(teacher="t", temperature=2), MultiLabelTeacher)
+    ours, theirs = special.expit(FIRST / 2), special.expit(TEACHER / 2)
+    expected = 4 * (special.rel_entr(theirs, ours) + special.rel_entr(1 - theirs, 1 - ours)).mean()
+    assert teacher.divergence(tensor(FIRST), tensor(TEACHER)) == pytest.approx(expected, rel=1e-5)
+
+
 def test_cosub_keeps_its_teacher():
     loss = loss_of(tensor(np.concatenate([FIRST, SECOND])), cosub=True, distill={"teacher": "t"})
     assert loss == pytest.approx(cosub(ONE_HOT) / 2 + (kl(FIRST, 1) + kl(SECOND, 1)) / 4)
@@ -112,7 +127,10 @@ def test_the_teacher_gets_its_own_preprocessing_and_answers_in_the_students_orde
     model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape))
     pixels = torch.tensor([255, 51, 0], dtype=torch.uint8).expand(1, 4, 4, 3)
-    answers = Teacher(model, own, student, columns=[2, 0])(Normalizer(student, True)(pixels))
+    loaded = LoadedModel(model, own, classes=(*"rgb",))
+    answers = ClassTeacher(loaded, student, "br", DistillConfig())(
+        Normalizer(student, True)(pixels)
+    )
     assert seen == [(1, 3, 6, 6)]
     assert answers[0].tolist() == pytest.approx([(0 - 0.3) / 0.9, (1 - 0.1) / 0.5], abs=1e-5)
 

@@ -95,6 +95,7 @@ CHANGES = {
     "mix.mode": ("element", MIXING),
     "mix.until": (0.5, MIXING),
     "distill.teacher": ("teacher", {}),
+    "distill.unlabelled": ("other", TEACHING),
     "distill.kind": ("hard", TEACHING),
     "distill.alpha": (0.9, TEACHING),
     "distill.temperature": (4, TEACHING),

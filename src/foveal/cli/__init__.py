@@ -16,6 +16,7 @@ COMMANDS = {
     "train": "Train a model. The same command again continues a stopped run.",
     "resume": "Continue a run from its folder.",
     "sweep": "Train every combination of some settings, and rank them.",
+    "distill": "Train a small, fast model to answer as a good one does.",
     "eval": "Score a model on labelled data.",
     "predict": "Run a model on images, or write their embeddings.",
     "explain": "Show where in an image a model looks, and similar training images.",

@@ -107,7 +107,8 @@ def config_flags(config: type[Settings], without: Sequence[str] = ()) -> Iterato
         info = config.model_fields[name]
         if isinstance(info.default, Settings):
             for inner, its in type(info.default).model_fields.items():
-                yield _config_flag(f"{name}.{inner}", its)
+                if f"{name}.{inner}" not in without:
+                    yield _config_flag(f"{name}.{inner}", its)
         elif name not in without:
             yield _config_flag(name, info)
 

@@ -20,6 +20,9 @@ class DistillConfig(Settings):
     model_args: dict[str, JsonValue] = {}  # noqa: RUF012
     """Arguments of the teacher's architecture, for weights that don't record them."""
 
+    unlabelled: Location | None = None
+    """A folder or a table of images without labels, on which the student follows the teacher."""
+
     kind: Literal["kl", "soft", "hard"] = "kl"
     """The KL divergence; that divided by the class count, as in DeiT; or the teacher's label."""
 
@@ -70,6 +73,8 @@ class LabelConfig(Settings):
             self.refuse_unused("with a loss of your own", "cosub", "class_weights")
             if self.balance == "loss":
                 raise ValueError("balance 'loss' has no effect with a loss of your own")
+        if self.distill.unlabelled and (self.cosub or ":" in self.loss):
+            raise ValueError("distill.unlabelled works with neither cosub nor a loss of your own")
         if self.distill.alpha == 1:
             self.refuse_unused("when distill.alpha is 1", "loss", "cosub", "class_weights")
             if self.label_smoothing or self.balance == "loss":

@@ -198,6 +198,8 @@ class Recipe(InputConfig, DataConfig, RunSettings, ImageConfig, LabelConfig):
             raise ValueError(f"the loss '{self.loss}' has no effect in {spec.title}; give {own}")
         if spec.validate is not None:
             spec.validate(self)
+        if self.distill.teacher and not (spec.teaches_labelled or self.distill.unlabelled):
+            raise ValueError(f"a teacher has no effect in {spec.title} without distill.unlabelled")
         if self.mix.is_on and self.micro_batch == 1:
             raise ValueError(
                 "Mixup and CutMix blend images in pairs, so they need a micro_batch of 2 or more"

@@ -337,4 +337,4 @@ class Loop:
         self._signalled = self._signalled or Stop(signal.Signals(number).name, number)
 
     def _epoch(self, step: int) -> float:
-        return step * self.batches.batch_size / len(self.job.source)
+        return step * self.batches.batch_size / self.job.stream.count

@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from foveal.config.fields import Fields, fill, prefer, to_fields
+from foveal.config.labels import DistillConfig
 from foveal.config.recipe import Recipe
 from foveal.data.config import Decoding, Preprocessing
 from foveal.data.images.cache import ImageCache
@@ -24,12 +25,13 @@ from foveal.data.run_data import RunData
 from foveal.data.samples import Samples
 from foveal.data.sharing import read_on_main
 from foveal.data.stored_runs import read_as_stored
-from foveal.data.stores.base import EncodedImages
+from foveal.data.stores.base import EncodedImages, Images
 from foveal.distributed import DistContext
 from foveal.engine.checkpoints import list_checkpoints
 from foveal.engine.evaluation import Evaluate, Evaluator
 from foveal.engine.loop import TrainJob
 from foveal.errors import InputError
+from foveal.inference.predictor import LoadedModel
 from foveal.inference.resources import scoring_batch_size
 from foveal.model_folder import WEIGHTS, find_model_folder
 from foveal.models.config import ModelConfig
@@ -43,6 +45,14 @@ from foveal.rng import derive, seed_generators
 from foveal.settings import resolved
 from foveal.spec import TaskSpec
 from foveal.training.auto import TaskDefaults, choose_run, schedule_of
+from foveal.training.distillation.teacher import load_teacher, teacher_digest
+from foveal.training.distillation.unlabelled import (
+    Crop,
+    UnlabelledImages,
+    WithUnlabelled,
+    find_unlabelled,
+    random_crop,
+)
 from foveal.training.review import Review, review_run
 from foveal.training.run import RunContext, TrainSetup
 from foveal.training.splitting import choose_split, describe_counts, describe_split
@@ -71,11 +81,17 @@ class Builder(ABC, Generic[S]):
 
     def fingerprint(self) -> dict[str, Any]:
         """Inputs besides the data that must not change while the run lasts."""
-        return {}
+        entries: dict[str, Any] = {}
+        if self.teacher:
+            entries["teacher"] = {"digest": teacher_digest(self.teacher)}
+        if images := self.unlabelled:
+            digest = self.dist.on_main(images.digest, is_slow=True)
+            entries["unlabelled"] = {"count": len(images), "digest": digest.hex()}
+        return entries
 
     def teacher_decoding(self) -> Decoding | None:
         """The pixel range and bands of another model that is shown this run's batches."""
-        return None
+        return self.teacher.preprocessing.decoding if self.teacher else None
 
     @abstractmethod
     def choose(self) -> None:
@@ -106,6 +122,10 @@ class Builder(ABC, Generic[S]):
 
     def finish(self, job: TrainJob) -> TrainJob:
         return job
+
+    def unlabelled_crop(self) -> Crop:
+        """How an unlabelled image becomes a view like those of the training images."""
+        return random_crop
 
     def describe(self, job: TrainJob) -> dict[str, str]:
         """Lines of the plan, by topic."""
@@ -194,6 +214,16 @@ class Builder(ABC, Generic[S]):
         return self.ref.file
 
     @cached_property
+    def teacher(self) -> LoadedModel | None:
+        return load_teacher(self.recipe.distill, self.spec, self.recipe.dry_run)
+
+    @cached_property
+    def unlabelled(self) -> Images | None:
+        if (path := self.recipe.distill.unlabelled) is None:
+            return None
+        return self.dist.on_main(lambda: find_unlabelled(path, self.val.images), is_slow=True)
+
+    @cached_property
     def user_loss(self) -> UserLoss | None:
         return UserLoss(self.recipe.loss, self.dist.device) if ":" in self.recipe.loss else None
 
@@ -275,11 +305,22 @@ def build_run(
     )
     job = builder.finish(plain_job)
     measure = partial(builder.review, job)
+    if images := builder.unlabelled:
+        views = builder.preprocessing, recipe.augment, builder.unlabelled_crop()
+        job = replace(job, source=WithUnlabelled(job.source, UnlabelledImages(images, *views)))
     job = replace(job, conclude=partial(review_run, measure, run.out, paths[0], dist))
     plan = {"data": "", "model": describe_model(config.architecture, model)} | builder.describe(job)
     plan["data"] += describe_split(found)
+    if recipe.distill.teacher is not None:
+        plan["teacher"] = _describe_teacher(recipe.distill, builder.unlabelled)
     plan |= {"pixels": describe_decoding(recipe)} if recipe.has_decoding else {}
     return TrainSetup(recipe, job, fingerprint, plan, spec, partial(builder.report, plain_job))
+
+
+def _describe_teacher(config: DistillConfig, unlabelled: Images | None) -> str:
+    weights = f" with the weights {config.weights}" if config.weights else ""
+    more = f"; unlabelled images: {len(unlabelled):,}" if unlabelled else ""
+    return f"{config.teacher}{weights}, for {config.alpha:.0%} of the loss{more}"
 
 
 def _prepare_images(splits: Iterable[Samples], dist: DistContext) -> None:

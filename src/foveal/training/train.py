@@ -36,7 +36,7 @@ from foveal.training.notebook import interruptible, launch_ranks
 from foveal.training.run import Run, RunContext, TrainSetup, run_training
 from foveal.training.search.search import describe_search, is_search, likeliest_start, run_search
 
-_DATA = ("data", "val_data", "exclude")
+_DATA = ("data", "val_data", "exclude", "distill.unlabelled")
 _TEACHER = ("distill.teacher", "distill.weights")
 # The fields that are needed before a stored run is opened. The others may lean on stored ones.
 _EARLY = {"out", "dry_run", "data", "val_data", "model", "weights", "devices", "device", "task"}

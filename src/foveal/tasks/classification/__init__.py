@@ -44,4 +44,5 @@ SPEC = TaskSpec(
     hub_tag="image-classification",
     presets=Path(__file__).with_name("presets"),
     model_format=1,
+    student={"distill.temperature": 2.0},
 )

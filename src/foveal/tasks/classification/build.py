@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from foveal.config.labels import LabelConfig
-from foveal.data.config import Decoding
 from foveal.data.loading.sampler import StepSampler
 from foveal.data.samples import LabelledSamples
 from foveal.engine.loop import TrainJob
@@ -26,7 +25,7 @@ from foveal.tasks.classification.confidence_report import confidence_report
 from foveal.tasks.classification.mirror import are_flips_safe
 from foveal.tasks.classification.predict import LoadedClassifier
 from foveal.tasks.classification.report import label_report
-from foveal.tasks.classification.teacher import Teacher, load_teacher, teacher_digest
+from foveal.tasks.classification.teacher import ClassTeacher, MultiLabelTeacher
 from foveal.tasks.classification.training import ClassifierTraining, MultiLabelTraining
 from foveal.tasks.classification.warm_start import fit_head
 from foveal.training.builder import Rows
@@ -38,18 +37,9 @@ log = logging.getLogger(__name__)
 
 
 class ClassificationBuilder(PooledBuilder[LabelledSamples]):
-    teacher: LoadedClassifier | None
-
     @property
     def outputs(self) -> tuple[str, ...]:
         return self.train.classes
-
-    def fingerprint(self) -> dict[str, Any]:
-        self.teacher = load_teacher(self.recipe.distill, self.recipe.dry_run)
-        return {"teacher": {"digest": teacher_digest(self.teacher)}} if self.teacher else {}
-
-    def teacher_decoding(self) -> Decoding | None:
-        return self.teacher.preprocessing.decoding if self.teacher else None
 
     def choose(self) -> None:
         # Not in the reader, whose order the fingerprint and the held-out split depend on.
@@ -103,7 +93,7 @@ class ClassificationBuilder(PooledBuilder[LabelledSamples]):
                 "dropout or drop path, as in --model-args drop_path_rate=0.1, and leave "
                 "train_mode on."
             )
-        teacher = self.teacher and Teacher.of(self.teacher, self.preprocessing, self.outputs)
+        teacher = self._teacher()
         if teacher and hasattr(model, "set_distilled_training"):
             model.set_distilled_training(True)  # type: ignore[operator]
         weights = class_weights(config, self.train)
@@ -133,12 +123,9 @@ class ClassificationBuilder(PooledBuilder[LabelledSamples]):
         return super().finish(replace(job, model_config={**job.model_config, **for_timm}))
 
     def describe(self, job: TrainJob) -> dict[str, str]:
-        plan, distill = super().describe(job), self.recipe.distill
+        plan = super().describe(job)
         several = " (several to an image)" * self.train.is_multi_label
         plan["data"] = f"{counted(len(self.outputs), 'class')}{several}; {plan['data']}"
-        if distill.teacher is not None:
-            weights = f" with the weights {distill.weights}" if distill.weights else ""
-            plan["teacher"] = f"{distill.teacher}{weights}, for {distill.alpha:.0%} of the loss"
         return plan
 
     def report(self, job: TrainJob, model: nn.Module, rows: Rows) -> ReportData:
@@ -150,6 +137,16 @@ class ClassificationBuilder(PooledBuilder[LabelledSamples]):
         calibration = Calibration.fit(outputs, labels)
         report = confidence_report(calibration, outputs, labels, val.classes)
         return calibration.model_dump(exclude_defaults=True), report
+
+    def _teacher(self) -> ClassTeacher | None:
+        if (model := self.teacher) is None:
+            return None
+        assert isinstance(model, LoadedClassifier)
+        if self.train.is_multi_label and not model.is_multi_label:
+            raise InputError("The teacher gives one label to an image, and this data has several.")
+        kind = MultiLabelTeacher if self.train.is_multi_label else ClassTeacher
+        names = model.classes_for(self.outputs)
+        return kind(model, self.preprocessing, self.outputs, self.recipe.distill, names)
 
     @torch.no_grad()
     def _match_unnamed_rows(self, model: nn.Module) -> None:
@@ -169,15 +166,10 @@ class ClassificationBuilder(PooledBuilder[LabelledSamples]):
             self.fill({"model_args": {"tta": True}})
 
     def _choose_multi_label_loss(self) -> None:
-        recipe = self.recipe
-        if (
-            self.run.given.get("loss") == "ce"
-            or recipe.balance == "sampling"
-            or recipe.distill.teacher
-        ):
+        if self.run.given.get("loss") == "ce" or self.recipe.balance == "sampling":
             raise InputError(
-                "Cross-entropy, balanced sampling and distillation need one label for each image. "
-                "With several, the loss is bce, and balance can be loss."
+                "Cross-entropy and balanced sampling need one label for each image. With several, "
+                "the loss is bce, and balance can be loss."
             )
         self.prefer({"loss": "bce"})
         self.recipe = self.recipe.model_copy(update={"multi_label": True})

@@ -7,8 +7,6 @@ weights that differs from torch's, which divides by the weights that happen to b
 from torch import Tensor
 from torch.nn import functional
 
-from foveal.config.labels import DistillConfig
-
 
 def binary_cross_entropy(logits: Tensor, targets: Tensor, class_weights: Tensor | None) -> Tensor:
     """The weights multiply each class's positive term."""
@@ -20,12 +18,3 @@ def cosub(logits: Tensor, targets: Tensor, class_weights: Tensor | None) -> Tens
     other_half = logits.detach().roll(len(logits) // 2, dims=0).sigmoid()
     from_labels = binary_cross_entropy(logits, targets, class_weights)
     return (from_labels + binary_cross_entropy(logits, other_half, None)) / 2
-
-
-def distillation(student: Tensor, teacher: Tensor, config: DistillConfig) -> Tensor:
-    """Hinton et al. (2015), and the two forms of DeiT (Touvron et al., 2021)."""
-    if config.kind == "hard":
-        return functional.cross_entropy(student, teacher.argmax(1))
-    ours, theirs = ((logits / config.temperature).log_softmax(1) for logits in (student, teacher))
-    divergence = functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
-    return config.temperature**2 * divergence / (student.shape[1] if config.kind == "soft" else 1)

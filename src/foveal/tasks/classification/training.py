@@ -14,7 +14,8 @@ from foveal.heads import main_output
 from foveal.settings import resolved
 from foveal.tasks.classification import losses
 from foveal.tasks.classification.task import Classifier, MultiLabelTask
-from foveal.tasks.classification.teacher import Teacher
+from foveal.training.distillation.teacher import Teacher
+from foveal.training.distillation.unlabelled import with_unlabelled
 from foveal.user_loss import UserLoss, refuse_extra_outputs
 
 
@@ -43,6 +44,7 @@ class ClassifierTraining(Classifier):
 
     def loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         images, targets = self.prepare(batch)
+        images = with_unlabelled(images, batch, self.normalize)
         copies = 2 if self.config.cosub else 1
         outputs = model(torch.cat([images] * copies) if self.config.cosub else images)
         logits = taught = main_output(outputs)
@@ -53,15 +55,14 @@ class ClassifierTraining(Classifier):
         elif self.user_loss is None:
             refuse_extra_outputs(outputs)
         if self.user_loss is None:
-            parts = {"loss": self._label_loss(logits.float(), targets.repeat(copies, 1))}
+            targets = targets.repeat(copies, 1)
+            parts = {"loss": self._label_loss(logits[: len(targets)].float(), targets)}
         else:
             parts = self.user_loss(outputs, targets)
         if self.teacher is None:
             return parts
         answers = self.teacher(images).repeat(copies, 1)
-        from_teacher = losses.distillation(taught.float(), answers, self.config.distill)
-        loss = parts["loss"].float().lerp(from_teacher, self.config.distill.alpha)
-        return parts | {"loss": loss, "from_labels": parts["loss"], "from_teacher": from_teacher}
+        return self.teacher.blend(parts, self.teacher.divergence(taught.float(), answers))
 
     def prepare(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """The images as the model sees them, and their targets."""

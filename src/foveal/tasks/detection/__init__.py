@@ -22,6 +22,7 @@ def _validate(recipe: Any) -> None:
         )
     if recipe.probe not in ("none", "fused"):
         raise ValueError("detection takes probe fused, which freezes the backbone, or none")
+    recipe.distill.refuse_unused("on a teacher's boxes", "kind", "temperature")
 
 
 SPEC = TaskSpec(
@@ -47,9 +48,10 @@ SPEC = TaskSpec(
     data_config=BoxConfig,
     predict_config=PredictConfig,
     ladder=f"{__name__}.ladder:DetectionLadder",
-    uses=frozenset({"probe", "views", "categories", "exclude_categories"}),
+    uses=frozenset({"probe", "views", "categories", "exclude_categories", "distill"}),
     validate=_validate,
     datasets={"builtin:boxes": f"{__name__}.builtin:read_boxes"},
+    teaches_labelled=False,
     hub_heads=("ForObjectDetection",),
     hub_tag="object-detection",
     presets=Path(__file__).with_name("presets"),

@@ -28,11 +28,13 @@ from foveal.tasks.detection.report import detection_report
 from foveal.tasks.detection.scores import Ranking
 from foveal.tasks.detection.stored import BoxCrops, ImageViews
 from foveal.tasks.detection.task import Detection
+from foveal.tasks.detection.teacher import BoxTeacher, random_view
 from foveal.tasks.detection.views import Framing
 from foveal.training.auto import TaskDefaults
 from foveal.training.builder import Builder, Rows
 from foveal.training.dense.review import review_dense
 from foveal.training.dense.stored_maps import Extractor, ValidationMaps
+from foveal.training.distillation.unlabelled import Crop
 from foveal.training.review import Review
 
 _HEADS = {"light": "a light dense head", "own": "the model's own head"}
@@ -103,13 +105,19 @@ class DetectionBuilder(Builder[DetectionSamples]):
         return self.choices.defaults(model, len(train), len(self.train))
 
     def task(self, model: nn.Module) -> Detection:
+        student = self.preprocessing, [*self.train.classes], self.recipe.distill
+        teacher = BoxTeacher(self.teacher, *student).to(self.dist.device) if self.teacher else None
         return Detection(
             Normalizer(self.preprocessing, self.ref.suits_channels_last),
             len(self.train.classes),
             eval_batch_size(self.preprocessing.shape, self.dist.device),
             self.user_loss,
             self.val_maps,
+            teacher,
         )
+
+    def unlabelled_crop(self) -> Crop:
+        return random_view
 
     def finish(self, job: TrainJob) -> TrainJob:
         job = replace(job, calibrate=self._set_threshold)

@@ -18,7 +18,8 @@ from foveal.tasks.detection.datasets import Layout
 from foveal.tasks.detection.matching import CONFIDENCE, Detections, is_scored, match
 from foveal.tasks.detection.models.detector import LEAST_CONFIDENCE, SAME_OBJECT, Detector
 from foveal.tasks.detection.scores import Ranking
-from foveal.tasks.detection.views import Window
+from foveal.tasks.detection.views import Window, padded
+from foveal.training.distillation.teacher import Teacher
 from foveal.user_loss import UserLoss
 
 _MOST_IN_TILES = 50_000
@@ -33,6 +34,7 @@ class Detection(Task):
     user_loss: UserLoss | None = None
     stored_features: Callable[[Tensor], list[Tensor]] | None = None
     """Gives a frozen backbone's maps of the images that are scored."""
+    teacher: Teacher | None = None
 
     monitor = "map"
     maximize = True
@@ -43,8 +45,15 @@ class Detection(Task):
         stored = {"features": batch["features"]} if "features" in batch else {}
         if self.user_loss is not None:
             return self.user_loss(model(images, **stored), batch["boxes"])
-        output = model(images, batch["boxes"], batch["usual_count"], **stored)
-        return {"loss": output["losses"].mean()}
+        if self.teacher is None:
+            output = model(images, batch["boxes"], batch["usual_count"], **stored)
+            return {"loss": output["losses"].mean()}
+        # True boxes are better than a teacher's, so it labels only the images that have none.
+        unlabelled = self.normalize(batch["unlabelled"])
+        targets = padded([*batch["boxes"], *self.teacher(unlabelled)])
+        output = model(torch.cat([images, unlabelled]), targets, batch["usual_count"])
+        from_labels, from_teacher = output["losses"].view(2, -1).mean(1)
+        return self.teacher.blend({"loss": from_labels}, from_teacher)
 
     def score(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Rows]:
         losses, detections, outcomes, counts = [], [], [], []

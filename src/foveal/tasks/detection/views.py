@@ -20,6 +20,8 @@ from foveal.tasks.detection.data.samples import CLASS, CROWD, KIND, Objects
 
 _OVERLAP, _MARGIN, _MOST_PIXELS = 0.25, 8, 2**29
 _LEAST_VISIBLE = 0.25
+NO_OBJECT = (0.0, 0.0, 1.0, 1.0, -1.0)
+"""The row that pads an image's targets: a unit box of the class -1."""
 
 
 class Window(NamedTuple):
@@ -118,8 +120,9 @@ def targets_in(view: View, objects: Objects) -> Tensor:
 
 
 def padded(targets: list[Tensor]) -> Tensor:
-    """(samples, rows, 5), filled up with unit boxes of the class -1."""
-    batch = torch.tensor([0.0, 0, 1, 1, -1]).repeat(len(targets), max(1, *map(len, targets)), 1)
+    """(samples, rows, 5), filled up with `NO_OBJECT`."""
+    padding = torch.tensor(NO_OBJECT).to(targets[0].device, non_blocking=True)
+    batch = padding.repeat(len(targets), max(1, *map(len, targets)), 1)
     for rows, own in zip(batch, targets, strict=True):
         rows[: len(own)] = own
     return batch

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -42,6 +42,10 @@ class RegressionConfig(NumberSource):
     """Keep predictions within a limit at which many training targets lie, such as a count of 0."""
 
 
+def _validate(recipe: Any) -> None:
+    recipe.distill.refuse_unused("on a teacher's numbers", "kind", "temperature")
+
+
 SPEC = TaskSpec(
     name="regression",
     title="regression",
@@ -63,6 +67,7 @@ SPEC = TaskSpec(
     uses=frozenset(
         {
             "calibrate",
+            "distill",
             "interval",
             "mix",
             "probe",
@@ -78,4 +83,5 @@ SPEC = TaskSpec(
     datasets={"builtin:areas": f"{__name__}.builtin:read_areas"},
     presets=Path(__file__).with_name("presets"),
     demo=Path(__file__).with_name("presets") / "demo-regression.toml",
+    validate=_validate,
 )

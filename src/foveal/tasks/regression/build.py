@@ -17,6 +17,7 @@ from foveal.tasks.regression.report import regression_report
 from foveal.tasks.regression.samples import RegressionSamples
 from foveal.tasks.regression.scaling import Scaling
 from foveal.tasks.regression.task import Regressor
+from foveal.tasks.regression.teacher import NumberTeacher
 from foveal.training.builder import Rows
 from foveal.training.pooled import PooledBuilder
 from foveal.training.review import Calibrated
@@ -51,7 +52,11 @@ class RegressionBuilder(PooledBuilder[RegressionSamples]):
 
     def task(self, model: nn.Module) -> Regressor:
         recipe, loss = self.recipe, self.user_loss or self.recipe.loss
-        return Regressor(self.normalize, self._scaling, loss, recipe.mix, recipe.augment.erase_fill)
+        scaling, fill, teacher = self._scaling, recipe.augment.erase_fill, None
+        if self.teacher:
+            student = self.preprocessing, self.outputs, recipe.distill, scaling
+            teacher = NumberTeacher(self.teacher, *student).to(self.dist.device)
+        return Regressor(self.normalize, scaling, loss, recipe.mix, fill, teacher)
 
     def describe(self, job: TrainJob) -> dict[str, str]:
         plan = super().describe(job)

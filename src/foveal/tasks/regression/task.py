@@ -14,6 +14,8 @@ from foveal.data.transforms.mixing import mix
 from foveal.heads import main_output
 from foveal.protocols import Task
 from foveal.tasks.regression.scaling import Scaling, Values
+from foveal.training.distillation.teacher import Teacher
+from foveal.training.distillation.unlabelled import with_unlabelled
 from foveal.user_loss import UserLoss, refuse_extra_outputs
 
 LOSSES: dict[str, Callable[..., Tensor]] = {
@@ -35,8 +37,9 @@ class Regressor(Task):
         loss: str | UserLoss = "huber",
         mixing: MixConfig | None = None,
         erase_fill: EraseFill = "noise",
+        teacher: Teacher | None = None,
     ) -> None:
-        self.normalize, self.scaling = normalize, scaling
+        self.normalize, self.scaling, self.teacher = normalize, scaling, teacher
         self._limits = torch.from_numpy(scaling.standardize(scaling.limits))
         self._loss, self._mixing, self._erase_fill = loss, mixing or MixConfig(), erase_fill
         self._mixes = self._mixing.is_on
@@ -55,10 +58,15 @@ class Regressor(Task):
 
     def loss(self, model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         images, targets = self.prepare(batch)
+        images = with_unlabelled(images, batch, self.normalize)
+        outputs = model(images)
         if isinstance(self._loss, UserLoss):
-            return self._loss(model(images), targets)
-        outputs = refuse_extra_outputs(model(images)).float()
-        return {"loss": LOSSES[self._loss](self._censored(outputs, targets), targets)}
+            parts = self._loss(outputs, targets)
+        else:
+            parts = {"loss": self._error(refuse_extra_outputs(outputs)[: len(targets)], targets)}
+        if self.teacher is None:
+            return parts
+        return self.teacher.blend(parts, self._error(main_output(outputs), self.teacher(images)))
 
     def score(self, model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The loss here is always Huber's, so that `eval` gives the same from the model alone."""
@@ -78,6 +86,10 @@ class Regressor(Task):
         predicted = self.scaling.predictions(rows["output"].numpy())
         true = self.scaling.restore(rows["target"].numpy())
         return [score_target(*pair) for pair in zip(predicted.T, true.T, strict=True)]
+
+    def _error(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        loss = LOSSES[self._loss if isinstance(self._loss, str) else "huber"]
+        return loss(self._censored(outputs.float(), targets), targets)
 
     def _censored(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Overshooting a target that lies on a limit costs nothing, since it will be clipped."""

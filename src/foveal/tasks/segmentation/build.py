@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from torch import nn
@@ -31,12 +32,14 @@ from foveal.tasks.segmentation.models.segmenter import LightSegmenter
 from foveal.tasks.segmentation.report import segmentation_report
 from foveal.tasks.segmentation.stored import MaskCrops, TileViews
 from foveal.tasks.segmentation.task import Segmentation
+from foveal.tasks.segmentation.teacher import MaskTeacher, random_tile
 from foveal.tasks.segmentation.tiling import Tiling
 from foveal.training.auto import TaskDefaults
 from foveal.training.builder import Builder, Rows
 from foveal.training.class_weights import named_weights
 from foveal.training.dense.review import review_dense
 from foveal.training.dense.stored_maps import Extractor, ValidationMaps
+from foveal.training.distillation.unlabelled import Crop, random_crop
 from foveal.training.review import Review
 
 _HEADS = {"light": "a light decoder", "upernet": "UperNet", "own": "the model's own head"}
@@ -117,6 +120,8 @@ class SegmentationBuilder(Builder[SegmentationSamples]):
         weights = named_weights(
             self.recipe.class_weights, dict.fromkeys(self.train.legend.names, 1)
         )
+        student = self.preprocessing, self.train.legend.names, self.recipe.distill
+        teacher = MaskTeacher(self.teacher, *student).to(self.dist.device) if self.teacher else None
         return Segmentation(
             Normalizer(self.preprocessing, self.ref.suits_channels_last),
             self.tiling,
@@ -125,7 +130,11 @@ class SegmentationBuilder(Builder[SegmentationSamples]):
             self.recipe.loss == "ce+dice",
             self.user_loss,
             self.val_maps,
+            teacher=teacher,
         )
+
+    def unlabelled_crop(self) -> Crop:
+        return partial(random_tile, self.tiling.config) if self.options.tiles else random_crop
 
     def finish(self, job: TrainJob) -> TrainJob:
         if self.options.tiles:  # One image can be any number of them.

@@ -18,6 +18,8 @@ from foveal.tasks.segmentation.data.legend import IGNORE
 from foveal.tasks.segmentation.losses import pixel_loss
 from foveal.tasks.segmentation.scores import class_union, mean_scores
 from foveal.tasks.segmentation.tiling import Tiling
+from foveal.training.distillation.teacher import Teacher
+from foveal.training.distillation.unlabelled import with_unlabelled
 from foveal.user_loss import UserLoss
 
 _WEIGHTS_OF_HEADS = {"logits": 1.0, "auxiliary": 0.4}
@@ -35,24 +37,20 @@ class Segmentation(Task):
     """Gives a frozen backbone's maps of the tiles that are scored."""
     unscored: tuple[int, ...] = ()
     """The classes that are left out of the means."""
+    teacher: Teacher | None = None
 
     monitor = "miou"
     maximize = True
     unsummed = ("shared", "union")
 
     def loss(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        images, masks = self.normalize(batch["image"]), batch["mask"]
+        images = with_unlabelled(self.normalize(batch["image"]), batch, self.normalize)
         output = model(images, batch["features"]) if "features" in batch else model(images)
         heads = output if isinstance(output, dict) else {"logits": output}
-        if self.user_loss is not None:
-            heads = {name: resize(logits, masks.shape[1:]) for name, logits in heads.items()}
-            return self.user_loss(heads if len(heads) > 1 else heads["logits"], masks.long())
-        weights = self.class_weights = self.class_weights.to(masks.device)
-        losses = [
-            _WEIGHTS_OF_HEADS[name] * pixel_loss(logits, masks, weights, self.with_dice)
-            for name, logits in heads.items()
-        ]
-        return {"loss": torch.stack(losses).sum()}
+        parts = self._label_loss(heads, batch["mask"])
+        if (teacher := self.teacher) is None:
+            return parts
+        return teacher.blend(parts, teacher.divergence(heads["logits"].float(), teacher(images)))
 
     def score(self, model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         images = zip(self._logits(model, batch), batch["mask"], strict=True)
@@ -77,6 +75,18 @@ class Segmentation(Task):
         for strips in self._logits(model, batch):
             best = (strip.max(2) for strip in strips)
             yield torch.cat([c.byte().masked_fill(top.isnan(), IGNORE).cpu() for top, c in best])
+
+    def _label_loss(self, heads: Mapping[str, Tensor], masks: Tensor) -> dict[str, Tensor]:
+        if self.user_loss is not None:
+            heads = {name: resize(logits, masks.shape[1:]) for name, logits in heads.items()}
+            return self.user_loss(heads if len(heads) > 1 else heads["logits"], masks.long())
+        weights = self.class_weights = self.class_weights.to(masks.device)
+        losses = [
+            _WEIGHTS_OF_HEADS[name]
+            * pixel_loss(logits[: len(masks)], masks, weights, self.with_dice)
+            for name, logits in heads.items()
+        ]
+        return {"loss": torch.stack(losses).sum()}
 
     def _logits(self, model: nn.Module, batch: Mapping[str, Any]) -> Iterator[Iterator[Tensor]]:
         """Yields each image's strips, which must be used up before the next image's."""

@@ -100,6 +100,7 @@ class DenseChoices(ABC, Generic[S]):
             builder.fill({"model": BACKBONE})
             is_plain = recipe.views or not is_augmented(recipe)
             is_open = builder.options.head in (None, "light") and not asks_for_fine_tuning(recipe)
+            is_open &= recipe.distill.teacher is None
             if is_plain and is_open and self.planner.pixels_of(self.plan) <= self._storable:
                 builder.prefer({"probe": "fused"})
         builder.find_model()
@@ -119,6 +120,8 @@ class DenseChoices(ABC, Generic[S]):
                 "Only the light head trains on stored features. Under another head, give "
                 "--freeze backbone in place of --probe."
             )
+        if self.is_frozen and builder.recipe.distill.teacher:
+            raise InputError("A probe cannot learn from a teacher. Give --probe none.")
         is_untrained = builder.recipe.weights == "none" and "weights" not in builder.run.given
         if self.is_frozen and is_untrained:
             raise InputError(
