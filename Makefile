@@ -5,7 +5,7 @@ PYTEST_FLAGS := -n 2 --dist worksteal
 # Without cached bytecode, every process that a test starts would compile foveal again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all test-gpu test-oldest lint bench experiments
+.PHONY: demo test test-slow test-all test-gpu test-oldest test-readme lint bench experiments
 
 demo: .venv/has-foveal
 	$(BIN)/foveal train
@@ -33,6 +33,10 @@ test-oldest: .venv-oldest/has-dev
 		--editable ".[dicom,excel,onnx,serve,tensorboard,tiff,wandb]"
 	$(BIN)/uv pip install --quiet --python .venv-oldest --editable ".[test]"
 	touch $@
+
+test-readme: .venv/has-dev
+	$(BIN)/python -m tests.readme_commands wheel
+	$(BIN)/python -m tests.readme_commands git
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
