@@ -227,3 +227,12 @@ def test_a_teachers_sure_boxes_become_targets_in_the_students_pixels():
     targets = BoxTeacher(loaded, student, "ca", TAUGHT)(torch.zeros(1, 3, 16, 32))
     assert targets[0, 0].tolist() == [4, 4, 12, 16, 0]
     assert targets[0, 1:, 4].tolist() == [-1, -1]  # A class that the student lacks, and a doubt.
+
+
+def test_a_teacher_allows_more_and_larger_steps(elder, photos):
+    fields = {"data": photos, "model": "test_resnet", "weights": "pretrained", "dry_run": True}
+    alone, taught = foveal.train(**fields), foveal.train(**fields, distill={"teacher": "elder"})
+    assert [(run.settings["batch_size"], run.settings["lr"]) for run in (alone, taught)] == [
+        (32, 1e-3),
+        (16, 3e-3),
+    ]

@@ -68,10 +68,14 @@ def pooled_defaults(recipe: Recipe, model: nn.Module, dataset: ImageDataset) -> 
         epochs = max(10, min(30, 500_000 // samples)) if is_small else 100
         lr = 3e-3 if is_small else 1e-3
     else:
+        # A teacher's soft targets are less noisy than labels, and allow more and larger steps.
+        is_taught = recipe.distill.teacher is not None
+        batch_size = 16 if is_taught and samples < 5_000 else batch_size
         batch = recipe.batch_size or min(samples, batch_size)
         epochs = max(5, min(30, math.ceil(75 * batch / samples)))
         # Without BatchNorm to absorb them, large steps wreck pretrained features.
-        lr = 1e-3 if any(isinstance(m, nn.BatchNorm2d) for m in model.modules()) else 1e-4
+        has_batchnorm = any(isinstance(m, nn.BatchNorm2d) for m in model.modules())
+        lr = (3e-3 if is_taught else 1e-3) if has_batchnorm else 1e-4
     return TaskDefaults(
         samples,
         # A power of two, because a prime could only be cut into micro-batches of one.
