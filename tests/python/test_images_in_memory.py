@@ -40,6 +40,8 @@ def opened(given, **decoding):
         (GREY, [np.dstack([GREY] * 3)]),
         (np.stack([GREY] * 2), [np.dstack([GREY] * 3)] * 2),
         (np.dstack([PIXELS, 0 * GREY]), [np.full_like(PIXELS, 255)]),
+        (np.stack([GREY[:8, :8]] * 9), [np.dstack([GREY[:8, :8]] * 3)] * 9),
+        (CHW[:, None], [np.dstack([PIXELS[..., band]] * 3) for band in range(3)]),
         (CHW, [PIXELS]),
         (torch.from_numpy(PIXELS), [PIXELS]),
         ((CHW / 255).requires_grad_(), [PIXELS]),
@@ -92,13 +94,15 @@ def test_a_tensor_may_lie_on_the_gpu():
     np.testing.assert_equal(opened([CHW.cuda(), CHW.cuda().half()[None] / 255]), [PIXELS] * 2)
 
 
-def test_a_buffer_that_is_filled_again_is_copied():
-    def frames(buffer=np.empty_like(PIXELS)):  # noqa: B008
+@pytest.mark.parametrize("buffer", [PIXELS.copy(), np.stack([PIXELS] * 2), torch.stack([CHW] * 2)])
+def test_a_buffer_that_is_filled_again_is_copied(buffer):
+    def frames():
         for level in (0, 9):
             buffer[:] = level
             yield buffer
 
-    assert [each.max() for each in opened(frames())] == [0, 9]
+    count = len(buffer) if buffer.ndim == 4 else 1
+    assert [each.max() for each in opened(frames())] == [0] * count + [9] * count
 
 
 def test_a_large_jpeg_gets_its_files_answer_in_every_form(run):
@@ -130,9 +134,10 @@ def test_a_few_images_start_no_workers(run, monkeypatch):
     assert len(foveal.load(run, workers=2, batch_size=2).predict([PIXELS] * 9)) == 9
 
 
-def test_an_array_of_paths_is_a_list(run, photos):
+@pytest.mark.parametrize("kind", [np.array, dict.fromkeys])
+def test_an_array_or_a_dictionary_of_paths_is_a_list(run, photos, kind):
     paths = [str(path) for path in photos.glob("val/red/*")]
-    assert [each.path for each in foveal.load(run).predict(np.array(paths))] == paths
+    assert [each.path for each in foveal.load(run).predict(kind(paths))] == paths
 
 
 @pytest.mark.parametrize(
@@ -143,6 +148,10 @@ def test_an_array_of_paths_is_a_list(run, photos):
         (PIXELS.tolist(), "was given a list"),
         (PIXELS[0, :, 0], r"shape \(24,\) is not an image"),
         (CHW.numpy(), "could be 3 grey images"),
+        (np.zeros((64, 64, 13)), r"one with 13 channels. For grey images give array\[..., None\]"),
+        (PIXELS[..., :2], "one with 2 channels"),
+        (CHW[:2], r"one with 2 channels. For grey images give tensor\[:, None\]"),
+        ({"image": PIXELS, "label": 3}, r"Give its images: row\['image'\]"),
         (CHW.float(), "floats from 0 to 255, but floats must lie between 0 and 1"),
         (CHW / 64 - 2, "don't normalise"),
         (np.full((4, 4), np.nan), "nan"),

@@ -20,7 +20,10 @@ def cache_folder() -> Path:
 
 
 def frames_folder() -> Path:
-    """Where DataFrames and Hugging Face data sets are stored for the runs that train on them."""
+    """Where DataFrames and Hugging Face data sets are stored for the runs that train on them.
+
+    Nothing may evict these: only the user's program can store them again.
+    """
     return cache_folder().absolute() / "frames"
 
 

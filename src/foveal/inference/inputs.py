@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from foveal.data.frames.frame import as_frame, has_frames, is_frame, refuse_stream
 from foveal.data.frames.images import images_to_predict
 from foveal.data.images.decode import UNSUPPORTED
@@ -16,7 +18,7 @@ from foveal.data.stores.files import ImageFiles
 from foveal.data.stores.memory import ImagesInMemory
 from foveal.data.survey.survey import Survey
 from foveal.data.survey.tree import Tree
-from foveal.data.tables.columns import Columns
+from foveal.data.tables.columns import Columns, column_for
 from foveal.data.tables.file_finder import FileFinder, Surroundings
 from foveal.data.tables.read import is_table, read_table
 from foveal.errors import InputError, listing, wrong_type
@@ -85,6 +87,8 @@ def _as_list(paths: Any, roles: Sequence[str]) -> list[Path | _Entry]:
     if has_frames(paths) and not is_one:
         raise InputError(f"The data has the splits {listing(paths)}. Give one, as in data['test'].")
     refuse_stream("paths", paths)
+    if isinstance(paths, Mapping) and not is_one:
+        _refuse_row(paths)
     found = list[Path | _Entry]()
     for place, each in enumerate([paths] if is_one or not _is_iterable(paths) else paths):
         if isinstance(each, str | os.PathLike):
@@ -96,9 +100,18 @@ def _as_list(paths: Any, roles: Sequence[str]) -> list[Path | _Entry]:
             raise wrong_type(name, each, f"paths, {KINDS}, a DataFrame or a Hugging Face data set")
         elif "text" in roles:
             raise InputError("Say what to find with text=, as in text='the man in red'.")
-        else:
+        elif is_one or isinstance(paths, list | tuple):
             found.extend((held, ()) for held in hold(each))
+        else:  # A camera's loop or a loader may fill one buffer again and again.
+            found.extend((h.copy() if isinstance(h, np.ndarray) else h, ()) for h in hold(each))
     return found
+
+
+def _refuse_row(paths: Mapping[Any, Any]) -> None:
+    """A dictionary's keys are paths, unless it is a row or a batch of some data set."""
+    names = [key for key in paths if isinstance(key, str) and not os.path.lexists(key)]
+    if column := column_for("image", names):
+        raise InputError(f"paths is a dictionary of columns. Give its images: row['{column}'].")
 
 
 def _is_iterable(value: Any) -> bool:

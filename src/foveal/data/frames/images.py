@@ -22,6 +22,7 @@ from foveal.errors import InputError, listing, suggestion, wrong_type
 log = logging.getLogger(__name__)
 
 _ROWS_SAMPLED = 64
+_GRID_NAMES = ("image", "img", "pixelvalues", "mask", "annotation", "label")
 
 
 class ImageColumns(NamedTuple):
@@ -141,13 +142,6 @@ def _is_grid(cell: object) -> bool:
 
 def _is_image(cell: Any, name: str) -> bool:
     if _is_grid(cell):  # Pixels as Arrow holds them. Polygons are lists of lists too.
-        is_usual = column_key(name) in (
-            "image",
-            "img",
-            "pixelvalues",
-            "mask",
-            "annotation",
-            "label",
-        )
+        is_usual = column_key(name) in _GRID_NAMES
         return is_usual and len({len(row) for row in cell if isinstance(row, list)}) == 1
     return is_in_memory(cell) and "box" not in name.lower() and getattr(cell, "ndim", 2) >= 2

@@ -19,6 +19,7 @@ Held: TypeAlias = bytes | NDArray[Any] | UnreadableImage
 
 KINDS = "PIL images, arrays, tensors, bytes or binary files"
 _CHANNELS = (1, 3, 4)
+_MOST_BANDS = 16
 _READ_FROM_BYTES = ("JPEG", "MPO", "PNG", "TIFF")
 """Formats whose bytes hold more than Pillow's pixels: a reduced decoding, 16 bits, or bands."""
 _OVERSHOOT = 0.25
@@ -37,11 +38,9 @@ def is_in_memory(value: object) -> bool:
 
 
 def hold(value: Any) -> Iterator[Held]:
-    """Yields each image in a value for which `is_in_memory` holds."""
+    """Yields each image in a value for which `is_in_memory` holds. It may share its memory."""
     if isinstance(value, np.ndarray) or _is_tensor(value):
-        batch = _as_batch(value)
-        # A camera's loop fills one buffer again and again.
-        yield from batch.copy() if len(batch) == 1 else batch
+        yield from _as_batch(value)
         return
     try:
         if isinstance(value, Image.Image):
@@ -149,12 +148,27 @@ def _channels_last(values: NDArray[Any], is_tensor: bool, what: str) -> NDArray[
                 "Give list(array) or array.transpose(1, 2, 0)."
             )
         if values.ndim == 3:
+            _require_grey_images(values, is_tensor, what)
             return values[..., None]
     usual = "(channels, height, width)" if is_tensor else "(height, width, channels)"
     raise InputError(
         f"{what} is not an image. Give (height, width), {usual} with 1, 3 or 4 channels, or a "
         "batch of those."
     )
+
+
+def _require_grey_images(values: NDArray[Any], is_tensor: bool, what: str) -> None:
+    """Refuses three axes that may be one image's, whose bands or rows would each get an answer.
+
+    No tensor passes, because a last batch of three grey images would be taken for one in colour.
+    """
+    count, height, width = values.shape
+    if is_tensor or width <= min(_MOST_BANDS, height // 2):
+        bands, batch = (count, "tensor[:, None]") if is_tensor else (width, "array[..., None]")
+        raise InputError(
+            f"{what} could be {count} grey images, or one with {bands} channels. For grey images "
+            f"give {batch}. For an image of other than 1, 3 or 4 channels, give its file or bytes."
+        )
 
 
 def _as_pixels(batch: NDArray[Any], what: str) -> NDArray[Any]:
