@@ -112,6 +112,7 @@ def test_a_hub_sets_images_may_be_files_zipped_or_pixels(table):
     ("labels", "classes", "is_multi"),
     [
         ([1, 2, None, 10], ("1", "10", "2"), False),
+        ([1, -1, None, 1], ("-1", "1"), False),
         (pd.Categorical(["007", "NA", "007", "NA"]), ("007", "NA"), False),
         (pd.array([True, False, None, True]), ("False", "True"), False),
         ([["a"], ["a", "b"], [], np.array(["c"])], ("a", "b", "c"), True),
@@ -121,6 +122,11 @@ def test_a_hub_sets_images_may_be_files_zipped_or_pixels(table):
 def test_labels(labels, classes, is_multi):
     samples = read(pd.DataFrame({"image": noise(4), "label": labels}))["train"]
     assert (samples.classes, samples.is_multi_label) == (classes, is_multi)
+
+
+def test_a_column_of_yes_no_unsure_and_blank_is_two_classes():
+    frame = pd.DataFrame({"image": noise(4), "edema": [1, 0, -1, None]})
+    assert foveal.check(frame, columns={"label": "edema"}).splits == {"train": {"0": 3, "1": 1}}
 
 
 def test_declared_classes_stay_whole():
@@ -154,7 +160,8 @@ def test_masks_keep_their_values():
     for number, picture in enumerate(pictures):
         picture.save(f"{number}.png")
     linked = hub.remove_columns("label").add_column("annotation", [f"{n}.png" for n in range(6)])
-    for data in (frame, hub, linked.cast_column("annotation", datasets.Image())):
+    tensors = frame.assign(mask=frame["mask"].map(torch.from_numpy))
+    for data in (frame, tensors, hub, linked.cast_column("annotation", datasets.Image())):
         report = foveal.check(data)
         assert (report.task, report.splits) == ("segmentation", {"train": {"0": 6, "1": 6, "7": 3}})
     np.testing.assert_equal(read(hub, "segmentation")["train"].mask(1), masks[1].clip(0, 2))

@@ -91,8 +91,9 @@ def _cells_of(column: Any) -> list[Any]:
     cells = [None if is_missing else _plain(cell) for cell, is_missing in pairs]
     known = [cell for cell in cells if cell is not None]
     # One missing cell makes floats of a column's whole numbers, and the class 3 would be "3.0".
-    # With -1 it may be a column of yes, no and unsure, which is recognised by that spelling.
-    if all(type(cell) is float and cell.is_integer() and cell >= 0 for cell in known):
+    # But a column of yes, no, unsure and blank is recognised by that spelling.
+    are_whole = all(type(cell) is float and cell.is_integer() for cell in known)
+    if are_whole and {*cells} != {1, 0, -1, None}:
         return [None if cell is None else int(cell) for cell in cells]
     return cells
 

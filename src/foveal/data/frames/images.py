@@ -68,10 +68,8 @@ def image_in(cell: Any, place: str, is_mask: bool = False) -> str | Held:
         return UnreadableImage(place, "its rows differ in length")
     if not is_in_memory(cell):
         raise wrong_type(place, cell, f"paths, {KINDS}")
-    if is_mask and isinstance(cell, np.ndarray) and cell.dtype.kind == "f" and not (cell % 1).any():
-        cell = cell.astype(np.int64)
     try:
-        images = [*hold(cell)]
+        images = [*hold(cell, is_mask)]
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
     if len(images) != 1:

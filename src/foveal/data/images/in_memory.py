@@ -37,10 +37,13 @@ def is_in_memory(value: object) -> bool:
     return isinstance(value, kinds) or is_file or _is_tensor(value)
 
 
-def hold(value: Any) -> Iterator[Held]:
-    """Yields each image in a value for which `is_in_memory` holds. It may share its memory."""
+def hold(value: Any, is_mask: bool = False) -> Iterator[Held]:
+    """Yields each image in a value for which `is_in_memory` holds. It may share its memory.
+
+    In a mask, floats that are all whole are class numbers.
+    """
     if isinstance(value, np.ndarray) or _is_tensor(value):
-        yield from _as_batch(value)
+        yield from _as_batch(value, is_mask)
         return
     try:
         if isinstance(value, Image.Image):
@@ -116,7 +119,7 @@ def _of_picture(image: Image.Image) -> Held:
         return encode(upright, compress=upright.mode in ("1", "P"))
 
 
-def _as_batch(value: Any) -> NDArray[Any]:
+def _as_batch(value: Any, is_mask: bool) -> NDArray[Any]:
     """Of shape (count, height, width, channels), and of a type that Pillow takes."""
     is_tensor = _is_tensor(value)
     what = f"{'A tensor' if is_tensor else 'An array'} of shape {tuple(value.shape)}"
@@ -128,6 +131,8 @@ def _as_batch(value: Any) -> NDArray[Any]:
     batch = _channels_last(np.asarray(value), is_tensor, what)
     if 0 in batch.shape[1:]:
         raise InputError(f"{what} has no pixels.")
+    if is_mask and batch.dtype.kind == "f" and not (batch % 1).any():
+        batch = batch.astype(np.int64)
     return batch if batch.dtype == np.uint8 or not len(batch) else _as_pixels(batch, what)
 
 
