@@ -62,7 +62,8 @@ def test_a_run_ends_with_its_result_its_advice_and_commands_that_work(cli, photo
     assert "3 classes; 36 images for training, 12 for validation" in shown
     top1 = summary_of(run)["metrics"]["top1"]
     assert re.search(rf"Finished 1 step in \S+ The model gets {top1:.1f}% of 12 validation", shown)
-    predict, score, *_ = map(shlex.split, shown.partition("\nnext ")[2].splitlines())
+    predict, score, *others = map(shlex.split, shown.partition("\nnext ")[2].splitlines())
+    assert others == [["foveal", command, "my run"] for command in ("export", "serve")]
     assert cli(*predict[1:-1], photos / "val").status == cli(*score[1:]).status == 0
 
     rewrite(run, [(1, 50, 1.0), (2, 60, 1.0), (3, 70, 1.0), (4, 80, 1.0)])

@@ -86,7 +86,7 @@ def _next(out: Path, spec: TaskSpec, task: str) -> list[str]:
     predict = f"foveal predict {run} IMAGES{' --text SENTENCE' * ('text' in spec.uses)}{own}"
     if "mask_ratio" in spec.uses:  # An autoencoder is of use only as a start for another run.
         return [f"foveal train --data LABELLED_IMAGES --weights {run}", predict]
-    return [predict, f"foveal eval {run}{own}", f"foveal export {run}{own}"]
+    return [predict, *(f"foveal {command} {run}{own}" for command in ("eval", "export", "serve"))]
 
 
 def _next_in_python(out: Path, spec: TaskSpec, task: str) -> list[str]:
