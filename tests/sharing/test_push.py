@@ -160,6 +160,22 @@ def test_a_backbone_from_a_folder_is_not_named_and_still_opens(cli, hub, photos)
     assert not any("secret" in path or "local" in path for path in hub.requests)
 
 
+def test_a_dataframe_and_a_file_of_weights_leave_no_trace(cli, hub, run, photos):
+    pandas = pytest.importorskip("pandas")
+    paths = sorted((photos / "train").rglob("*.png"))
+    frame = pandas.DataFrame({"image": map(str, paths), "label": [p.parent.name for p in paths]})
+    weights = {k: v.clone() for k, v in read_weights(run / "best/model.safetensors").items()}
+    torch.save(weights, "secret.pth")
+    fields = {name: value for name, value in TINY.items() if name != "epochs"} | QUICK
+    local = foveal.train(**fields | {"weights": "secret.pth"}, data=frame, out="secret-run")
+    files = pushed(cli, hub, local.path)
+    sent, data = b"".join([*files.values(), *hub.received]), Path(local.settings["data"])
+    for name in ("secret", paths[0].name, photos.parent.name, data.parent.name, data.name):
+        assert name.encode() not in sent
+    assert b"starting weights are not recorded" in files["README.md"]
+    assert_same_answers(local, photos)
+
+
 def test_the_licence_is_that_of_the_commit_that_the_model_began_from(cli, hub, run):
     first = hub.commit("org/a", {"README.md": b"---\nlicense: cc-by-nc-4.0\n---\n"})
     hub.commit("org/a", {"README.md": b"---\nlicense: mit\n---\n"})

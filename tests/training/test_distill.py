@@ -23,6 +23,7 @@ from foveal.tasks.regression.scaling import Scaling
 from foveal.tasks.regression.teacher import NumberTeacher
 from foveal.tasks.segmentation.teacher import MaskTeacher
 from foveal.training.distillation.student import student_fields
+from tests.models.mock_hub import WRITER, serving_hub
 from tests.pretend_gpu import pretend_gpu
 from tests.support import (
     TINY,
@@ -81,6 +82,16 @@ def test_the_command_ends_with_a_table_of_both_models(teacher, cli):
     for line in lines_of("small", "from_teacher"):
         assert line["from_teacher"] > 0
         assert line["loss"] == pytest.approx((line["from_labels"] + line["from_teacher"]) / 2, 1e-4)
+
+
+def test_a_pushed_student_tells_nothing_of_its_teacher_or_its_images(teacher, cli, monkeypatch):
+    student = distill(teacher, out="small", steps=1)
+    assert "/more" in read_recipe(student.path / "recipe.toml")["distill.unlabelled"]
+    with serving_hub(monkeypatch, Path("hub").absolute(), WRITER) as hub:
+        assert cli("push", student.path, "me/model").status == 0
+        assert foveal.load("hf:me/model").classes == foveal.load(teacher).classes
+    sent, root = b"".join([*hub.files("me/model").values(), *hub.received]), teacher.path.parent
+    assert not any(name.encode() in sent for name in (root.name, root.parent.name, "/more"))
 
 
 def test_a_resumed_student_ends_with_the_same_bits(teacher, cli):
