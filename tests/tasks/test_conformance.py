@@ -21,6 +21,7 @@ from types import ModuleType
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import foveal
 from foveal.config.fields import flatten
@@ -275,6 +276,19 @@ def test_the_server_gives_predicts_answers_as_its_schema_says(case, served):
     if case.text_field:
         for text in (" ", "a" * 1001):
             assert served.post(contents[0], text=text).status_code == 422
+
+
+def test_the_servers_preview_is_predicts_picture_made_small(case, served):
+    Image.open(case.images[0]).convert("RGB").resize((1280, 320)).save("large.png")
+    answer = served.post(Path("large.png").read_bytes(), preview="1", **case.text_field).json()
+    model = foveal.load(case.run, task=TASKS[case.name], workers=0)
+    [expected] = model.predict("large.png", **case.text_field)
+    drawn = expected.picture
+    picture = Image.open("large.png") if drawn is None else Image.fromarray(drawn)
+    assert (answer["preview"]["width"], answer["preview"]["height"]) == picture.size
+    picture.thumbnail((1024, 1024))
+    difference = pixels_of(answer["preview"]["image"]) - np.asarray(picture, int)
+    assert np.median(np.abs(difference)) < 8  # It is a JPEG.
 
 
 @pytest.mark.slow

@@ -36,6 +36,8 @@ class PredictInputs(NamedTuple):
     top_k: int = 1
     unfamiliar: bool = False
     interval: bool = False
+    overlays: bool = True
+    """Whether masks are also drawn over their images, which is slow for large ones."""
 
     def flag_of(self, is_unfamiliar: bool | None) -> dict[str, int | None]:
         """The column "unfamiliar", if it was asked for."""

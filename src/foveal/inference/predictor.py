@@ -209,6 +209,10 @@ class Predictor(ABC, Generic[S]):
         """Each class's, for a task that draws its answers."""
         return ()
 
+    def overlay(self, image: Pixels, mask: Any) -> Pixels:
+        """The image with a prediction's mask, of the same size, drawn over it."""
+        return image
+
     def familiarity_if_any(self) -> Familiarity | None:
         """For work that can do without it, a damaged file is only a warning."""
         try:

@@ -79,7 +79,7 @@ class Service:
             if inputs.unfamiliar:
                 fields["unfamiliar"] = prediction.unfamiliar
             if uploads[index].wants_preview:
-                fields["preview"] = _preview(prediction, inputs, index).model_dump()
+                fields["preview"] = self._preview(prediction, inputs, index).model_dump()
             yield Reply(200, to_json(fields))
 
     def answer_error(self, error: Exception) -> Reply:
@@ -105,6 +105,7 @@ class Service:
             [each.text for each in uploads if each.text is not None],
             top_k=self.options.top_k if "top_k" in self.predictor.spec.uses else 1,
             unfamiliar=self.options.unfamiliar,
+            overlays=False,
         )
 
     def _try_model(self) -> Response:
@@ -116,8 +117,13 @@ class Service:
             raise RunError(f"The model fails on a test image: {prediction.error}.")
         return self.predictor.response(prediction)
 
-
-def _preview(prediction: Prediction, inputs: PredictInputs, index: int) -> Preview:
-    drawn = prediction.picture
-    image = inputs.images.open(index) if drawn is None else Image.fromarray(drawn)
-    return Preview(image=as_data_uri(image, PREVIEW_SIDE), width=image.width, height=image.height)
+    def _preview(self, prediction: Prediction, inputs: PredictInputs, index: int) -> Preview:
+        drawn = prediction.picture
+        image = inputs.images.open(index) if drawn is None else Image.fromarray(drawn)
+        width, height = image.size
+        if drawn is None and prediction.mask is not None:
+            # Drawn after shrinking, which is quicker and keeps the outlines.
+            image.thumbnail((PREVIEW_SIDE, PREVIEW_SIDE))
+            mask = Image.fromarray(prediction.mask).resize(image.size, Image.Resampling.NEAREST)
+            image = Image.fromarray(self.predictor.overlay(np.asarray(image), np.asarray(mask)))
+        return Preview(image=as_data_uri(image, PREVIEW_SIDE), width=width, height=height)

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from foveal.config.options import ModelOptions
 from foveal.data.config import ImageSize, Preprocessing
+from foveal.data.images.decode import Pixels
+from foveal.data.images.masks import Bitmap
 from foveal.errors import InputError
 from foveal.inference.inputs import PredictInputs
 from foveal.inference.predictor import (
@@ -109,7 +111,11 @@ class ReferringPredictor(Predictor[ReferringSamples]):
             else:
                 image = np.asarray(inputs.images.open(index))
                 mask = mask_at(torch.from_numpy(logits), image.shape[:2]).numpy()
-                yield Prediction(path, picture=overlay(image, mask), text=text, mask=mask)
+                picture = self.overlay(image, mask) if inputs.overlays else None
+                yield Prediction(path, picture=picture, text=text, mask=mask)
+
+    def overlay(self, image: Pixels, mask: Bitmap) -> Pixels:
+        return overlay(image, mask)
 
     def response(self, prediction: Prediction) -> Response:
         assert prediction.text is not None

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from foveal.config.options import InferenceOptions, ModelOptions
 from foveal.data.config import AugmentConfig, ImageSize, Preprocessing
 from foveal.data.images.codes import Colour
+from foveal.data.images.decode import Pixels
 from foveal.data.reader import Reader
 from foveal.distributed import DistContext
 from foveal.errors import InputError, listing
@@ -170,8 +171,13 @@ class SegmentationPredictor(Predictor[SegmentationSamples]):
                 yield Prediction(path, error=error or "the model gives NaN")
                 continue
             has_warned = has_warned or self._warn_if_shrunk(path, mask.size)
-            picture = overlay(np.asarray(inputs.images.open(index)), mask, self.model.legend)
+            picture = None
+            if inputs.overlays:
+                picture = self.overlay(np.asarray(inputs.images.open(index)), mask)
             yield Prediction(path, picture=picture, mask=mask)
+
+    def overlay(self, image: Pixels, mask: Pixels) -> Pixels:
+        return overlay(image, mask, self.model.legend)
 
     def response(self, prediction: Prediction) -> Response:
         assert prediction.mask is not None
