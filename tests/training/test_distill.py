@@ -43,6 +43,19 @@ STUDENT = {"model": "test_resnet", "weights": "none", "image_size": 64, "batch_s
 STUDENT |= {"steps": 4, "workers": 0, "optimizer": "sgd", "lr": 0.01, "log_every": 1}
 VIEW = Preprocessing(image_size=8)
 TAUGHT = DistillConfig(teacher="t")
+OWN = """
+from dataclasses import replace
+
+from torch import nn
+
+from foveal.tasks import classification
+
+SPEC = replace(classification.SPEC, name="sorting", model_format=2)
+
+
+def linear(num_classes, **unused):
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, num_classes))
+"""
 
 
 @pytest.fixture(scope="module", params=METRICS)
@@ -164,6 +177,63 @@ def test_validation_images_are_never_learnt_from(elder, photos, cli):
     assert json.loads(Path("small/data.json").read_text())["unlabelled"]["count"] == 36
     refused = cli(*command, shutil.copytree(photos / "val", "copies"))
     assert (refused.status, "only validation images" in refused.err) == (2, True)
+
+
+def test_nor_are_test_images(elder, photos, cli):
+    write_class_folders(photos / "test", {"red": 3, "blue": 2}, seed=11)
+    done = cli("distill", "elder", *TINY_FLAGS, "--steps", 2, "--unlabelled", photos, "--out", "b")
+    assert "Test images are left out of the unlabelled ones: 5" in done.err
+    assert json.loads(Path("b/data.json").read_text())["unlabelled"]["count"] == 36
+
+
+def test_a_student_keeps_its_teachers_fold_or_is_warned(photos, caplog):
+    foveal.train(**TINY, data=photos / "train", folds=3, fold=2, steps=1, out="a")
+    again = student_fields(Path("a"), {"data": str(photos / "val/../train")})
+    assert (again["folds"], again["fold"], "too high" in caplog.text) == (3, 2, False)
+    assert "fold" not in student_fields(Path("a"), {"val_share": 0.2})
+    assert "both models' scores will be too high" in caplog.text
+
+
+@pytest.mark.parametrize("teacher", ["segmentation"], indirect=True)
+def test_a_students_tiles_cover_as_much_of_an_image_as_its_teachers(teacher):
+    def tiling(source=teacher.path, **given):
+        fields = student_fields(source, STUDENT | {"dry_run": True, "device": "cpu"} | given)
+        settings = foveal.train(**fields).settings
+        return [settings.get(f"segmentation.{name}") for name in ("tiles", "scale", "shorter_side")]
+
+    scale, copy = (
+        teacher.settings["segmentation.scale"],
+        shutil.copytree(teacher.path / "best", "a"),
+    )
+    assert tiling(image_size=32) == [True, scale / 2, None]
+    assert tiling(Path(copy), data=teacher.settings["data"]) == [True, scale, None]
+    assert tiling(**{"segmentation.shorter_side": 96}) == [True, None, 96]
+    assert tiling(**{"segmentation.tiles": False}) == [False, None, None]
+
+
+def test_a_teacher_may_be_a_model_of_your_own_for_a_task_of_your_own(photos, cli, monkeypatch):
+    Path("elders.py").write_text(OWN)
+    monkeypatch.syspath_prepend(Path.cwd())
+    own = {"model": "elders:linear", "task": "elders:SPEC"}
+    foveal.train(**TINY | own, data=photos, steps=2, out="elder")
+    command = "distill", "elder", *TINY_FLAGS, "--task", own["task"], "--steps", 2, "--out", "small"
+    assert "name it again: --teacher-model elders:linear" in cli(*command).err
+    done = cli(*command, "--teacher-model", own["model"])
+    assert done.status == 0, done.err
+    assert float(table_in(done.out)["teacher"][1]) == pytest.approx(
+        summary_of("elder")["metrics"]["top1"], abs=0.01
+    )
+    assert lines_of("small", "from_teacher")
+
+
+def test_the_table_survives_a_teacher_with_more_targets_than_its_student(photos, cli):
+    rows = [f"{path},{n / 3},{n % 5 / 7}" for n, path in enumerate(photos.glob("train/*/*"))]
+    Path("numbers.csv").write_text("\n".join(["image,a,b", *rows]))
+    fields = {"data": "numbers.csv", "task": "regression", "columns": {"target": "a,b"}}
+    foveal.train(**TINY, **fields, steps=1, out="elder")
+    done = cli("distill", "elder", *TINY_FLAGS, "--steps", 1, "--columns", "target=b")
+    assert (done.status, "The teacher is not scored" in done.err) == (0, True), done.err
+    assert table_in(done.out)["teacher"][1] == "-"
 
 
 def test_a_broken_unlabelled_image_is_named_and_new_ones_stop_a_resume(elder, cli):

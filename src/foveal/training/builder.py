@@ -81,13 +81,7 @@ class Builder(ABC, Generic[S]):
 
     def fingerprint(self) -> dict[str, Any]:
         """Inputs besides the data that must not change while the run lasts."""
-        entries: dict[str, Any] = {}
-        if self.teacher:
-            entries["teacher"] = {"digest": teacher_digest(self.teacher)}
-        if images := self.unlabelled:
-            digest = self.dist.on_main(images.digest, is_slow=True)
-            entries["unlabelled"] = {"count": len(images), "digest": digest.hex()}
-        return entries
+        return {"teacher": {"digest": teacher_digest(self.teacher)}} if self.teacher else {}
 
     def teacher_decoding(self) -> Decoding | None:
         """The pixel range and bands of another model that is shown this run's batches."""
@@ -215,13 +209,7 @@ class Builder(ABC, Generic[S]):
 
     @cached_property
     def teacher(self) -> LoadedModel | None:
-        return load_teacher(self.recipe.distill, self.spec, self.recipe.dry_run)
-
-    @cached_property
-    def unlabelled(self) -> Images | None:
-        if (path := self.recipe.distill.unlabelled) is None:
-            return None
-        return self.dist.on_main(lambda: find_unlabelled(path, self.val.images), is_slow=True)
+        return load_teacher(self.recipe, self.spec)
 
     @cached_property
     def user_loss(self) -> UserLoss | None:
@@ -267,7 +255,11 @@ def build_run(
     builder: Builder[Any] = import_named(spec.builder)(
         spec, train, val, run._replace(settings=recipe), dist
     )
-    run.check_data(fingerprint := fingerprint | found.split_fingerprint | builder.fingerprint())
+    fingerprint = fingerprint | found.split_fingerprint | builder.fingerprint()
+    if unlabelled := _find_unlabelled(recipe.distill, val, found.test, dist):
+        digest = dist.on_main(unlabelled.digest, is_slow=True)
+        fingerprint["unlabelled"] = {"count": len(unlabelled), "digest": digest.hex()}
+    run.check_data(fingerprint)
     if not recipe.dry_run:
         dist.patiently(partial(_prepare_images, (train, val), dist))
     builder.choose()
@@ -305,16 +297,25 @@ def build_run(
     )
     job = builder.finish(plain_job)
     measure = partial(builder.review, job)
-    if images := builder.unlabelled:
+    if unlabelled:
         views = builder.preprocessing, recipe.augment, builder.unlabelled_crop()
-        job = replace(job, source=WithUnlabelled(job.source, UnlabelledImages(images, *views)))
+        job = replace(job, source=WithUnlabelled(job.source, UnlabelledImages(unlabelled, *views)))
     job = replace(job, conclude=partial(review_run, measure, run.out, paths[0], dist))
     plan = {"data": "", "model": describe_model(config.architecture, model)} | builder.describe(job)
     plan["data"] += describe_split(found)
     if recipe.distill.teacher is not None:
-        plan["teacher"] = _describe_teacher(recipe.distill, builder.unlabelled)
+        plan["teacher"] = _describe_teacher(recipe.distill, unlabelled)
     plan |= {"pixels": describe_decoding(recipe)} if recipe.has_decoding else {}
     return TrainSetup(recipe, job, fingerprint, plan, spec, partial(builder.report, plain_job))
+
+
+def _find_unlabelled(
+    config: DistillConfig, val: Samples, test: Samples | None, dist: DistContext
+) -> Images | None:
+    if config.unlabelled is None:
+        return None
+    held_out = {"validation": val.images} | ({"test": test.images} if test else {})
+    return dist.on_main(partial(find_unlabelled, config.unlabelled, held_out), is_slow=True)
 
 
 def _describe_teacher(config: DistillConfig, unlabelled: Images | None) -> str:

@@ -5,11 +5,13 @@ from functools import cached_property
 
 from foveal.data.config import as_shape
 from foveal.errors import InputError
-from foveal.tasks.segmentation.config import OVERLAP, ModelFacts
+from foveal.settings import resolved
+from foveal.tasks.segmentation.config import GRID, OVERLAP, ModelFacts
 from foveal.tasks.segmentation.data.samples import SegmentationSamples
 from foveal.tasks.segmentation.defaults import MaskStatistics
 from foveal.tasks.segmentation.models.create import Decoder, implied_args
 from foveal.tasks.segmentation.models.hub import has_own_head
+from foveal.tasks.segmentation.predict import LoadedSegmenter
 from foveal.tasks.segmentation.stored import CROP
 from foveal.training.dense.choices import DenseChoices
 
@@ -62,7 +64,9 @@ class Choices(DenseChoices[SegmentationSamples]):
             self.fill_own({"tiles": True})
         if "img_size" in builder.recipe.model_args:
             builder.fill({"image_size": builder.recipe.model_args["img_size"]})
-        if ref.card and self.stored and self.stored.classes == builder.train.legend.names:
+        if isinstance(builder.teacher, LoadedSegmenter):
+            self._tile_as(builder.teacher)
+        elif ref.card and self.stored and self.stored.classes == builder.train.legend.names:
             # A model that goes on with the same classes sees images as it did.
             tiling = ModelFacts.parse(ref.card.task_args).tiling_with(options)
             self.fill_own(tiling.model_dump(exclude_none=True))
@@ -70,6 +74,20 @@ class Choices(DenseChoices[SegmentationSamples]):
         self._choose_size()
         builder.fill({"crop_ratio": 1.0, "fit": "squash", "interpolation": "bilinear"})
         self.complete_preprocessing()
+
+    def _tile_as(self, teacher: LoadedSegmenter) -> None:
+        """It is shown each tile resized to its own, so both must cover as much of an image."""
+        builder, facts = self.builder, teacher.facts
+        change = facts.tiling_with if facts else teacher.tiling.config.changed_by
+        tiling = change(builder.options)
+        builder.fill({"image_size": teacher.preprocessing.image_size})
+        area = math.prod(as_shape(resolved(builder.recipe.image_size)))
+        zoom = math.sqrt(area / math.prod(teacher.preprocessing.shape))
+        if tiling.shorter_side:
+            self.fill_own({"shorter_side": max(GRID, round(zoom * tiling.shorter_side))})
+        elif tiling.tiles:
+            self.fill_own({"scale": min(16, zoom * (tiling.scale or 1))})
+        self.fill_own(tiling.model_dump(exclude_none=True))
 
     def _choose_size(self) -> None:
         builder, plan = self.builder, self.plan

@@ -12,11 +12,13 @@ from torch.nn import functional
 
 from foveal.config.labels import DistillConfig
 from foveal.config.options import ModelOptions
+from foveal.config.recipe import Recipe
 from foveal.data.config import Preprocessing
 from foveal.errors import InputError, listing
 from foveal.files import to_json
 from foveal.inference.load import load_predictor
 from foveal.inference.predictor import LoadedModel
+from foveal.model_folder import find_model_folder, read_config
 from foveal.models.architectures import find_architecture
 from foveal.models.ref import UntrustedModel
 from foveal.registry import import_named
@@ -81,12 +83,16 @@ class Teacher(nn.Module, ABC):
         return {**parts, "loss": loss, "from_labels": parts["loss"], "from_teacher": from_teacher}
 
 
-def load_teacher(config: DistillConfig, spec: TaskSpec, dry_run: bool) -> LoadedModel | None:
+def load_teacher(recipe: Recipe, spec: TaskSpec) -> LoadedModel | None:
     """None without a teacher, or if a dry run would have to download it."""
+    config, dry_run = recipe.distill, recipe.dry_run
     if config.teacher is None or (dry_run and _is_on_the_hub(config.teacher, config.weights)):
         return None
-    options = ModelOptions(weights=config.weights, model_args=config.model_args)
     try:
+        # A task of the user's own is imported only by the name that the recipe gives it.
+        folder = find_model_folder(Path(config.weights or config.teacher).expanduser())
+        task = recipe.task if folder and read_config(folder).get("task") == spec.name else None
+        options = ModelOptions(task=task, weights=config.weights, model_args=config.model_args)
         teacher = load_predictor(config.teacher, options)
     except InputError as error:
         cure = " For a teacher, name it as distill.teacher and the folder as distill.weights."

@@ -32,22 +32,31 @@ def random_crop(
     return draw_view(image.size, preprocessing, augment, key).image(image)
 
 
-def find_unlabelled(path: str, val: Images) -> Images:
-    """The images below a folder or in a table, without copies of the validation images."""
+def find_unlabelled(path: str, held_out: Mapping[str, Images]) -> Images:
+    """The images below a folder or in a table, without copies of those in these splits."""
     images = find_inputs(path, (), False, {}).images
-    if not (isinstance(images, EncodedImages) and isinstance(val, EncodedImages)):
-        return images
+    for split, others in held_out.items():
+        copies = _copies(images, others)
+        if len(copies) == len(images):
+            kinds = " or ".join(held_out)
+            raise InputError(f"{path} holds only {kinds} images, which no model may learn from.")
+        if len(copies):
+            log.warning(
+                f"{split.title()} images are left out of the unlabelled ones: {len(copies):,}."
+            )
+            images = images.take(np.setdiff1d(np.arange(len(images)), copies))
+    return images
+
+
+def _copies(images: Images, others: Images) -> list[int]:
+    if not (isinstance(images, EncodedImages) and isinstance(others, EncodedImages)):
+        return []
     ours, theirs = (  # Only files of equal size can be identical.
         np.flatnonzero(np.isin(one.sizes, other.sizes))
-        for one, other in ((images, val), (val, images))
+        for one, other in ((images, others), (others, images))
     )
-    held_out = set(val.hashes(theirs))
-    copies = ours[np.array([own in held_out for own in images.hashes(ours)], bool)]
-    if len(copies) == len(images):
-        raise InputError(f"{path} holds only validation images, which no model may learn from.")
-    if len(copies):
-        log.warning(f"Validation images are left out of the unlabelled ones: {len(copies):,}.")
-    return images.take(np.setdiff1d(np.arange(len(images)), copies))
+    known = set(others.hashes(theirs))
+    return [i for i, own in zip(ours.tolist(), images.hashes(ours), strict=True) if own in known]
 
 
 class UnlabelledImages(BatchDataset):
