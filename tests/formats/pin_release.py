@@ -10,19 +10,19 @@ import inspect
 import io
 import json
 import os
-import re
 import shutil
-import subprocess
 import sys
 import tomllib
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers
 
 import foveal
 from foveal.cli import COMMANDS, main
+from foveal.registry import BUILTIN
 from tests.formats.released import answers, fit_own_model, planned
 from tests.referring_support import SWIN, write_mask_table, write_text_encoder
 from tests.support import StopAt, write_class_folders
@@ -67,7 +67,6 @@ NAMED = [
     {"recipe": "digits"},
     *(RUN | fields for fields in KINDS.values()),
 ]
-EXAMPLES = {"INT": "1", "FLOAT": "0.5", "STR": "x", "PATH": "x", "NAME=VALUE": "x=1"}
 
 
 def write_inputs():
@@ -112,17 +111,19 @@ def printed(*arguments):
 
 def flags_of(command):
     """Each flag with an example of each kind of value that it takes."""
-    arguments, env = [sys.executable, "-m", "foveal", command, "--help"], {"COLUMNS": "100"}
-    shown = subprocess.check_output(arguments, env=os.environ | env, encoding="utf-8")
+    # From what --help is made of, since its text leaves out the --no- of a switch that is off.
+    with patch("foveal.cli.flags._print_help") as show, suppress(SystemExit):
+        main([command, "--help"])
     flags = {}
-    for line in re.findall(r"(?m)^│ (--.*?)(?:  .*)? *│$", shown):
-        names = re.findall(r"--[\w.-]+", line)
-        words = line.partition(names[-1] if len(names) > 1 else names[0])[2]
-        if choices := re.search(r"\{([a-z][\w,]*)\}", words):
-            values = [[choice] for choice in choices[1].split(",")]
-        else:
-            values = [[EXAMPLES[word] for word in re.findall("|".join(EXAMPLES), words)]]
-        flags |= dict.fromkeys(names, values)
+    for flag in show.call_args.args[0].flags:
+        words = [] if flag.is_switch else flag.value.removesuffix(" ...").split()
+        if flag.name == "task":  # An unknown one is refused before any other flag is parsed.
+            values = [[task] for task in BUILTIN]
+        elif words and words[0].startswith("{"):
+            values = [[choice] for choice in words[0].strip("{}").split(",")]
+        else:  # Any other word stands for a number, or for text, which may be one.
+            values = [["x=1" if "=" in word else "1" for word in words]]
+        flags |= dict.fromkeys([] if flag.is_positional else flag.spellings, values)
     return flags
 
 
