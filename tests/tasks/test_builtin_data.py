@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import foveal
+from foveal.config.recipe_files import read_recipe
 from foveal.data.builtin import builtin_sets
 from foveal.data.reader import open_reader
 from foveal.models.text import word_encoder
-from foveal.registry import BUILTIN
+from foveal.registry import BUILTIN, get_spec
 from tests.models.mock_hub import serving_hub
 from tests.support import StopAt, assert_same_run
 
@@ -100,6 +101,27 @@ def test_a_demo_resumes_with_the_words_that_it_began_with():
     assert stopped.status == "stopped"
     assert foveal.train(**fields).path == stopped.path
     assert_same_run(stopped.path, whole.path)
+
+
+@pytest.mark.parametrize(
+    ("task", "folder", "released"),
+    [("mae", "scenes-68e75f", "digits-68e75f"), ("referring", "shapes-35fa0b", "shapes-35fa0b")],
+)
+def test_a_demo_yields_to_the_run_that_its_command_began_before(task, folder, released):
+    """`released` is the folder that the first release gave to `foveal train --task TASK`."""
+    assert foveal.train(task=task, dry_run=True).path == Path("runs", folder)
+    earlier = {"data": "builtin:digits", "model": "mae_tiny", "model_args": {"depth": 1}}
+    if task == "referring":
+        earlier = read_recipe(get_spec(task).demo)
+    earlier |= {"task": task, "batch_size": 2, "workers": 0, "out": f"runs/{released}"}
+    stopped = foveal.train(**earlier, hooks=[StopAt(1)])
+    resumed = foveal.train(task=task, hooks=[StopAt(2)])
+    assert (resumed.path, resumed.steps, resumed.settings["batch_size"]) == (stopped.path, 2, 2)
+
+
+def test_another_image_size_gets_the_usual_model():
+    run = foveal.train(task="mae", image_size=32, dry_run=True)
+    assert (run.settings["data"], run.settings["model"]) == ("builtin:digits", "mae_base")
 
 
 def test_a_named_model_gets_the_usual_defaults():

@@ -118,6 +118,22 @@ def test_a_named_method_or_a_hook_makes_one_run(photos, method):
     assert not Path("run/search.json").exists()
 
 
+@pytest.mark.parametrize(
+    ("size", "flags", "line"),
+    [
+        (70, "--balance loss --image-size 28", "none, because of --balance, --image-size:"),
+        (70, "--track.tensorboard", "none, because of --track.tensorboard:"),
+        (70, "--no-nesterov --optimizer sgd --budget 5", "because of --no-nesterov, --optimizer."),
+        (70, "--model small_cnn --epochs 1", None),
+        (8, "--epochs 1", None),  # Too small for a search.
+    ],
+)
+def test_the_plan_names_the_flags_that_turn_the_search_off(cli, size, flags, line):
+    done = cli("train", "--data", write_noisy("data", size), *flags.split(), "--dry-run")
+    assert done.status == 0, done.err
+    assert line in " ".join(done.err.split()) if line else "\nsearch " not in done.err, done.err
+
+
 def test_small_images_train_without_a_backbone_to_download(monkeypatch, capsys):
     def offline(model):
         raise InputError("The hub cannot be reached.")

@@ -28,13 +28,19 @@ from foveal.protocols import Hook, as_hooks
 from foveal.registry import DEFAULT_TASK, get_spec, spec_of_model
 from foveal.reporting.console import showing_notices
 from foveal.reporting.search_record import SearchRecord
-from foveal.spec import TaskSpec
 from foveal.training.arguments import given_fields, recipe_fields
 from foveal.training.builder import build_run, default_data
+from foveal.training.demo import demo_folder, demo_recipe
 from foveal.training.hardware import automatic_fields
 from foveal.training.notebook import interruptible, launch_ranks
 from foveal.training.run import Run, RunContext, TrainSetup, run_training
-from foveal.training.search.search import describe_search, is_search, likeliest_start, run_search
+from foveal.training.search.search import (
+    describe_search,
+    is_search,
+    likeliest_start,
+    run_search,
+    why_no_search,
+)
 
 _DATA = ("data", "val_data", "exclude", "distill.unlabelled")
 _TEACHER = ("distill.teacher", "distill.weights")
@@ -77,16 +83,13 @@ def _train(
     stored = _stored_fields(given.get("out"))
     with ExitStack() as job:
         task = _choose_task(given, stored, partial(_ask_main_rank, job, rank, given))
-        given = given if stored else _with_demo(get_spec(task.name), given)
+        spec = get_spec(task.name)
+        if not stored and (demo := demo_recipe(spec, given)):
+            if "out" not in given:
+                given["out"] = str(demo_folder(spec, given, demo, _stored_fields))
+                stored = _stored_fields(given["out"])
+            given = given if stored else overlay(demo, given)
         return _start(task, rank, given, stored, "devices" in base, hooks, started)
-
-
-def _with_demo(spec: TaskSpec, given: Fields) -> Fields:
-    """The usual default models are downloaded, and too slow for a first try on built-in data."""
-    if spec.demo is None or given.keys() & {"model", "model_args", "weights", "probe", "views"}:
-        return given
-    demo = read_recipe(spec.demo)
-    return overlay(demo, given) if given.get("data") in (None, demo.get("data")) else given
 
 
 def _start(
@@ -238,6 +241,8 @@ def _train_on_rank(
             searches = not given.get("extend") and is_search(
                 spec, given, bool(hooks), lambda: found().train, dist
             )
+            if not searches:
+                plan |= why_no_search(spec, given, bool(hooks), lambda: found().train, dist)
         if searches and given.get("dry_run"):
             plan["search"] = f"{describe_search(spec, given)}. Shown below: its likely first run."
             given = likeliest_start(spec, given, found().train, dist)

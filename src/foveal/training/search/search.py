@@ -73,9 +73,35 @@ def is_search(
     """For a new run. Hooks and trackers follow one run, so only a budget overrules them."""
     if "budget" in given:
         return True
-    is_watched = has_hooks or any(name.startswith("track.") for name in given)
-    if is_watched or not is_method_open(spec, given):
+    if has_hooks or _trackers(given) or not is_method_open(spec, given):
         return False
+    return _is_worth_it(spec, train, dist)
+
+
+def why_no_search(
+    spec: TaskSpec, given: Fields, has_hooks: bool, train: Callable[[], Samples], dist: DistContext
+) -> dict[str, str]:
+    """The plan's line for a search that a setting turned off. Who names a model expects none."""
+    if spec.ladder is None or given.keys() & {"model", "weights", "extend"}:
+        return {}
+    causes = _flags(given, [*_method_fields(spec, given), *_trackers(given)])
+    causes += ["a hook"] * has_hooks
+    if not causes or not _is_worth_it(spec, train, dist):
+        return {}
+    return {"search": f"none, because of {listing(causes)}: one model is trained, by fixed rules"}
+
+
+def _trackers(given: Fields) -> list[str]:
+    return [name for name in given if name.startswith("track.")]
+
+
+def _flags(given: Fields, names: Sequence[str]) -> list[str]:
+    """The fields as they are typed, which for a switch that is off is with no-."""
+    parts = ((*name.rpartition("."), "no-" * (given[name] is False)) for name in names)
+    return sorted(f"--{head}{dot}{no}{last}".replace("_", "-") for head, dot, last, no in parts)
+
+
+def _is_worth_it(spec: TaskSpec, train: Callable[[], Samples], dist: DistContext) -> bool:
     samples = train()
     return dist.on_main(lambda: _ladder(spec).is_worth_climbing(samples, dist.device.type))
 
@@ -83,7 +109,9 @@ def is_search(
 def describe_search(spec: TaskSpec, given: Fields) -> str:
     budget = counted(given["budget"], "minute") if "budget" in given else None
     if not is_method_open(spec, given):
-        return f"one run, of a length that fits in {budget}"
+        causes = listing(_flags(given, _method_fields(spec, given)))
+        why = f". No other method is tried, because of {causes}" if spec.ladder else ""
+        return f"one run, of a length that fits in {budget}{why}"
     ladder = _ladder(spec)
     more = f"then, within {budget}, {ladder.further}" if budget else "--budget MINUTES tries more"
     return f"{ladder.summary}; {more}"
