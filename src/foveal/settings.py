@@ -23,6 +23,29 @@ Location = Annotated[
 T = TypeVar("T")
 
 _LONGEST_SHOWN = 200
+# What a value should do, by the type of pydantic's finding or else by the type's first word.
+_RULES = {
+    "greater_than": "be greater than {gt}",
+    "greater_than_equal": "be at least {ge}",
+    "less_than": "be less than {lt}",
+    "less_than_equal": "be at most {le}",
+    "multiple_of": "be a multiple of {multiple_of}",
+    "finite_number": "be a finite number",
+    "literal_error": "be {expected}",
+    "too_short": "have at least {min_length} values",
+    "too_long": "have at most {max_length} values",
+    "missing": "have more values",
+    "string_too_short": "not be empty",
+    "int": "be a whole number",
+    "float": "be a number",
+    "bool": "be true or false",
+    "string": "be text",
+    "path": "be a path",
+    "tuple": "be a list",
+    "list": "be a list",
+    "dict": "be a table of names and values",
+    "model": "be a table of names and values",
+}
 
 
 class Settings(BaseModel):
@@ -77,15 +100,35 @@ class Settings(BaseModel):
 
     @classmethod
     def _explain(cls, problem: Mapping[str, Any]) -> str:
-        name = ".".join(str(part) for part in problem["loc"])
+        name = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        is_item = any(isinstance(part, int) for part in problem["loc"])
         if problem["type"] == "extra_forbidden":
             return f"There is no field '{name}'.{suggestion(name, cls.field_names())}"
         if problem["type"] == "value_error":
             return f"{name}{': ' if name else ''}{str(problem['ctx']['error']).rstrip('.')}."
-        if problem["type"] == "missing":
+        if problem["type"] == "missing" and not is_item:
             return f"{name} is missing."
-        rule = re.sub(r"^(Input|String|Tuple|Value) should", "It should", problem["msg"])
-        return f"{name} cannot be {_shown(problem['input'])}. {rule}."
+        if is_item and problem["type"] != "missing":
+            name = f"A value of {name}"
+        return f"{name} cannot be {_shown(problem['input'])}. {broken_rule(problem)}."
+
+
+def broken_rule(problem: Mapping[str, Any]) -> str:
+    """One of pydantic's findings, in the words of flags and recipes and not of Python's types."""
+    kind, context = problem["type"], problem.get("ctx", {})
+    if kind == "value_error":
+        return str(context["error"]).rstrip(".")
+    if rule := _RULES.get(kind) or _RULES.get(kind.partition("_")[0]):
+        limits = {k: f"{v:g}" if isinstance(v, float) else v for k, v in context.items()}
+        return f"It should {rule.format(**limits)}".replace(" 1 values", " one value")
+    return re.sub(r"^(Input|String|Value) should", "It should", problem["msg"])
+
+
+def damage(error: ValidationError) -> str:
+    """Where a stored file first departs from its schema."""
+    problem = error.errors()[0]
+    place = ".".join(map(str, problem["loc"])) or "its content"
+    return f"{place} is {'missing' if problem['type'] == 'missing' else 'wrong'}"
 
 
 def _shown(value: object) -> str:

@@ -1,11 +1,14 @@
 import re
+from itertools import product
 
 import pytest
 
 from foveal.cli import COMMANDS
 from foveal.cli.topics import TOPICS
+from foveal.config.fields import nest
 from foveal.config.options import EvalOptions
 from foveal.config.recipe import recipe_class
+from foveal.errors import InputError
 
 
 @pytest.fixture(autouse=True)
@@ -85,8 +88,24 @@ def test_help_takes_a_flags_name_and_forgives_a_wrong_topic(cli):
         ("train one two", "foveal train has no use for 'two'."),
         ("predict --top-k 2", "foveal predict needs MODEL."),
         ("train --lr 0", "lr cannot be 0.0. It should be greater than 0."),
+        ("train --views 1", "views cannot be 1. It should be at least 2."),
+        ("train --betas 0.9 2", "A value of betas cannot be 2.0. It should be less than 1."),
+        ("sweep --over views=2.5", "views cannot be '2.5'. It should be a whole number."),
     ],
 )
 def test_a_mistake_in_the_arguments_is_named_in_plain_words(cli, command, message):
     done = cli(*command.split())
     assert (done.status, done.out, done.err.splitlines()[0]) == (2, "", f"error: {message}")
+
+
+def test_no_refused_value_is_explained_in_pydantics_words():
+    jargon = r"a valid|equal to|unable to|after validation|instance|constrained|Input|\w\.\d "
+    kind, messages = recipe_class(), set()
+    values = [-1, 2.5, 1e9, float("nan"), "", "a:b", [], [0.5], [1, 2, 3, 4], ["a"], {"a": []}]
+    for name, value in product([*kind.field_names(), "mix"], values):
+        try:
+            kind.parse(nest({name: value}))
+        except InputError as error:
+            messages.add(str(error))
+    assert len(messages) > 1000
+    assert not [message for message in messages if re.search(jargon, message)]

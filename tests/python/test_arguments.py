@@ -101,7 +101,7 @@ def test_numpys_numbers_are_settings_too(photos):
         (lambda: foveal.train(hooks=[foveal.Hook]), "was given the class Hook"),
         (
             lambda: foveal.train(lr=nn.Linear(2, 2)),
-            "lr cannot be a torch.Linear. It should be a valid num",
+            "lr cannot be a torch.Linear. It should be a number",
         ),
         (lambda: foveal.Trainer("resnet18", Regression(), points(4)), "the str 'resnet18'"),
     ],

@@ -62,7 +62,7 @@ def test_a_damaged_file_is_named(name, text, run, cli):
 
 def test_an_empty_summary_is_named_with_the_cure(run, cli):
     (run / "summary.json").write_text("{}")
-    assert "summary.json is damaged (status: Field required). Delete" in cli("report", run).err
+    assert "summary.json is damaged (status is missing). Delete" in cli("report", run).err
 
 
 def spoilt(value):

@@ -104,7 +104,7 @@ def _drop_output() -> None:
 def _usage() -> str:
     commands = "\n".join(f"  {name:12}{purpose}" for name, purpose in COMMANDS.items())
     return (
-        f"usage: foveal COMMAND [OPTIONS]\n\nTrain vision models.\n\n{commands}\n\n"
+        f"usage: foveal COMMAND [FLAGS]\n\nTrain vision models.\n\n{commands}\n\n"
         "Try `foveal train`, then `foveal train --data photos/`.\n"
         "`foveal COMMAND --help` shows a command's examples and flags."
     )

@@ -7,18 +7,19 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     SerializerFunctionWrapHandler,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     model_serializer,
     model_validator,
 )
 
-from foveal.errors import InputError, listing, suggestion
+from foveal.errors import InputError, described, listing, suggestion
 from foveal.settings import PositiveShare, Settings, Share
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
@@ -34,10 +35,19 @@ def _parse_size(size: object) -> object:
     """Reads "224" and "HxW". A square is one number, as the first release stored it."""
     if isinstance(size, str):
         if not re.fullmatch(r"[1-9]\d*([xX][1-9]\d*)?", size):
-            raise ValueError(f"give it in pixels, as in 224 or 192x256, not '{size}'")
+            raise ValueError(size)
         size = [int(side) for side in size.lower().split("x")]
     is_square = isinstance(size, list | tuple) and len(size) in (1, 2) and size[0] == size[-1]
     return size[0] if is_square else size  # type: ignore[index]
+
+
+def _check_size(size: object, check: ValidatorFunctionWrapHandler) -> object:
+    """One finding, where pydantic has one for a number and one for a pair."""
+    try:
+        return check(_parse_size(size))
+    except ValueError:
+        shown = repr(size) if isinstance(size, str | int | float | list) else described(size)
+        raise ValueError(f"give it in pixels, as in 224 or 192x256, not {shown}") from None
 
 
 def _check_encoding(name: str) -> str:
@@ -49,7 +59,7 @@ def _check_encoding(name: str) -> str:
 
 
 Encoding = Annotated[str, AfterValidator(_check_encoding)]
-ImageSize = Annotated[PositiveInt | tuple[PositiveInt, PositiveInt], BeforeValidator(_parse_size)]
+ImageSize = Annotated[PositiveInt | tuple[PositiveInt, PositiveInt], WrapValidator(_check_size)]
 """A square's side, or a height and a width."""
 
 

@@ -5,9 +5,10 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from foveal.errors import InputError, first_line
+from foveal.errors import InputError
 from foveal.files import read_json, require_format
 from foveal.reporting.text import duration, number
+from foveal.settings import damage
 
 FLATTERED = "The winner was chosen on the validation data, so its score there is a little high."
 
@@ -48,7 +49,7 @@ class SearchRecord(BaseModel):
         try:
             return cls.model_validate(content)
         except ValidationError as error:
-            raise InputError(f"{path} is damaged: {first_line(error)}") from error
+            raise InputError(f"{path} is damaged: {damage(error)}.") from error
 
     @property
     def leader(self) -> Trial | None:

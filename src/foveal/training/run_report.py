@@ -31,6 +31,7 @@ from foveal.reporting.record import Record, Summary
 from foveal.reporting.report_data import ReportData, Table
 from foveal.reporting.search_record import SearchRecord
 from foveal.rng import fork_rng, seed_generators
+from foveal.settings import damage
 from foveal.spec import TaskSpec
 
 log = logging.getLogger(__name__)
@@ -137,8 +138,6 @@ def _read(path: Path, kind: type[Stored]) -> Stored | None:
     try:
         return kind.model_validate(read_json(path)) if path.exists() else None
     except ValidationError as error:
-        problem = error.errors()[0]
-        field = "".join(f"{name}: " for name in problem["loc"][:1])
         raise InputError(
-            f"{path} is damaged ({field}{problem['msg']}). Delete it to get a report without it."
+            f"{path} is damaged ({damage(error)}). Delete it to get a report without it."
         ) from error

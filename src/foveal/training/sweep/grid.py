@@ -14,7 +14,7 @@ from foveal.config.fields import Fields, overlay
 from foveal.errors import InputError, suggestion
 from foveal.files import nested_too_deeply
 from foveal.reporting.ranking import value_text
-from foveal.settings import Settings
+from foveal.settings import Settings, broken_rule
 
 Axes: TypeAlias = dict[str, list[Any]]
 """The values of each swept field, or of an entry of a table, as in model_args.depth."""
@@ -149,7 +149,7 @@ def _parse_value(axis: str, text: str, info: FieldInfo, key: str) -> Any:
         try:
             checked = adapter.validate_python({key: reading} if key else reading)
         except ValidationError as error:
-            problems.append(error.errors()[0]["msg"].removeprefix("Value error, "))
+            problems.append(broken_rule(error.errors()[0]))
         else:
             value = adapter.dump_python(checked, mode="json")
             return value[key] if key else value
