@@ -52,7 +52,7 @@ def test_classes_match_by_name_in_either_unicode_form(tmp_path, caplog):
     write_class_folders(tmp_path, {unicodedata.normalize("NFD", "é"): 1, "10": 2, "new": 1})
     matched = match_classes(reader_of().splits(str(tmp_path))["train"], ["é", "2", "10"])
     assert matched.labels.tolist() == [2, 2, 0]
-    assert "their class: new" in caplog.text
+    assert "these classes: new" in caplog.text
 
 
 @pytest.mark.parametrize("suffix", ["", ".gz"])

@@ -254,6 +254,7 @@ def test_a_broken_unlabelled_image_is_named_and_new_ones_stop_a_resume(elder, cl
         (["nowhere"], "nowhere does not exist"),
         (["."], "holds no trained model"),
         (["copy"], "Give --data"),
+        (["elder", "--out", "elder"], "holds the teacher"),
         (["elder", "--unlabelled", "nowhere"], "nowhere does not exist"),
         (["elder", "--distill.teacher", "copy"], "has no flag --distill.teacher"),
         (["elder", "--task", "regression"], "not 'regression'"),

@@ -33,6 +33,7 @@ from foveal.engine.loop import TrainJob
 from foveal.errors import InputError
 from foveal.inference.predictor import LoadedModel
 from foveal.inference.resources import scoring_batch_size
+from foveal.inference.teacher import load_teacher, teacher_digest
 from foveal.model_folder import WEIGHTS, find_model_folder
 from foveal.models.config import ModelConfig
 from foveal.models.ref import ModelRef
@@ -45,7 +46,6 @@ from foveal.rng import derive, seed_generators
 from foveal.settings import resolved
 from foveal.spec import TaskSpec
 from foveal.training.auto import TaskDefaults, choose_run, schedule_of
-from foveal.training.distillation.teacher import load_teacher, teacher_digest
 from foveal.training.distillation.unlabelled import (
     Crop,
     UnlabelledImages,

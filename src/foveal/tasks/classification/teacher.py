@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from foveal.heads import main_output
-from foveal.training.distillation.teacher import Teacher
+from foveal.inference.teacher import Teacher
 
 
 class ClassTeacher(Teacher):

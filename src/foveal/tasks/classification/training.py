@@ -11,11 +11,10 @@ from foveal.data.transforms.erasing import erase
 from foveal.data.transforms.mixing import mix
 from foveal.data.transforms.normalize import Normalizer
 from foveal.heads import main_output
+from foveal.inference.teacher import Teacher, with_unlabelled
 from foveal.settings import resolved
 from foveal.tasks.classification import losses
 from foveal.tasks.classification.task import Classifier, MultiLabelTask
-from foveal.training.distillation.teacher import Teacher
-from foveal.training.distillation.unlabelled import with_unlabelled
 from foveal.user_loss import UserLoss, refuse_extra_outputs
 
 

@@ -12,6 +12,7 @@ from torchvision.ops import batched_nms
 
 from foveal.data.transforms.normalize import Normalizer
 from foveal.errors import InputError
+from foveal.inference.teacher import Teacher
 from foveal.protocols import Rows, Task
 from foveal.tasks.detection.data.samples import CLASS
 from foveal.tasks.detection.datasets import Layout
@@ -19,7 +20,6 @@ from foveal.tasks.detection.matching import CONFIDENCE, Detections, is_scored, m
 from foveal.tasks.detection.models.detector import LEAST_CONFIDENCE, SAME_OBJECT, Detector
 from foveal.tasks.detection.scores import Ranking
 from foveal.tasks.detection.views import Window, padded
-from foveal.training.distillation.teacher import Teacher
 from foveal.user_loss import UserLoss
 
 _MOST_IN_TILES = 50_000

@@ -11,9 +11,9 @@ from foveal.data.config import AugmentConfig, Preprocessing
 from foveal.data.images.decode import Pixels
 from foveal.data.images.lazy import LazyImage
 from foveal.inference.predictor import LoadedModel
+from foveal.inference.teacher import Teacher
 from foveal.tasks.detection.models.detector import Detector
 from foveal.tasks.detection.views import NO_OBJECT, Framing
-from foveal.training.distillation.teacher import Teacher
 
 _MOST_OBJECTS = 100
 

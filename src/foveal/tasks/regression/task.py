@@ -12,10 +12,9 @@ from foveal.data.config import EraseFill, MixConfig
 from foveal.data.transforms.erasing import erase
 from foveal.data.transforms.mixing import mix
 from foveal.heads import main_output
+from foveal.inference.teacher import Teacher, with_unlabelled
 from foveal.protocols import Task
 from foveal.tasks.regression.scaling import Scaling, Values
-from foveal.training.distillation.teacher import Teacher
-from foveal.training.distillation.unlabelled import with_unlabelled
 from foveal.user_loss import UserLoss, refuse_extra_outputs
 
 LOSSES: dict[str, Callable[..., Tensor]] = {

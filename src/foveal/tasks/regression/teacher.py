@@ -11,8 +11,8 @@ from foveal.config.labels import DistillConfig
 from foveal.data.config import Preprocessing
 from foveal.heads import main_output
 from foveal.inference.predictor import LoadedModel
+from foveal.inference.teacher import Teacher
 from foveal.tasks.regression.scaling import Scaling
-from foveal.training.distillation.teacher import Teacher
 
 
 class NumberTeacher(Teacher):

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from foveal.data.transforms.normalize import Normalizer
 from foveal.errors import InputError
+from foveal.inference.teacher import Teacher, with_unlabelled
 from foveal.models.dense import resize
 from foveal.protocols import Task
 from foveal.tasks.segmentation.blending import strips_of
@@ -18,8 +19,6 @@ from foveal.tasks.segmentation.data.legend import IGNORE
 from foveal.tasks.segmentation.losses import pixel_loss
 from foveal.tasks.segmentation.scores import class_union, mean_scores
 from foveal.tasks.segmentation.tiling import Tiling
-from foveal.training.distillation.teacher import Teacher
-from foveal.training.distillation.unlabelled import with_unlabelled
 from foveal.user_loss import UserLoss
 
 _WEIGHTS_OF_HEADS = {"logits": 1.0, "auxiliary": 0.4}

@@ -6,10 +6,10 @@ from torch import Tensor
 from foveal.data.config import AugmentConfig, Preprocessing
 from foveal.data.images.decode import Pixels
 from foveal.data.images.lazy import LazyImage
+from foveal.inference.teacher import Teacher
 from foveal.models.dense import resize
 from foveal.tasks.segmentation.config import TileConfig
 from foveal.tasks.segmentation.tiling import Tiling, cut
-from foveal.training.distillation.teacher import Teacher
 
 
 class MaskTeacher(Teacher):

@@ -1,1 +1,1 @@
-"""Learning from a trained model: the teacher, unlabelled images, and `foveal distill`."""
+"""Learning from a trained model: unlabelled images, and `foveal distill`."""

@@ -33,6 +33,8 @@ def student_fields(teacher: Path, given: Fields, factory: str | None = None) -> 
     if folder is None or (config := ModelConfig.read(folder)) is None:
         state = "holds no trained model" if teacher.exists() else "does not exist"
         raise InputError(f"{teacher} {state}. Give a run folder or a model folder.")
+    if "out" in given and Path(given["out"]).expanduser().resolve() == teacher.resolve():
+        raise InputError(f"{given['out']} holds the teacher. Choose another --out.")
     spec = stored_spec(config.task, teacher, given.get("task"))
     if "distill" not in spec.uses:
         raise InputError(f"{teacher} is a model for {spec.title}, which cannot be distilled.")

@@ -3,11 +3,10 @@
 import logging
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from foveal.data.config import AugmentConfig, Preprocessing
 from foveal.data.images.decode import Pixels
@@ -115,10 +114,3 @@ class WithUnlabelled(BatchDataset):
         images, others = self._unlabelled.load(Request(indices, keys, request.step_key))
         others = {len(self._labelled) + index: reason for index, reason in others.items()}
         return Loaded(batch | {"unlabelled": images}, unreadable | others)
-
-
-def with_unlabelled(
-    images: Tensor, batch: Mapping[str, Any], normalize: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """The batch's prepared images, followed by its unlabelled ones if it has any."""
-    return torch.cat([images, normalize(batch["unlabelled"])]) if "unlabelled" in batch else images

@@ -110,7 +110,8 @@ def describe_search(spec: TaskSpec, given: Fields) -> str:
     budget = counted(given["budget"], "minute") if "budget" in given else None
     if not is_method_open(spec, given):
         causes = listing(_flags(given, _method_fields(spec, given)))
-        why = f". No other method is tried, because of {causes}" if spec.ladder else ""
+        is_expected = spec.ladder is None or given.keys() & {"model", "weights"}
+        why = "" if is_expected else f". No other method is tried, because of {causes}"
         return f"one run, of a length that fits in {budget}{why}"
     ladder = _ladder(spec)
     more = f"then, within {budget}, {ladder.further}" if budget else "--budget MINUTES tries more"

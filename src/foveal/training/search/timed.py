@@ -15,6 +15,8 @@ _ENDLESS = 10**7
 _PILOT_SHARE, _LONGEST_PILOT = 0.03, 30
 # A forward pass in fp32 against a training step in mixed precision, for each sample.
 _EVALUATION_COST = 0.7
+_STUDENTS_SHARE = 0.5
+"""Of a step with a teacher, which evaluation does not run."""
 _EVALUATING_SHARE, _MOST_EVALUATIONS = 0.15, 10
 _LARGEST_PART = 0.5
 """A trial that would leave less time than it takes gets all, as no longer one could follow."""
@@ -64,7 +66,8 @@ def timed_trial(
         start = max(0, timer.start_seconds - _SPARED_BY_THE_STORE * stored)
         # All ranks must agree, or some would refuse the budget while the others wait.
         step, batch = max(trials.dist.gather(timer.step_seconds)), pilot.settings["batch_size"]
-        validation, test = (_EVALUATION_COST * n * step / batch for n in scoring(pilot.settings))
+        cost = _EVALUATION_COST * (_STUDENTS_SHARE if "distill.teacher" in pilot.settings else 1)
+        validation, test = (cost * n * step / batch for n in scoring(pilot.settings))
         evaluation = 1 + validation
         left = min(trials.dist.gather(_FILLED * trials.seconds_left - start)) - test
         most = _ENDLESS if most_steps * step > _LARGEST_PART * left else most_steps

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +81,13 @@ class Teacher(nn.Module, ABC):
         """Weigh the labels' "loss" against the teacher's, and keep both for the log."""
         loss = parts["loss"].float().lerp(from_teacher, self.config.alpha)
         return {**parts, "loss": loss, "from_labels": parts["loss"], "from_teacher": from_teacher}
+
+
+def with_unlabelled(
+    images: Tensor, batch: Mapping[str, Any], normalize: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """The batch's prepared images, followed by its unlabelled ones if it has any."""
+    return torch.cat([images, normalize(batch["unlabelled"])]) if "unlabelled" in batch else images
 
 
 def load_teacher(recipe: Recipe, spec: TaskSpec) -> LoadedModel | None:
