@@ -27,23 +27,25 @@ def run(out, *arguments):
     return out
 
 
-def compare(data, runs, minutes):
+def compare(data, runs, minutes, alike):
     small = ("--model", "resnet18", "--budget", minutes)
     teacher = run(runs / "teacher", "train", "--data", data)
     student = run(runs / "distilled", "distill", teacher, *small)
     run(runs / "fine-tuned", "train", "--data", data, *small)
-    recipe = tomllib.loads((student / "recipe.toml").read_text())
-    same = [word for name in SHARED for word in (f"--{name}", recipe[name.replace("-", "_")])]
-    run(runs / "fine-tuned-alike", "train", "--data", data, *small, *same)
     file = runs / "student.onnx"
     print(timed("-m", "foveal", "export", student, "--quantize", "int8", "--out", file)[1])
     print(f"int8: {file.stat().st_size:,} bytes", flush=True)
+    if alike:
+        recipe = tomllib.loads((student / "recipe.toml").read_text())
+        same = [word for name in SHARED for word in (f"--{name}", recipe[name.replace("-", "_")])]
+        run(runs / "fine-tuned-alike", "train", "--data", data, *small, *same)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--budget", type=float, default=10, help="minutes for each ResNet")
+    parser.add_argument("--alike", action="store_true", help="add the second baseline")
     parser.add_argument("--out", type=Path, help="keep the runs here")
     options = parser.parse_args()
     for repository in ("facebook/dinov2-small", "timm/resnet18.a1_in1k"):
@@ -52,4 +54,4 @@ if __name__ == "__main__":
         for folder in options.folders:
             print(folder.name, flush=True)
             runs = (options.out or Path(scratch)) / folder.name
-            compare(folder, runs, options.budget)
+            compare(folder, runs, options.budget, options.alike)

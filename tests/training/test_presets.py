@@ -211,6 +211,8 @@ def test_every_preset_trains_a_shrunken_model(name, photos, text_encoder, tmp_pa
         small["segmentation"] = {"head_width": 8, "shorter_side": 32}
     if name == "fine-tune":
         small["model"] = "test_resnet"
-    run = foveal.train(name, data=data, model_args=shrunken, **small)
+    fields = {"data": data, "model_args": shrunken, **small}
+    is_demo = name.startswith("demo-")  # It is small already, and has its own data.
+    run = foveal.train(name, **({"steps": 2, "device": "cpu"} if is_demo else fields))
     assert (run.status, run.steps) == ("finished", 2)
     assert math.isfinite(lines_of(run, "lr")[-1]["loss"])
