@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tomllib
 from importlib import import_module
 from pathlib import Path
 
@@ -309,6 +310,15 @@ def test_a_teachers_sure_boxes_become_targets_in_the_students_pixels():
     targets = BoxTeacher(loaded, student, "ca", TAUGHT)(torch.zeros(1, 3, 16, 32))
     assert targets[0, 0].tolist() == [4, 4, 12, 16, 0]
     assert targets[0, 1:, 4].tolist() == [-1, -1]  # A class that the student lacks, and a doubt.
+
+
+def test_a_student_of_few_photos_keeps_its_first_half_on_a_cpu(elder, cli):
+    def frozen(*flags):
+        done = cli("distill", "elder", "--dry-run", "--device", "cpu", "--steps", 9, *flags)
+        return tomllib.loads(done.out)["freeze"]
+
+    assert frozen("--image-size", 96) == ["conv1", "bn1", "layer1", "layer2"]
+    assert frozen("--image-size", 96, "--freeze") == frozen("--image-size", 64) == []
 
 
 def test_a_teacher_allows_more_and_larger_steps(elder, photos):

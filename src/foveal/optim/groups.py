@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
+from itertools import accumulate
 from typing import Any
 
 from torch import nn
@@ -97,6 +98,19 @@ def _layer_scales(model: Any, decay: float) -> dict[str, float]:
     if last == 0:
         raise InputError("layer_decay has no effect, because the model has a single layer.")
     return {name: decay ** (last - layer) for name, layer in layers.items()}
+
+
+def first_half(model: nn.Module) -> list[str]:
+    """The fewest module names that cover the first half of the layers, and nothing else."""
+    layers = layer_numbers(model)
+    middle = max(layers.values()) / 2
+
+    def owners(name: str) -> list[str]:
+        return [*accumulate(name.split("."), "{}.{}".format)]
+
+    later = {owner for name, layer in layers.items() if layer >= middle for owner in owners(name)}
+    names = (next((each for each in owners(name) if each not in later), None) for name in layers)
+    return [*dict.fromkeys(filter(None, names))]
 
 
 def layer_numbers(model: Any) -> dict[str, int]:

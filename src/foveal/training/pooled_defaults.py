@@ -15,6 +15,7 @@ from foveal.data.run_data import sample_images, typical_side
 from foveal.errors import InputError
 from foveal.inference.resources import samples_that_fit
 from foveal.models.ref import is_autoencoder
+from foveal.optim.groups import first_half
 from foveal.settings import resolved
 from foveal.training.auto import TaskDefaults
 from foveal.training.builder import Builder
@@ -27,6 +28,7 @@ FEW_PHOTOS = {"cpu": 100_000, "mps": 10_000, "cuda": 2_000}
 # From these many small images on, time limits a run more than the data does.
 _MANY_SMALL_IMAGES = 10_000
 _SMALLEST_COMPACT_SIDE = 24
+_FEW_FOR_A_STUDENT = 5_000
 
 
 def choose_pooled(builder: Builder[Any], outputs: tuple[str, ...]) -> None:
@@ -70,7 +72,7 @@ def pooled_defaults(recipe: Recipe, model: nn.Module, dataset: ImageDataset) -> 
     else:
         # A teacher's soft targets are less noisy than labels, and allow more and larger steps.
         is_taught = recipe.distill.teacher is not None
-        batch_size = 16 if is_taught and samples < 5_000 else batch_size
+        batch_size = 16 if is_taught and samples < _FEW_FOR_A_STUDENT else batch_size
         batch = recipe.batch_size or min(samples, batch_size)
         epochs = max(5, min(30, math.ceil(75 * batch / samples)))
         # Without BatchNorm to absorb them, large steps wreck pretrained features.
@@ -88,6 +90,18 @@ def pooled_defaults(recipe: Recipe, model: nn.Module, dataset: ImageDataset) -> 
         # Validation on four views then takes the same share of the run as it does on one.
         epochs_between_evaluations=1 if recipe.patience else evaluated_views(to_fields(recipe)),
     )
+
+
+def spare_early_layers(builder: Builder[Any], model: nn.Module) -> None:
+    """Freeze half of a student that has few photos and a CPU: its steps take a third less time."""
+    recipe = builder.recipe
+    is_student = (
+        recipe.distill.teacher and recipe.weights == "pretrained" and recipe.probe == "none"
+    )
+    has_photos = max(builder.preprocessing.shape) > LARGEST_SMALL_IMAGE
+    is_short = builder.dist.device.type == "cpu" and len(builder.train) < _FEW_FOR_A_STUDENT
+    if is_student and has_photos and is_short and not asks_for_fine_tuning(recipe):
+        builder.prefer({"freeze": first_half(model)})
 
 
 def evaluated_views(settings: Fields) -> int:
