@@ -43,7 +43,8 @@ def commands():
 def install(kind, folder):
     venv.create(folder / "env", with_pip=True)
     pip = [folder / "env/bin/pip", "--quiet"]
-    source = f"git+{REPOSITORY.as_uri()}"
+    # Older versions of pip refuse a git URL without a host.
+    source = "git+" + REPOSITORY.as_uri().replace("://", "://localhost", 1)
     if kind == "wheel":
         subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", folder, REPOSITORY], check=True)
         source = next(folder.glob("*.whl")).as_uri()
