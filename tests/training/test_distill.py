@@ -180,8 +180,10 @@ def test_validation_images_are_never_learnt_from(elder, photos, cli):
     assert (refused.status, "only validation images" in refused.err) == (2, True)
 
 
-def test_nor_are_test_images(elder, photos, cli):
+def test_nor_are_test_images(photos, cli):
+    photos = shutil.copytree(photos, Path("photos"))
     write_class_folders(photos / "test", {"red": 3, "blue": 2}, seed=11)
+    foveal.train(**TINY, data=photos, steps=2, out="elder")
     done = cli("distill", "elder", *TINY_FLAGS, "--steps", 2, "--unlabelled", photos, "--out", "b")
     assert "Test images are left out of the unlabelled ones: 5" in done.err
     assert json.loads(Path("b/data.json").read_text())["unlabelled"]["count"] == 36
