@@ -32,7 +32,7 @@ from foveal.settings import resolved
 from foveal.training.auto import TaskDefaults
 from foveal.training.builder import Builder
 from foveal.training.forecast import forecast
-from foveal.training.pooled_defaults import choose_pooled, pooled_defaults, spare_early_layers
+from foveal.training.pooled_defaults import choose_pooled, freeze_early_layers, pooled_defaults
 from foveal.training.probing import (
     can_store_features,
     is_augmented,
@@ -122,7 +122,7 @@ class PooledBuilder(Builder[S]):
 
     def defaults(self, model: nn.Module, train: BatchDataset) -> TaskDefaults:
         assert isinstance(train, ImageDataset)
-        spare_early_layers(self, model)
+        freeze_early_layers(self, model)
         defaults = pooled_defaults(self.recipe, model, train)
         recipe = self.recipe
         if recipe.views and not is_augmented(recipe):

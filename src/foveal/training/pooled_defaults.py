@@ -92,8 +92,8 @@ def pooled_defaults(recipe: Recipe, model: nn.Module, dataset: ImageDataset) -> 
     )
 
 
-def spare_early_layers(builder: Builder[Any], model: nn.Module) -> None:
-    """Freeze half of a student that has few photos and a CPU: its steps take a third less time."""
+def freeze_early_layers(builder: Builder[Any], model: nn.Module) -> None:
+    """With few photos on a CPU, freeze a student's first half, to shorten the backward pass."""
     recipe = builder.recipe
     is_student = (
         recipe.distill.teacher and recipe.weights == "pretrained" and recipe.probe == "none"
